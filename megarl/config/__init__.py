@@ -1,0 +1,28 @@
+"""The typed configuration of a run."""
+
+from megarl.config.loading import load_config, to_yaml
+from megarl.config.schema import (
+    ActorConfig,
+    AlgorithmConfig,
+    Config,
+    DataConfig,
+    ModelConfig,
+    PartialConfig,
+    RewardConfig,
+    RolloutConfig,
+    TrainerConfig,
+)
+
+__all__ = [
+    "ActorConfig",
+    "AlgorithmConfig",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "PartialConfig",
+    "RewardConfig",
+    "RolloutConfig",
+    "TrainerConfig",
+    "load_config",
+    "to_yaml",
+]

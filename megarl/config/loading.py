@@ -1,0 +1,141 @@
+"""Merges defaults, the algorithm's preset, a YAML file and `key=value` arguments, in that order."""
+
+import dataclasses
+import difflib
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megarl.config.schema import PRESETS, Config
+from megarl.errors import UserError
+
+_COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+
+
+def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+FIELDS = dict(_leaves(Config))
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    return {key: operator.attrgetter(key)(config) for key in FIELDS}
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(OmegaConf.structured(config))
+
+
+def recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds the recipes inside the package, a checkout beside it.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(file: str | None = None, overrides: Sequence[str] = ()) -> Config:
+    given = _read_file(file) if file else {}
+    given.update(_parse_override(text) for text in overrides)
+    preset = PRESETS.get(str(given.get("algorithm.name")), {})
+    merged = OmegaConf.structured(Config)
+    for key, value in ({f"algorithm.{k}": v for k, v in preset.items()} | given).items():
+        if FIELDS[key].type == list[str] and not isinstance(value, list):
+            value = [] if value in (None, "") else [value]
+        try:
+            OmegaConf.update(merged, key, value, merge=False)
+        except OmegaConfBaseException:
+            raise UserError(f"{key} must be {_type_in_words(key)}, not {value!r}") from None
+    try:
+        config = cast(Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    for key, value in flatten(config).items():
+        _check_range(key, value)
+    return config
+
+
+def _read_file(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        known = recipes()
+        if name.removesuffix(".yaml") not in known:
+            raise UserError(f"--config {name}: no such file or recipe. Recipes: {', '.join(known)}")
+        path = known[name.removesuffix(".yaml")]
+    try:
+        with path.open("rb") as stream:  # as bytes, so that YAML finds the encoding by itself
+            tree = OmegaConf.to_container(OmegaConf.load(stream))
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"cannot read {path} as YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold sections of keys, such as 'model:' and 'data:'")
+    return dict(_flatten_tree(tree, "", f" in {path}"))
+
+
+def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key not in FIELDS and isinstance(value, dict):
+            yield from _flatten_tree(value, f"{key}.", where)
+        elif value is not None or not _keys_under(key):  # a section may be empty
+            _require_known(key, where)
+            yield key, value
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"cannot understand the argument {text!r}: write key=value")
+    _require_known(key, "")
+    is_text = FIELDS[key].type in (str, str | None, list[str])
+    if is_text and value != "null" and not value.startswith(("[", "'", '"')):
+        return key, value  # YAML would turn a folder named 007 into 7
+    try:
+        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise UserError(f"{key} must be {_type_in_words(key)}, not {value!r}") from None
+    return key, cast(dict[str, Any], parsed)["value"]
+
+
+def _keys_under(section: str) -> list[str]:
+    return [key for key in FIELDS if key.startswith(f"{section}.")]
+
+
+def _require_known(key: str, where: str) -> None:
+    if key in FIELDS:
+        return
+    if inside := _keys_under(key):
+        raise UserError(f"{key}{where} is a section. Set one of its keys: {', '.join(inside)}")
+    same_name = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
+    close = same_name or difflib.get_close_matches(key, FIELDS, n=1)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
+    raise UserError(f"unknown key {key}{where}. {hint}")
+
+
+def _type_in_words(key: str) -> str:
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    kind = FIELDS[key].type
+    return next((words[t] for t in words if kind in (t, t | None)), "a name or a list of names")
+
+
+def _check_range(key: str, value: Any) -> None:
+    if value is None:
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"{key} must be a finite number, not {value}")
+    for rule, bound in FIELDS[key].metadata.items():
+        if rule == "one_of":
+            if value not in bound:
+                raise UserError(f"{key} must be one of {', '.join(bound)}, not {value!r}")
+        elif not _COMPARISONS[rule](value, bound):
+            raise UserError(f"{key} must be {rule.replace('_', ' ')} {bound}, not {value}")

@@ -1,0 +1,28 @@
+"""Settings that the libraries read when they are imported."""
+
+import logging
+import os
+import warnings
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def configure_libraries() -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in this process
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if os.environ.get("MEGARL_VERBOSE"):
+        return
+    quiet = {
+        "VLLM_LOGGING_LEVEL": "CRITICAL",  # its errors are raised too, without pages of state
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+    }
+    if os.environ.get("RANK", "0") != "0" or not os.isatty(2):
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    for name, value in quiet.items():
+        os.environ.setdefault(name, value)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
