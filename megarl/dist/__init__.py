@@ -1,0 +1,1 @@
+"""Devices, the process world, and who sends what to whom."""

@@ -1,0 +1,123 @@
+"""The one place that tells a CPU from a GPU."""
+
+import ctypes
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+GIB = 2**30
+
+
+def is_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def current() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if is_gpu() else torch.device("cpu")
+
+
+def count() -> int | None:
+    """How many ranks fit on this node, or None for any number."""
+    return torch.cuda.device_count() if is_gpu() else None
+
+
+def claim(local_rank: int) -> str:
+    """Bind this process to its device, and name the backend for collectives on it."""
+    if is_gpu():
+        torch.cuda.set_device(local_rank)
+        return "nccl"
+    _keep_freed_memory()
+    return "gloo"
+
+
+def _keep_freed_memory() -> None:
+    # glibc hands each large block back to the kernel, so every big tensor starts with page faults.
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def dtype(name: str) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if is_gpu() else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def has_flash_attention(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.bfloat16
+
+
+def default_microbatch_tokens() -> int:
+    return 8192 if is_gpu() else 1024
+
+
+def logits_per_chunk() -> int:
+    return 2**27 if is_gpu() else 2**23
+
+
+def sleep_frees_memory() -> bool:
+    return is_gpu()
+
+
+def synchronize() -> None:
+    if is_gpu():
+        torch.cuda.synchronize()
+
+
+def release_cached_memory() -> None:
+    if is_gpu():
+        torch.cuda.empty_cache()
+
+
+def peak_memory_gib() -> float:
+    if is_gpu():
+        return torch.cuda.max_memory_allocated() / GIB
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+
+
+def engine_head_sizes() -> tuple[int, ...] | None:
+    """The attention head sizes that vLLM has kernels for, or None if it takes any usual one."""
+    return None if is_gpu() else (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+
+
+def prepare_libraries() -> None:
+    """Set what vLLM and Megatron read when they are imported."""
+    if is_gpu():
+        # Megatron's sequence parallel counts on kernels starting in the order of their launch.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        # Engines that compile into one folder corrupt each other's files.
+        root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
+        os.environ["VLLM_CACHE_ROOT"] = str(root / f"rank_{os.environ['RANK']}")
+    else:
+        # Compiling takes longer than it saves.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+        # CUDA builds of these break on import beside a CPU torch, and text models need none.
+        for name in ("torchvision", "torchaudio", "torchcodec"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+def engine_options(
+    sleeps: bool, max_length: int, cache_gb: float | None, full_cache_bytes: int
+) -> dict[str, Any]:
+    """vLLM's arguments for this device. `full_cache_bytes` would hold every request at once."""
+    cache_bytes = None if cache_gb is None else int(cache_gb * GIB)
+    if is_gpu():
+        return {
+            "enable_sleep_mode": sleeps,
+            "gpu_memory_utilization": 0.5 if sleeps else 0.3,
+            "kv_cache_memory_bytes": cache_bytes,
+        }
+    return {
+        "enforce_eager": True,
+        # After a partial prefill vLLM rewinds the request's generator, which only CUDA's can do.
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(max_length, 2048),
+        "block_size": 32,  # with the default of 128, short prompts share no prefix
+        "kv_cache_memory_bytes": cache_bytes or min(full_cache_bytes, 2 * GIB),
+    }

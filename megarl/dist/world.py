@@ -1,0 +1,88 @@
+"""Joining the job that torchrun started, talking to all of its ranks, and ending it."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from megarl.dist import device
+from megarl.errors import UserError, describe, exit_now
+
+T = TypeVar("T")
+
+
+class World:
+    """All ranks of the job. Small facts travel over gloo, whatever the device."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout = timedelta(seconds=timeout_s)
+        if "RANK" in os.environ:
+            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+        else:
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+            store, self.rank, self.size = dist.HashStore(), 0, 1
+        # torchrun keeps its store across restarts, with the keys of the attempt that failed.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self.store = dist.PrefixStore(f"megarl/{attempt}", store)
+
+    def connect(self) -> None:
+        local_rank, gpus = int(os.environ["LOCAL_RANK"]), device.count()
+        if gpus is not None and local_rank >= gpus:
+            raise UserError(f"this node has {gpus} GPUs. Lower torchrun's --nproc_per_node.")
+        device.prepare_libraries()
+        dist.init_process_group(
+            device.claim(local_rank),
+            store=self.store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self.timeout,
+        )
+        self.group = self.new_group(range(self.size))
+
+    def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        """A gloo group. Every rank must call this, member or not."""
+        group: dist.ProcessGroup = dist.new_group(list(ranks), self.timeout, backend="gloo")
+        return group
+
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing elsewhere."""
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
+    def barrier(self) -> None:
+        dist.barrier(group=self.group)
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def is_first_to_fail(self) -> bool:
+        try:
+            return self.store.add("failures", 1) == 1
+        except dist.DistError:
+            return True
+
+
+@contextmanager
+def joined(timeout_s: float) -> Iterator[World]:
+    """Run the body on every rank. The first rank to fail reports why, and the job ends."""
+    world = World(timeout_s)
+    try:
+        world.connect()
+        yield world
+        world.barrier()
+    except Exception as error:
+        if world.is_first_to_fail():
+            exit_now(1, describe(error))
+        time.sleep(2)  # the launcher would kill the first rank in the middle of its report
+        exit_now(1)
