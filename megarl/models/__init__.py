@@ -1,0 +1,1 @@
+"""Hugging Face models: their shapes, their files, and their names in Megatron."""

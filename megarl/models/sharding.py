@@ -1,0 +1,75 @@
+"""Cuts Hugging Face tensors into a tensor-parallel rank's shard, and joins shards again.
+
+Both directions follow the same list of pieces, so they cannot disagree.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from megarl.models.families import Cut
+from megarl.models.spec import ModelSpec, Weight
+
+
+class Piece(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+
+def _axis(weight: Weight) -> int:
+    return 1 if weight.link.cut is Cut.COLUMNS else 0
+
+
+def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece]:
+    """The ranges of Hugging Face tensors that lie end to end in `rank`'s shard."""
+    sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
+    if weight.link.cut is Cut.WHOLE:
+        return [Piece(name, 0, size) for name, size in sizes.items()]
+    blocks = spec.kv_heads if weight.link.cut is Cut.QKV else ranks if len(sizes) > 1 else 1
+    width = math.ceil(sum(sizes.values()) / ranks)
+    result, offset = [], -rank * width  # where the next block starts, seen from this shard
+    for block in range(blocks):
+        for name, size in sizes.items():
+            length = size // blocks
+            start, stop = max(0, -offset), min(length, width - offset)
+            if start < stop:
+                result.append(Piece(name, block * length + start, block * length + stop))
+            offset += length
+    return result
+
+
+def _places(
+    spec: ModelSpec, weight: Weight, shard: torch.Tensor, rank: int, ranks: int
+) -> Iterator[tuple[Piece, torch.Tensor]]:
+    offset = 0
+    for piece in pieces(spec, weight, rank, ranks):
+        yield piece, shard.narrow(_axis(weight), offset, piece.stop - piece.start)
+        offset += piece.stop - piece.start
+
+
+def fill_shard(
+    spec: ModelSpec,
+    weight: Weight,
+    shard: torch.Tensor,
+    rank: int,
+    ranks: int,
+    read: Callable[[str, tuple[slice, ...]], torch.Tensor],
+) -> None:
+    shard.zero_()  # the padding of the vocabulary
+    for (name, start, stop), place in _places(spec, weight, shard, rank, ranks):
+        place.copy_(read(name, (slice(None),) * _axis(weight) + (slice(start, stop),)))
+
+
+def join_shards(
+    spec: ModelSpec, weight: Weight, shards: Sequence[torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The Hugging Face tensors in the shards of all ranks. They may be views of the shards."""
+    parts: dict[str, list[torch.Tensor]] = {name: [] for name in weight.shapes}
+    for rank, shard in enumerate(shards):
+        for piece, place in _places(spec, weight, shard, rank, len(shards)):
+            parts[piece.name].append(place)
+    for name, tensors in parts.items():
+        yield name, tensors[0] if len(tensors) == 1 else torch.cat(tensors, _axis(weight))

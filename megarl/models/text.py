@@ -1,0 +1,48 @@
+"""The only crossing between text and token ids."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from megarl.errors import UserError
+from megarl.models.spec import ModelSpec
+
+Messages = list[dict[str, Any]]
+
+
+class Text:
+    def __init__(self, spec: ModelSpec) -> None:
+        from transformers import AutoTokenizer
+
+        if not any(spec.folder.glob("tokenizer*")):
+            raise UserError(f"model.path: {spec.folder} has no tokenizer files")
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(spec.folder)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise UserError(f"model.path: cannot load the tokenizer: {error}") from None
+        self._known_ids = len(self.tokenizer)
+        self.stop_ids = self._stop_ids(spec)
+
+    def _stop_ids(self, spec: ModelSpec) -> tuple[int, ...]:
+        file = spec.folder / "generation_config.json"
+        generation = json.loads(file.read_bytes()) if file.exists() else {}
+        ids = generation.get("eos_token_id", spec.hf_config.eos_token_id)
+        found = {self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])}
+        return tuple(sorted(i for i in found if i is not None and i < spec.vocab))
+
+    def render(self, messages: Messages) -> str:
+        if not self.tokenizer.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        return str(
+            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        )
+
+    def encode(self, rendered: list[str]) -> list[list[int]]:
+        # A chat template writes its own BOS.
+        add_special = not self.tokenizer.chat_template
+        return list(self.tokenizer(rendered, add_special_tokens=add_special)["input_ids"])
+
+    def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
+        # A model's vocabulary may be padded beyond its tokenizer's, and such ids do get sampled.
+        known = [token for token in tokens if token < self._known_ids]
+        return str(self.tokenizer.decode(known, skip_special_tokens=skip_special))
