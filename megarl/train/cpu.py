@@ -1,0 +1,77 @@
+"""Lets Megatron run without a GPU, by answering the few places where it names CUDA.
+
+On a GPU everything here is inert.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+from torch.overrides import TorchFunctionMode
+
+from megarl.dist import device
+
+
+class _CpuAsCuda(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return args[0].type().replace("torch.", "torch.cuda.")
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+
+def cuda_names() -> contextlib.AbstractContextManager[Any]:
+    """Redirect CUDA names. It slows each operation, so forward and backward stay outside it."""
+    return contextlib.nullcontext() if device.is_gpu() else _CpuAsCuda()
+
+
+class _TorchForSchedules:
+    """The schedules name CUDA only to make a token counter."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        kwargs["device"] = "cpu"
+        return torch.zeros(*args, **kwargs)
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one DP rank a buffer is its own shard, which gloo would still copy several times."""
+
+    def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr():
+            return None
+        return collective(output, source, group=group, **kwargs)
+
+    return call
+
+
+def adapt(seed: int) -> None:
+    """Call once Megatron's process groups exist."""
+    if device.is_gpu():
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    elif not isinstance(schedules.torch, _TorchForSchedules):
+        patches: list[tuple[Any, str, Any]] = [
+            (torch.cuda, "current_device", lambda: "cpu"),
+            (torch.cuda, "synchronize", lambda *_: None),
+            # The model has no dropout, so there is no random state to fork.
+            (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
+            (schedules, "torch", _TorchForSchedules()),
+        ]
+        for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+            collective = getattr(param_and_grad_buffer, name)
+            patches.append((param_and_grad_buffer, name, _unless_alone(collective)))
+        for owner, name, replacement in patches:
+            setattr(owner, name, replacement)

@@ -1,0 +1,169 @@
+"""A model on the trainer's mesh: forward passes over a batch, and optimizer steps."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from megarl.algo.losses import Trained
+from megarl.algo.tally import Tally, merge, tally
+from megarl.config import ActorConfig
+from megarl.dist import balance, device
+from megarl.dist.mesh import Mesh, Seat, split_by_dp
+from megarl.dist.world import World
+from megarl.models.spec import ModelSpec
+from megarl.records import Batch
+from megarl.train import cpu
+from megarl.train.model import Policy
+from megarl.train.packing import MicroBatch
+from megarl.train.weights import load_weights, stream_weights
+
+Loss = Callable[[Trained, Batch], tuple[torch.Tensor, Tally]]
+
+
+def start_megatron(world: World, config: ActorConfig, seed: int) -> Mesh:
+    parallel_state.initialize_model_parallel(
+        config.tensor_parallel,
+        config.pipeline_parallel,
+        distributed_timeout_minutes=world.timeout.total_seconds() / 60,
+    )
+    cpu.adapt(seed)
+    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    seat = Seat(
+        parallel_state.get_data_parallel_rank(),
+        is_collector=last and parallel_state.get_tensor_model_parallel_rank() == 0,
+        roles=("first_stage",) * first + ("last_stage",) * last,
+    )
+    return Mesh(world, seat)
+
+
+class TrainEngine:
+    """Without `make_trainable` it is a frozen model, such as the reference."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        spec: ModelSpec,
+        config: ActorConfig,
+        dtype: torch.dtype,
+        temperature: float,
+    ) -> None:
+        self.mesh, self.config, self.temperature = mesh, config, temperature
+        with cpu.cuda_names():
+            self.model = Policy(spec, dtype)
+        load_weights(self.model)
+        self._wrapped: Any = self.model
+
+    def make_trainable(self, loss: Loss) -> None:
+        """The optimizer copies its float32 masters here, so the weights are loaded before."""
+        self.loss = loss
+        dtype = self.model.config.params_dtype
+        # Without a token count Megatron leaves the gradients as the loss scaled them.
+        self.model.config.finalize_model_grads_func = lambda chunks, _count, **options: (
+            finalize_model_grads(chunks, None, **options)
+        )
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True
+        )
+        optimizer = OptimizerConfig(
+            lr=self.config.lr,
+            weight_decay=self.config.weight_decay,
+            clip_grad=0.0,  # `_apply_gradients` clips, once it has seen that the norm is finite
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+        )
+        with cpu.cuda_names():
+            self._wrapped = DistributedDataParallel(self.model.config, ddp, self.model)
+            self.optimizer = get_megatron_optimizer(optimizer, [self._wrapped])
+        for group in self.optimizer.param_groups:
+            # Megatron's scheduler, which is not in use, would spare norms and biases this way.
+            group["weight_decay"] = self.config.weight_decay * group["wd_mult"]
+            if "fused" in group:  # torch's AdamW; Apex's and Transformer Engine's always are
+                group["fused"] = True
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return stream_weights(self.model)
+
+    @split_by_dp(first_stage=["tokens"], last_stage=["tokens", "versions"])
+    def compute_log_probs(self, batch: Batch, into: str) -> None:
+        """Add a field of log-probs. It stays on the last stage, where the loss will read it."""
+        field = [torch.zeros(row.length) for row in batch.rows]
+
+        def keep(micro: MicroBatch, trained: Trained) -> tuple[torch.Tensor, Tally]:
+            micro.scatter(trained.log_probs, field)
+            return trained.log_probs.sum(), {}
+
+        with torch.no_grad():
+            self._run(batch, keep, forward_only=True)
+        if self.model.post_process:
+            batch.fields[into] = field
+
+    @split_by_dp(first_stage=["tokens"], last_stage=["tokens", "versions", "logprobs"])
+    def update(self, batch: Batch, lr: float) -> Tally:
+        """One optimizer step."""
+        self._wrapped.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        stats = self._run(batch, lambda _, trained: self.loss(trained, batch), forward_only=False)
+        grad_norm = self._apply_gradients(lr)
+        if self.mesh.seat.dp_rank == 0:  # it is the same on all
+            stats |= tally(grad_norm=grad_norm) if math.isfinite(grad_norm) else tally(skipped=1)
+        return stats
+
+    def _apply_gradients(self, lr: float) -> float:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        with cpu.cuda_names(), torch.no_grad():
+            self.optimizer.prepare_grads()
+            norm = float(self.optimizer.get_grad_norm())
+            # The norm is reduced over all ranks, so all of them skip together.
+            if math.isfinite(norm):
+                if 0 < self.config.grad_clip < norm:
+                    for parameter in self.optimizer.get_parameters():
+                        parameter.grad.mul_(self.config.grad_clip / (norm + 1e-6))
+                self.optimizer.step_with_ready_grads()
+        return norm
+
+    def _run(
+        self,
+        batch: Batch,
+        finish: Callable[[MicroBatch, Trained], tuple[torch.Tensor, Tally]],
+        forward_only: bool,
+    ) -> Tally:
+        budget = self.config.max_tokens_per_microbatch or device.default_microbatch_tokens()
+        parts = balance.micro_batches(batch.rows, budget, self.config.pipeline_parallel)
+        numbers = {row.key: number for number, row in enumerate(batch.rows)}
+
+        def forward_step(parts_left: Iterator[list[balance.Bundle]], model: Any) -> Any:
+            micro = MicroBatch(
+                batch, next(parts_left), numbers, self.config.tensor_parallel, device.current()
+            )
+
+            def last_stage(hidden: torch.Tensor) -> tuple[torch.Tensor, int, Tally]:
+                log_probs, entropy = self.model.token_log_probs(hidden, micro, self.temperature)
+                fields = {name: micro.gather(name) for name in batch.fields}
+                loss, stats = finish(micro, Trained(log_probs, entropy, fields, micro.rows))
+                return loss, 0, stats
+
+            return model(**self.model.inputs(micro)), last_stage
+
+        return merge(
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=iter(parts),
+                model=self._wrapped,
+                num_microbatches=len(parts),
+                seq_length=budget,  # unused: the stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=forward_only,
+            )
+        )

@@ -1,0 +1,119 @@
+"""What the ranks run for the tests of the trainer."""
+
+from collections import deque
+
+import torch
+from megatron.core import parallel_state
+
+from megarl.algo.losses import PolicyLoss
+from megarl.algo.tally import merge
+from megarl.config import load_config
+from megarl.dist.balance import cut_updates
+from megarl.metrics import actor_metrics
+from megarl.models.files import WeightReader, find_model, write_model
+from megarl.models.text import Text
+from megarl.train.engine import TrainEngine, start_megatron
+from megarl.train.weights import stream_weights
+from tests.support.batches import experience_of
+
+RESPONSE_LIMIT = 32
+_current = {}
+
+
+def build(world, folder, layout, overrides=(), dtype=torch.float32):
+    tp, pp = layout
+    config = load_config(
+        None, [f"actor.tensor_parallel={tp}", f"actor.pipeline_parallel={pp}", *overrides]
+    )
+    if layout not in _current:
+        _current.clear()
+        parallel_state.destroy_model_parallel()
+        _current[layout] = start_megatron(world, config.actor, seed=0)
+    spec = find_model(str(folder))
+    engine = TrainEngine(_current[layout], spec, config.actor, dtype, config.rollout.temperature)
+    engine.make_trainable(PolicyLoss(config.algorithm, RESPONSE_LIMIT, config.corrects_rollout))
+    return engine, config
+
+
+def updates_of(world, engine, samples, groups_per_update=1000):
+    experience, advantages = experience_of(samples, world.rank, world.size)
+    return cut_updates(experience, advantages, groups_per_update, engine.mesh.dp_size)
+
+
+def weights_of(engine):
+    return {name: tensor.clone() for name, tensor in engine.weights()}
+
+
+def _whole_gradients(engine):
+    """The gradients that the optimizer holds, put together from all ranks' shards."""
+    (optimizer,) = engine.optimizer.chained_optimizers
+
+    def gradient(parameter):
+        whole = torch.zeros(parameter.numel())
+        if parameter in optimizer.model_param_gbuf_map:
+            mine = optimizer._get_model_param_range_map(parameter)["param"]
+            group, index = optimizer.model_param_group_index_map[parameter]
+            whole[mine.start : mine.end] = optimizer.param_groups[group]["params"][index].grad
+        torch.distributed.all_reduce(whole, group=parallel_state.get_data_parallel_group())
+        return whole.view(parameter.shape)
+
+    return dict(stream_weights(engine.model, gradient))
+
+
+def log_probs(world, folder, layout, samples, overrides=()):
+    engine, _ = build(world, folder, layout, overrides)
+    (update,) = updates_of(world, engine, samples)
+    engine.compute_log_probs(update, into="probe")
+    if "probe" not in update.fields:
+        return {}
+    rows = update.shares[engine.mesh.seat.dp_rank]
+    pairs = zip(rows, update.fields["probe"], strict=True)
+    return {row.key: values[row.prompt_length :] for row, values in pairs}
+
+
+def gradients(world, folder, layout, samples, overrides=(), old=None, reference=None):
+    engine, config = build(world, folder, layout, ["actor.grad_clip=0", *overrides])
+    (update,) = updates_of(world, engine, samples)
+    for field, other in {"old_log_probs": old, "ref_log_probs": reference}.items():
+        if other:
+            frozen = TrainEngine(
+                engine.mesh, find_model(str(other)), config.actor, torch.float32, engine.temperature
+            )
+            frozen.compute_log_probs(update, into=field)
+    metrics = actor_metrics(merge(engine.update(update, lr=0.0)), 1, 0.0)
+    return _whole_gradients(engine), metrics, sorted(update.fields)
+
+
+def train(world, folder, layout, samples, steps, lr, overrides=(), dtype=torch.float32):
+    """The weights before and after, this rank's copy of the vocabulary, and the last metrics."""
+    engine, _ = build(world, folder, layout, overrides, dtype)
+    before = weights_of(engine)
+    for _ in range(steps):
+        (update,) = updates_of(world, engine, samples)
+        metrics = actor_metrics(merge(engine.update(update, lr)), 1, lr)
+    copy = engine.model.shared_embedding_or_output_weight()
+    return before, weights_of(engine), None if copy is None else copy.detach().clone(), metrics
+
+
+def export(world, folder, layout, target):
+    engine, _ = build(world, folder, layout)
+    tensors, spec = engine.weights(), engine.model.spec
+    if world.rank == 0:
+        write_model(target, spec, Text(spec).tokenizer, tensors)
+    deque(tensors, maxlen=0)
+
+
+def elements_read(world, folder, layout):
+    """How many numbers this rank read from the files, and how many its parameters hold."""
+    sizes, read = [], WeightReader.read
+
+    def counting(reader, name, part):
+        sizes.append((tensor := read(reader, name, part)).numel())
+        return tensor
+
+    WeightReader.read = counting
+    try:
+        engine, _ = build(world, folder, layout)
+    finally:
+        WeightReader.read = read
+    return sum(sizes), sum(parameter.numel() for parameter in engine.model.parameters())

@@ -1,0 +1,48 @@
+"""Made-up rollouts, for testing the trainer without an engine."""
+
+import random
+
+from megarl.records import Experience, Sample, Score, Summary
+from tests.support.models import VOCAB
+
+
+def random_samples(lengths=((1, 2, 7, 30), (30, 7, 2, 1), (5, 5, 9, 3)), prompts=(11, 1, 40)):
+    """Dicts as in a run's dumps. Their tokens lie in every shard of the vocabulary."""
+    rng, samples = random.Random(0), []
+    for group, (response_lengths, prompt_length) in enumerate(zip(lengths, prompts, strict=True)):
+        prompt = rng.choices(range(VOCAB), k=prompt_length)
+        for index, length in enumerate(response_lengths):
+            response = [*rng.choices(range(VOCAB), k=length - 1), VOCAB - 1 if index else 0]
+            samples.append(
+                {
+                    "group": group,
+                    "sample": index,
+                    "tokens": prompt + response,
+                    "versions": [-1] * prompt_length + [0] * length,
+                    # What stands at places that were not sampled must not matter.
+                    "logprobs": [rng.choice([float("nan"), float("-inf")]) for _ in prompt]
+                    + [rng.uniform(-7, -3) for _ in response],
+                    "advantage": rng.uniform(-1.5, 1.5),
+                }
+            )
+    return samples
+
+
+def experience_of(samples, rank=0, ranks=1):
+    """With the groups dealt over the ranks."""
+    summaries, held, advantages = [], {}, {}
+    for s in samples:
+        key, holder = (s["group"], s["sample"]), (s["group"] + 1) % ranks
+        sample = Sample(s["tokens"], s["logprobs"], s["versions"], "stop", Score(0.0), 0)
+        summaries.append(Summary.of(key, sample, holder, version=0))
+        advantages[key] = s["advantage"]
+        if holder == rank:
+            held[key] = sample
+    return Experience(0, summaries, held), advantages
+
+
+def summary(group, index, prompt_length=3, sampled=4, score=0.0):
+    length = prompt_length + sampled
+    return Summary(
+        group, index, 0, prompt_length, length, sampled, 0, 0, True, "stop", Score(score)
+    )

@@ -1,0 +1,86 @@
+"""The reference for all numerics: plain transformers and autograd, one sequence at a time.
+
+It shares no code with megarl.
+"""
+
+import torch
+
+
+def log_probs(model, tokens, versions, temperature):
+    """Log-probs and entropies at the sampled tokens."""
+    tokens, sampled = torch.tensor(tokens), torch.tensor(versions[1:]) >= 0
+    table = (model(tokens[None]).logits[0, :-1] / temperature).log_softmax(-1)
+    picked = table.gather(1, tokens[1:, None]).squeeze(1)
+    return picked[sampled], -(table.exp() * table).sum(-1)[sampled]
+
+
+def sampled_values(sample, name):
+    pairs = zip(sample[name], sample["versions"], strict=True)
+    return torch.tensor([value for value, version in pairs if version >= 0])
+
+
+def grpo_loss(
+    model,
+    samples,
+    temperature,
+    aggregation="token-mean",
+    response_limit=None,
+    entropy_coef=0.0,
+    old_model=None,
+    reference=None,
+    kl_coef=0.0,
+    importance_cap=None,
+    clip=(0.2, 0.2, 3.0),
+):
+    """`samples` are dicts as in a run's dumps."""
+    per_sequence = []
+    for sample in samples:
+        inputs = sample["tokens"], sample["versions"], temperature
+        new, entropy = log_probs(model, *inputs)
+        old = (log_probs(old_model, *inputs)[0] if old_model else new).detach()
+        advantage, ratio = sample["advantage"], (new - old).exp()
+        loss = torch.max(-advantage * ratio, -advantage * ratio.clamp(1 - clip[0], 1 + clip[1]))
+        if advantage < 0:
+            loss = loss.clamp(max=-advantage * clip[2])
+        if importance_cap:
+            loss = loss * (old - sampled_values(sample, "logprobs")).exp().clamp(max=importance_cap)
+        if reference:
+            gap = new - log_probs(reference, *inputs)[0].detach()
+            loss = loss + kl_coef * ((-gap).exp() + gap - 1)
+        per_sequence.append(loss - entropy_coef * entropy)
+    if aggregation == "token-mean":
+        return torch.cat(per_sequence).mean()
+    reduce = torch.mean if aggregation == "seq-mean-token-mean" else torch.sum
+    loss = torch.stack([reduce(values) for values in per_sequence]).mean()
+    return loss / response_limit if aggregation == "seq-mean-token-sum-norm" else loss
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def norm(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()]).double().norm().item()
+
+
+def worst_relative_error(actual, expected):
+    """Over all tensors: the largest error of any element, over that tensor's largest element."""
+    assert actual.keys() == expected.keys()
+    errors = [(actual[k] - expected[k]).abs().max() / expected[k].abs().max() for k in expected]
+    return torch.stack(errors).max().item()
+
+
+def adamw(model, lr, weight_decay=0.01):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    vectors = [p for p in model.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=lr, weight_decay=weight_decay)
+
+
+def take_step(model, optimizer, loss, max_norm=1.0):
+    optimizer.zero_grad()
+    loss.backward()
+    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    optimizer.step()
+    return grad_norm.item()

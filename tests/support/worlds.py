@@ -1,0 +1,92 @@
+"""A set of rank processes that stays up and runs one function after another on every rank."""
+
+import importlib
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size, self.processes, self.connections = size, [], []
+
+    def _start(self):
+        port = free_port()
+        for rank in range(self.size):
+            ours, theirs = multiprocessing.Pipe()
+            env = os.environ | {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": str(self.size),
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(port),
+                "OMP_NUM_THREADS": "1",
+            }
+            command = [sys.executable, "-m", "tests.support.worlds", str(theirs.fileno())]
+            self.processes.append(
+                subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[theirs.fileno()])
+            )
+            theirs.close()
+            self.connections.append(ours)
+
+    def run(self, function, *args, timeout=240, **kwargs):
+        """The result of `function(world, *args, **kwargs)` on each rank."""
+        if not self.processes:
+            self._start()
+        for connection in self.connections:
+            connection.send((function.__module__, function.__name__, args, kwargs))
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            while waiting := [c for c in self.connections if c not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"{function.__name__} hangs"
+                for connection in ready:
+                    failure, results[connection] = connection.recv()
+                    assert not failure, f"rank {self.connections.index(connection)}:\n{failure}"
+        except BaseException:
+            self.close()  # the others may be stuck; the next test starts new ones
+            raise
+        return [results[connection] for connection in self.connections]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        self.processes, self.connections = [], []
+
+
+def _serve(connection):
+    import pickle
+
+    from megarl import environment
+
+    environment.configure_libraries()
+    from megarl.dist.world import World
+
+    world = World(timeout_s=240)
+    world.connect()
+    while True:
+        module, name, args, kwargs = connection.recv()
+        try:
+            reply = None, getattr(importlib.import_module(module), name)(world, *args, **kwargs)
+        except Exception:
+            reply = traceback.format_exc(), None
+        connection.send_bytes(pickle.dumps(reply))  # `send` would pass tensors by shared memory
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
