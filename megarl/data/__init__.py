@@ -1,0 +1,1 @@
+"""Data files, and the order in which their rows become prompts."""

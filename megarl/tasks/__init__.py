@@ -1,0 +1,1 @@
+"""Rewards and built-in tasks."""
