@@ -1,0 +1,1 @@
+"""Generation: the pool of groups, the step loop and the vLLM engine."""

@@ -1,0 +1,132 @@
+"""vLLM inside this process. The only module that imports it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.distributed import get_tp_group
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+from megarl.config import RolloutConfig
+from megarl.dist import device
+from megarl.models.files import NamedTensors
+from megarl.models.spec import ModelSpec
+from megarl.rollout.replica import Delta, Request
+
+_SPARE_TOKENS = 64  # for each request's partly filled last block
+
+
+def engine_arguments(
+    spec: ModelSpec,
+    config: RolloutConfig,
+    dtype: torch.dtype,
+    max_length: int,
+    requests: int,
+    sleeps: bool,
+) -> dict[str, Any]:
+    kv_width = max(spec.kv_width // config.tensor_parallel, spec.head_dim)
+    token_bytes = 2 * spec.layers * kv_width * dtype.itemsize
+    full_cache = token_bytes * (max_length + _SPARE_TOKENS) * (requests + 1)
+    return {
+        "model": str(spec.folder),
+        "dtype": dtype,
+        "max_model_len": max_length,
+        "tensor_parallel_size": config.tensor_parallel,
+        "distributed_executor_backend": "external_launcher",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the model's own would bring top-k, top-p and penalties
+        "logprobs_mode": "processed_logprobs",  # after the temperature
+        "enable_prefix_caching": True,
+        "async_scheduling": False,  # it can deliver a token of the old weights after an update
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        **device.engine_options(sleeps, max_length, config.kv_cache_gb, full_cache),
+    }
+
+
+def sampling_params(request: Request, with_log_probs: bool, stream: bool) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        seed=request.seed,
+        stop_token_ids=list(request.stop_ids),
+        ignore_eos=True,  # `stop_ids` is the whole list
+        logprobs=0 if with_log_probs else None,
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def prompt_of(request: Request) -> Any:
+    return tokens_input(request.tokens, cache_salt=str(request.cache_version))
+
+
+def _refresh_tied_head(model: Any) -> None:
+    # Some kernels work on a packed copy of a weight, and a reload leaves a tied head's copy stale.
+    model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+
+
+class VllmEngine:
+    """All ranks build their engines together; consecutive ranks form a replica."""
+
+    def __init__(
+        self, spec: ModelSpec, arguments: dict[str, Any], with_log_probs: bool, from_files: bool
+    ) -> None:
+        self.spec, self.with_log_probs = spec, with_log_probs
+        load_format = "safetensors" if from_files else "dummy"
+        self.vllm = LLMEngine.from_engine_args(EngineArgs(**arguments, load_format=load_format))
+        self.replica_ranks: list[int] = get_tp_group().ranks
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.vllm.has_unfinished_requests())
+
+    def add(self, request: Request) -> None:
+        params = sampling_params(request, self.with_log_probs, stream=True)
+        self.vllm.add_request(request.id, prompt_of(request), params)
+
+    def step(self) -> list[Delta]:
+        return [self._delta(output) for output in self.vllm.step()]
+
+    def _delta(self, output: Any) -> Delta:
+        (new,) = output.outputs
+        if new.finish_reason not in (None, "stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with the reason {new.finish_reason!r}")
+        tokens = list(new.token_ids)
+        logprobs = [0.0] * len(tokens)
+        if self.with_log_probs:
+            logprobs = [new.logprobs[i][token].logprob for i, token in enumerate(tokens)]
+        cached = output.num_cached_tokens or 0
+        return Delta(output.request_id, tokens, logprobs, new.finish_reason, cached)
+
+    def abort(self, ids: Sequence[str]) -> None:
+        self.vllm.abort_request(list(ids))
+
+    def clear_cache(self) -> None:
+        if not self.vllm.reset_prefix_cache():
+            raise RuntimeError("vLLM still holds KV blocks although no request is left")
+
+    def load_weights(self, tensors: NamedTensors) -> None:
+        """vLLM only logs a missing tensor, so each one is accounted for here."""
+        awaited = self.spec.tensor_shapes()
+
+        def checked() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, tensor in tensors:
+                if awaited.pop(name, None) != tuple(tensor.shape):
+                    raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
+                yield name, tensor
+
+        self.vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": checked()})
+        if awaited:
+            raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")
+        if self.spec.tied:
+            self.vllm.apply_model(_refresh_tied_head)
+
+    def sleep(self) -> None:
+        self.vllm.sleep(level=2)
+
+    def wake(self, part: str) -> None:
+        self.vllm.wake_up([part])

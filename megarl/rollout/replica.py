@@ -1,0 +1,85 @@
+"""The ranks of one engine. Each schedules for itself, so all must get the very same commands."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from megarl.dist.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    tokens: list[int]
+    max_tokens: int
+    temperature: float
+    stop_ids: tuple[int, ...]
+    seed: int
+    cache_version: int  # it shares KV blocks only with requests that have the same
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one engine step added to a request."""
+
+    id: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish: str | None
+    cached_tokens: int  # of its prompt, which needed no prefill
+
+
+class Engine(Protocol):
+    @property
+    def busy(self) -> bool: ...
+    def add(self, request: Request) -> None: ...
+    def step(self) -> list[Delta]: ...
+    def abort(self, ids: Sequence[str]) -> None: ...
+    def clear_cache(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Command:
+    abort: Sequence[str] = ()
+    clear_cache: bool = False
+    add: Sequence[Request] = ()
+    steps: int = 0
+    stop: bool = False
+
+
+class Replica:
+    def __init__(self, engine: Engine, mesh: Mesh) -> None:
+        self.engine, self.mesh = engine, mesh
+        self._checksum = 0  # of all tokens so far
+
+    def command(self, command: Command) -> list[Delta]:
+        """On the leader: have all ranks of the replica carry it out."""
+        self.mesh.broadcast((command, self._checksum))
+        return self._execute(command)
+
+    def follow(self) -> None:
+        """On the leader's peers: obey until told to stop."""
+        while True:
+            command, checksum = self.mesh.broadcast()
+            if checksum != self._checksum:
+                raise RuntimeError("this rank's engine sampled other tokens than its leader's")
+            self._execute(command)
+            if command.stop:
+                return
+
+    def _execute(self, command: Command) -> list[Delta]:
+        if command.abort:
+            self.engine.abort(command.abort)
+        if command.clear_cache:
+            self.engine.clear_cache()
+        for request in command.add:
+            self.engine.add(request)
+        deltas: list[Delta] = []
+        for _ in range(command.steps):
+            if self.engine.busy:
+                deltas += self.engine.step()
+        if self.mesh.has_peers:
+            sampled = sorted((delta.id, delta.tokens) for delta in deltas)
+            self._checksum = zlib.crc32(repr(sampled).encode(), self._checksum)
+        return deltas

@@ -1,0 +1,133 @@
+"""Rollout as a worker on its own mesh. It needs no trainer."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from megarl.config import Config
+from megarl.data.prompts import Prompts
+from megarl.dist.mesh import Local, Mesh, Seat, one_to_all
+from megarl.dist.world import World
+from megarl.models.text import Text
+from megarl.records import FIELD_DTYPES, Experience, Key, Sample, Summary
+from megarl.rollout.ballot import Ballot
+from megarl.rollout.episodes import Episodes, Sampling
+from megarl.rollout.loop import lead
+from megarl.rollout.pool import Pool, Rules
+from megarl.rollout.replica import Command, Engine, Replica
+from megarl.tasks.scorer import Scorer
+
+
+def replica_mesh(world: World, replica_ranks: list[int]) -> Mesh:
+    leader = replica_ranks[0]
+    return Mesh(world, Seat(leader // len(replica_ranks), is_collector=world.rank == leader))
+
+
+def training_rules(config: Config) -> Rules:
+    batch, partial, algorithm = config.data.batch_size, config.rollout.partial, config.algorithm
+    max_age = 0 if partial.mode == "none" else partial.max_age
+    return Rules(
+        batch,
+        # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
+        in_flight=math.ceil(round(partial.oversample * batch, 6)) if max_age else batch,
+        max_age=max_age,
+        budgeted=partial.mode == "budget" and max_age > 0,
+        max_dropped=algorithm.max_dropped_batches * batch if algorithm.filter_groups else None,
+    )
+
+
+@dataclass
+class _Share:
+    """One replica's part of a rollout."""
+
+    summaries: list[Summary] = field(default_factory=list)
+    samples: Local[dict[Key, Sample]] = field(default_factory=Local)
+    counts: Counter[str] = field(default_factory=Counter)
+    reward_s: float = 0.0
+    halted: bool = False
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        mesh: Mesh,
+        engine: Engine,
+        config: Config,
+        prompts: Prompts,
+        text: Text,
+        scorer: Scorer,
+        sampling: Sampling,
+        wants_halt: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.mesh, self.config, self.wants_halt = mesh, config, wants_halt
+        self.replica = Replica(engine, mesh)
+        self.pool = Pool(training_rules(config), mesh.dp_size)
+        budget = math.ceil(sampling.response_limit / (self.pool.rules.max_age + 1))
+        self._plain = sampling
+        sampling = replace(
+            sampling,
+            step_budget=budget if self.pool.rules.budgeted else None,
+            keep_kv=config.rollout.partial.keep_kv,
+            filter_groups=config.algorithm.filter_groups,
+        )
+        self.episodes = Episodes(prompts, text, scorer, sampling)
+
+    def generate(self, version: int) -> Experience | None:
+        """The next training batch, or None if the run was asked to end before it was full."""
+        return self._join(self._run(self.pool, self.episodes, version), version)
+
+    def sample(
+        self, prompts: Prompts, positions: range, version: int, n: int, temperature: float
+    ) -> Experience | None:
+        """Whole, scored answers to the prompts at these positions."""
+        pool = Pool(Rules(len(positions), len(positions)), self.mesh.dp_size, positions.start)
+        sampling = replace(self._plain, n=n, temperature=temperature)
+        episodes = Episodes(prompts, self.episodes.text, self.episodes.scorer, sampling)
+        return self._join(self._run(pool, episodes, version), version)
+
+    @one_to_all
+    def _run(self, pool: Pool, episodes: Episodes, version: int) -> _Share | None:
+        if not self.mesh.seat.is_collector:
+            self.replica.follow()
+            return None
+        if episodes is not self.episodes:  # kept requests would decode along with these
+            self.replica.command(Command(abort=self.episodes.release()))
+        reward_s, lockstep = episodes.scorer.seconds, self.config.rollout.deterministic
+        ballot = Ballot(self.mesh.collectors)
+        is_full = lead(pool, episodes, self.replica, ballot, version, lockstep, self.wants_halt)
+        sampling = episodes.sampling
+        keeps_requests = sampling.keep_kv and sampling.step_budget is None
+        abort = () if keeps_requests else episodes.release()
+        clear_cache = not self.episodes.sampling.keep_kv
+        self.replica.command(Command(abort, clear_cache, stop=True))
+        if not is_full:
+            return _Share(halted=True)
+
+        groups = [episodes.groups.pop(i) for i in pool.take_batch() if i in episodes.groups]
+        samples = {(g.id, i): sample for g in groups for i, sample in enumerate(g.samples)}
+        rank = self.mesh.world.rank
+        summaries = [Summary.of(key, sample, rank, version) for key, sample in samples.items()]
+        counts = episodes.counts + Counter(carried=len(episodes.groups))
+        if self.mesh.seat.dp_rank == 0:  # every leader knows the whole number
+            counts["dropped"] = pool.dropped_this_step
+        return _Share(summaries, Local(samples), counts, episodes.scorer.seconds - reward_s)
+
+    def _join(self, shares: list[_Share], version: int) -> Experience | None:
+        if shares[0].halted:
+            return None
+        counts = sum((share.counts for share in shares), Counter[str]())
+        with_log_probs = self.config.rollout.calculate_log_probs
+        return Experience(
+            version,
+            sorted((s for share in shares for s in share.summaries), key=lambda s: s.key),
+            held=shares[self.mesh.seat.dp_rank].samples.value or {},
+            fields=tuple(name for name in FIELD_DTYPES if with_log_probs or name != "logprobs"),
+            metrics={
+                "timing_s/reward": max(share.reward_s for share in shares),
+                "reward/failures": counts["failures"],
+                "filter/dropped_groups": counts["dropped"],
+                "partial/carried_groups": counts["carried"],
+                "partial/reprefill_tokens": counts["reprefill"],
+            },
+        )
