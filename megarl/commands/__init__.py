@@ -1,0 +1,1 @@
+"""One module for each command. Each imports heavy libraries only after its checks."""

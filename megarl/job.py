@@ -1,0 +1,123 @@
+"""Everything that a run needs and that can be checked before a model is loaded."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from megarl.config import Config
+from megarl.data.prompts import Prompts
+from megarl.data.rows import read_rows
+from megarl.dist import device
+from megarl.dist.world import World
+from megarl.errors import UserError
+from megarl.models.files import WeightReader, find_model
+from megarl.models.spec import ModelSpec
+from megarl.models.text import Text
+from megarl.rollout.episodes import Sampling
+from megarl.rollout.worker import training_rules
+from megarl.tasks.scorer import Scorer
+
+DEFAULT_RESPONSE_LIMIT = 512
+
+
+@dataclass
+class Job:
+    config: Config
+    world: World
+    spec: ModelSpec
+    text: Text
+    scorer: Scorer
+    sampling: Sampling
+    prompts: Prompts
+    validation: Prompts | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return device.dtype(self.config.model.dtype)
+
+    @property
+    def steps(self) -> int:
+        one_epoch = math.ceil(len(self.prompts) / self.config.data.batch_size)
+        return self.config.trainer.steps or one_epoch
+
+    @property
+    def engine_sleeps(self) -> bool:
+        rollout = self.config.rollout
+        automatic = device.sleep_frees_memory() and not rollout.partial.keep_kv
+        return automatic if rollout.sleep is None else rollout.sleep
+
+    def engine_arguments(self, sleeps: bool = False) -> dict[str, object]:
+        from megarl.rollout.engine import engine_arguments  # importing vLLM takes seconds
+
+        rollout = self.config.rollout
+        longest = max(prompts.longest for prompts in (self.prompts, self.validation) if prompts)
+        max_length = min(longest + self.sampling.response_limit, self.sampling.total_limit)
+        requests = training_rules(self.config).in_flight * rollout.n
+        requests = max(requests, len(self.validation or ()) * rollout.val_n)
+        return engine_arguments(self.spec, rollout, self.dtype, max_length, requests, sleeps)
+
+
+def prepare(config: Config, world: World) -> Job:
+    """All ranks call this together."""
+    data, rollout = config.data, config.rollout
+    scorer = Scorer(config.reward)
+    if world.rank == 0:
+        scorer.check()
+    files = {"data.train_files": data.train_files, "data.val_files": data.val_files}
+    needs_label = config.reward.function == "math"
+    rows = {key: read_rows(key, files[key], data, needs_label) for key in files if files[key]}
+
+    spec = find_model(config.model.path)
+    _check_layout(config, spec)
+    WeightReader(spec)
+    text = Text(spec)
+    total, response, prompt = _length_limits(config, spec)
+    sampling = Sampling(
+        rollout.n, rollout.temperature, response, total, text.stop_ids, config.trainer.seed
+    )
+
+    prompts = {}
+    for key in rows:
+        shuffled = data.shuffle and key == "data.train_files"
+        seed = config.trainer.seed if shuffled else None
+        prompts[key] = Prompts(key, rows[key], text, prompt, seed)
+        if dropped := prompts[key].too_long:
+            world.say(f"{key}: dropped {dropped} of {len(rows[key])} prompts over {prompt} tokens")
+    world.barrier()  # no rank loads a model while another has found a mistake
+    training, validation = prompts["data.train_files"], prompts.get("data.val_files")
+    return Job(config, world, spec, text, scorer, sampling, training, validation)
+
+
+def _check_layout(config: Config, spec: ModelSpec) -> None:
+    spec.check_tensor_parallel("actor.tensor_parallel", config.actor.tensor_parallel)
+    spec.check_tensor_parallel("rollout.tensor_parallel", config.rollout.tensor_parallel)
+    spec.stage_sizes(config.actor.pipeline_parallel)
+    if (sizes := device.engine_head_sizes()) and spec.head_dim not in sizes:
+        raise UserError(
+            f"model.path: vLLM has no attention kernel for head_dim={spec.head_dim} on this "
+            f"device, only for {', '.join(map(str, sizes))}"
+        )
+
+
+def _length_limits(config: Config, spec: ModelSpec) -> tuple[int, int, int]:
+    """Of the whole sequence, the response and the prompt."""
+    total = config.rollout.max_total_length or spec.context
+    if total > spec.context:
+        raise UserError(
+            f"rollout.max_total_length={total} is more than the model's context, {spec.context}"
+        )
+    response = config.rollout.max_response_length or min(DEFAULT_RESPONSE_LIMIT, total // 2)
+    prompt = config.data.max_prompt_length or total - response
+    for key, limit in {
+        "rollout.max_response_length": response,
+        "data.max_prompt_length": prompt,
+    }.items():
+        if limit >= total:
+            raise UserError(
+                f"{key}={limit} leaves no room in a sequence of {total} tokens "
+                "(rollout.max_total_length, by default the model's context). Lower it."
+            )
+    if (config.algorithm.overlong_buffer or 0) > response:
+        raise UserError(f"algorithm.overlong_buffer is more than the response limit, {response}")
+    return total, response, prompt

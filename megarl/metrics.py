@@ -1,0 +1,103 @@
+"""Turns the records of a step into named numbers. The names follow verl's."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from megarl.algo.corrections import mismatch_metrics
+from megarl.algo.tally import Tally
+from megarl.data.prompts import Prompts
+from megarl.dist import device
+from megarl.records import Experience, Key, Summary, by_group
+
+Metrics = dict[str, float]
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.phase = "start-up"
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        outer, self.phase, start = self.phase, phase, time.perf_counter()
+        yield
+        device.synchronize()
+        self._seconds[phase] += time.perf_counter() - start
+        self.phase = outer
+
+    def take(self) -> Metrics:
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {f"timing_s/{phase}": value for phase, value in seconds.items()}
+
+
+def _spread(name: str, values: Iterable[float]) -> Metrics:
+    listed = list(values)
+    mean = statistics.fmean(listed)
+    return {f"{name}/mean": mean, f"{name}/max": max(listed), f"{name}/min": min(listed)}
+
+
+def _extras(summaries: Sequence[Summary]) -> Metrics:
+    """The mean of each further number that the reward function returned."""
+    values = defaultdict(list)
+    for summary in summaries:
+        for name, value in summary.score.extras.items():
+            values[name].append(value)
+    return {name: statistics.fmean(listed) for name, listed in values.items()}
+
+
+def batch_metrics(
+    experience: Experience, rewards: dict[Key, float], advantages: dict[Key, float]
+) -> Metrics:
+    rows = experience.summaries
+    return {
+        **_spread("critic/score", (row.score.value for row in rows)),
+        **_spread("critic/rewards", rewards.values()),
+        **_spread("critic/advantages", advantages.values()),
+        **_spread("prompt_length", (row.prompt_length for row in rows)),
+        **_spread("response_length", (row.sampled for row in rows)),
+        "response_length/clip_ratio": statistics.fmean(row.finish == "length" for row in rows),
+        "partial/stale_token_ratio": sum(r.stale for r in rows) / sum(r.sampled for r in rows),
+        "partial/max_age": max(row.age for row in rows),
+        "perf/total_num_tokens": sum(row.length for row in rows),
+        **{f"reward/{name}": value for name, value in _extras(rows).items()},
+        **experience.metrics,
+    }
+
+
+def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
+    means = ("pg_clipfrac", "ppo_kl", "entropy", "grad_norm")
+    losses = ("pg_loss", "kl_loss")  # micro-batches hold parts of these, which add up
+    return {
+        **{f"actor/{name}": stats[name].mean for name in means if name in stats},
+        **{f"actor/{name}": stats[name].total / updates for name in losses if name in stats},
+        "actor/skipped_updates": stats["skipped"].count if "skipped" in stats else 0,
+        "actor/lr": lr,
+        **mismatch_metrics(stats),
+    }
+
+
+def performance_metrics(metrics: Metrics, ranks: int) -> Metrics:
+    return {
+        "perf/throughput": metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / ranks,
+        "perf/peak_memory_gb": device.peak_memory_gib(),
+    }
+
+
+def validation_metrics(summaries: Sequence[Summary], prompts: Prompts) -> Metrics:
+    sources = defaultdict(list)
+    for group in by_group(summaries):
+        sources[prompts.row(group[0].group).data_source].append(group)
+    metrics = {}
+    for source, groups in sources.items():
+        n, rows = len(groups[0]), [row for group in groups for row in group]
+        metrics[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(
+            row.score.value for row in rows
+        )
+        metrics[f"val-core/{source}/reward/pass@{n}"] = statistics.fmean(
+            any(row.score.value > 0 for row in group) for group in groups
+        )
+        metrics |= {f"val-aux/{source}/{k}/mean@{n}": v for k, v in _extras(rows).items()}
+    return metrics
