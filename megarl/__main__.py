@@ -2,14 +2,17 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from megarl import __version__, environment
 from megarl.config import Config, load_config
-from megarl.config.checks import check_training
+from megarl.config.checks import check_rollout, check_training
 from megarl.data.readers import find_files
 from megarl.errors import UserError, exit_before_start, exit_now
 from megarl.tasks.functions import locate
+
+BACKENDS = ("loop", "blocking", "zmq", "stop", "budget", "keep_kv")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,7 +33,27 @@ def _parser() -> _Parser:
         return command
 
     configured(commands, "train", "train a model", _train)
+    generate = configured(commands, "generate", "sample and score a data file", _generate)
+    generate.add_argument(
+        "--output",
+        type=Path,
+        help="a .jsonl or .parquet file (generations.jsonl in trainer.output_dir)",
+    )
+    bench = commands.add_parser("bench", help="measure speed").add_subparsers(required=True)
+    rollout = configured(bench, "rollout", "compare ways of generating", _bench_rollout)
+    rollout.add_argument("--backends", default=",".join(BACKENDS), help="some of %(default)s")
+    rollout.add_argument("--prompt-tokens", type=_positive, help="cut each prompt to this length")
+    rollout.add_argument(
+        "--median-length", type=_positive, help="force log-normal answer lengths around this"
+    )
+    rollout.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
     return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
 
 
 def _check_files(config: Config) -> None:
@@ -49,6 +72,49 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
     with joined(config.trainer.timeout_s) as world:
         train.run(config, world)
+
+
+def _rollout_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
+    config = load_config(arguments.config, overrides)
+    check_rollout(config, environment.world_size())
+    if not config.data.train_files and not config.data.val_files:
+        raise UserError("there is no data. Set data.train_files or data.val_files.")
+    _check_files(config)
+    return config
+
+
+def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _rollout_config(arguments, overrides)
+    output = arguments.output or Path(config.trainer.output_dir, "generations.jsonl")
+    output = output.expanduser()
+    if output.suffix not in (".jsonl", ".parquet"):
+        raise UserError(f"--output must end in .jsonl or .parquet, not {output}")
+    if output.exists():
+        raise UserError(f"--output: {output} exists. Remove it, or choose another name.")
+    from megarl.commands import generate
+    from megarl.dist.world import joined
+
+    with joined(config.trainer.timeout_s) as world:
+        generate.run(config, world, output)
+
+
+def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _rollout_config(arguments, overrides)
+    backends = list(dict.fromkeys(arguments.backends.split(",")))
+    if unknown := set(backends) - set(BACKENDS):
+        raise UserError(f"--backends: {', '.join(unknown)} is not one of {', '.join(BACKENDS)}")
+    if arguments.sigma is not None and not arguments.median_length:
+        raise UserError("--sigma needs --median-length")
+    if config.trainer.steps == 1:
+        raise UserError("trainer.steps must be at least 2, since the first step is left out")
+    from megarl.commands import bench
+    from megarl.dist.world import joined
+
+    with joined(config.trainer.timeout_s) as world:
+        sigma = 1.0 if arguments.sigma is None else arguments.sigma
+        bench.rollout(
+            config, world, backends, arguments.prompt_tokens, arguments.median_length, sigma
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

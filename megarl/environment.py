@@ -19,6 +19,7 @@ def configure_libraries() -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
+        "PYTHONWARNINGS": "ignore:resource_tracker",  # it removes vLLM's shared memory after us
     }
     if os.environ.get("RANK", "0") != "0" or not os.isatty(2):
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

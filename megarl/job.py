@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,14 +10,18 @@ from megarl.config import Config
 from megarl.data.prompts import Prompts
 from megarl.data.rows import read_rows
 from megarl.dist import device
+from megarl.dist.mesh import Mesh
 from megarl.dist.world import World
 from megarl.errors import UserError
 from megarl.models.files import WeightReader, find_model
 from megarl.models.spec import ModelSpec
 from megarl.models.text import Text
 from megarl.rollout.episodes import Sampling
-from megarl.rollout.worker import training_rules
+from megarl.rollout.worker import RolloutWorker, replica_mesh, training_rules
 from megarl.tasks.scorer import Scorer
+
+if TYPE_CHECKING:
+    from megarl.rollout.engine import VllmEngine
 
 DEFAULT_RESPONSE_LIMIT = 512
 
@@ -56,6 +61,20 @@ class Job:
         requests = training_rules(self.config).in_flight * rollout.n
         requests = max(requests, len(self.validation or ()) * rollout.val_n)
         return engine_arguments(self.spec, rollout, self.dtype, max_length, requests, sleeps)
+
+    def start_rollout(self, from_files: bool) -> tuple["VllmEngine", RolloutWorker]:
+        """An engine that reads no weights from files gets them from a trainer, and may sleep."""
+        from megarl.rollout.engine import VllmEngine
+
+        arguments = self.engine_arguments(sleeps=self.engine_sleeps and not from_files)
+        with_log_probs = self.config.rollout.calculate_log_probs
+        engine = VllmEngine(self.spec, arguments, with_log_probs, from_files)
+        return engine, self.rollout_worker(replica_mesh(self.world, engine.replica_ranks), engine)
+
+    def rollout_worker(self, mesh: Mesh, engine: "VllmEngine") -> RolloutWorker:
+        return RolloutWorker(
+            mesh, engine, self.config, self.prompts, self.text, self.scorer, self.sampling
+        )
 
 
 def prepare(config: Config, world: World) -> Job:

@@ -14,8 +14,6 @@ from megarl.metrics import Metrics, Stopwatch
 from megarl.models.files import write_model
 from megarl.output.folder import RunFolder
 from megarl.records import Experience, Key
-from megarl.rollout.engine import VllmEngine
-from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.train.engine import TrainEngine, start_megatron
 
 
@@ -27,16 +25,9 @@ class Trainer:
         config = self.config = job.config
 
         # The engine comes first: it sizes its cache by the memory that it finds free.
-        arguments = job.engine_arguments(job.engine_sleeps)
-        self.engine = VllmEngine(
-            job.spec, arguments, config.rollout.calculate_log_probs, from_files=False
-        )
+        self.engine, self.rollout = job.start_rollout(from_files=False)
         self.engine_version: int | None = None
         self.hand_over_to_trainer()
-        replicas = replica_mesh(job.world, self.engine.replica_ranks)
-        self.rollout = RolloutWorker(
-            replicas, self.engine, config, job.prompts, job.text, job.scorer, job.sampling
-        )
 
         mesh = start_megatron(job.world, config.actor, config.trainer.seed)
         model = (mesh, job.spec, config.actor, job.dtype, config.rollout.temperature)

@@ -10,9 +10,12 @@ from megarl.output.folder import RunFolder
 def run(config: Config, world: World) -> None:
     for note in idle_keys(config):
         world.say(f"note: {note}")
-    job = prepare(config, world)
+    run_job(prepare(config, world))
+
+
+def run_job(job: Job) -> None:
     folder = RunFolder(job)
-    world.say(_banner(job))
+    job.world.say(_banner(job))
 
     from megarl.trainer import Trainer
 

@@ -7,6 +7,16 @@ from megarl.config.schema import Config
 from megarl.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+TRAINING_ONLY = (
+    "actor.",
+    "algorithm.",
+    "rollout.sleep",
+    "rollout.val_",
+    "trainer.eval_every",
+    "trainer.dump_samples",
+    "trainer.trackers",
+    "trainer.project",
+)
 MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, which the trainer would not know of
 
 
@@ -72,6 +82,14 @@ def check_training(config: Config, world_size: int) -> None:
             raise UserError(f"trainer.trackers: {name!r} is not one of {', '.join(TRACKERS)}")
         if importlib.util.find_spec(name) is None:
             raise UserError(f"trainer.trackers: {name} is not installed. Run: pip install {name}")
+
+
+def unused_keys(config: Config, command: str, prefixes: tuple[str, ...]) -> list[str]:
+    """A note on the changed keys that belong to another command."""
+    defaults = flatten(Config())
+    changed = [key for key, value in flatten(config).items() if value != defaults[key]]
+    unused = ", ".join(key for key in changed if key.startswith(prefixes))
+    return [f"{command} does not use {unused}"] if unused else []
 
 
 def idle_keys(config: Config) -> list[str]:

@@ -102,6 +102,19 @@ def prepare_libraries() -> None:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
+def subprocess_environment(local_ranks: range) -> dict[str, str]:
+    """Gives an engine in another process the devices and the allocator of these ranks."""
+    if is_gpu():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = [visible.split(",")[i] if visible else str(i) for i in local_ranks]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    return {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    }
+
+
 def engine_options(
     sleeps: bool, max_length: int, cache_gb: float | None, full_cache_bytes: int
 ) -> dict[str, Any]:

@@ -1,45 +1,19 @@
 """The run's folder: its config, metrics and sample dumps."""
 
 import itertools
-import json
 import math
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from megarl.config import to_yaml
 from megarl.errors import UserError
 from megarl.job import Job
 from megarl.metrics import Metrics
 from megarl.output.progress import Progress
+from megarl.output.samples import json_lines, sample_records
 from megarl.output.trackers import Trackers
-from megarl.records import Experience, Key, Summary
+from megarl.records import Experience, Key
 
 _RESULTS = ("metrics.jsonl", "config.yaml", "samples", "hf", "tensorboard")
-
-
-def sample_records(job: Job, experience: Experience) -> list[tuple[Summary, dict[str, Any]]]:
-    """The samples that lie on this rank, as they are written to files."""
-    records = []
-    for summary in experience.summaries:
-        if sample := experience.held.get(summary.key):
-            prompt = sample.tokens[: summary.prompt_length]
-            record = {
-                "group": summary.group,
-                "row": job.prompts.row(summary.group).number,
-                "sample": summary.index,
-                "score": summary.score.value,
-                "finish": summary.finish,
-                "prompt": job.text.decode(prompt, skip_special=False),
-                "response": job.text.decode(sample.tokens[len(prompt) :]),
-                **{name: getattr(sample, name) for name in experience.fields},
-            }
-            records.append((summary, record))
-    return records
-
-
-def json_lines(records: Iterable[dict[str, Any]]) -> str:
-    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 class RunFolder:

@@ -1,10 +1,10 @@
-"""vLLM inside this process. The only module that imports it."""
+"""vLLM inside this process."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import LLM, SamplingParams
 from vllm.distributed import get_tp_group
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
@@ -77,7 +77,10 @@ class VllmEngine:
     ) -> None:
         self.spec, self.with_log_probs = spec, with_log_probs
         load_format = "safetensors" if from_files else "dummy"
-        self.vllm = LLMEngine.from_engine_args(EngineArgs(**arguments, load_format=load_format))
+        self.llm = LLM(**arguments, load_format=load_format)
+        self.vllm = self.llm.llm_engine
+        # When it is garbage-collected it would destroy every process group, ours included.
+        self.vllm.engine_core._finalizer.detach()
         self.replica_ranks: list[int] = get_tp_group().ranks
 
     @property

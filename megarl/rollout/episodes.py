@@ -35,6 +35,17 @@ class Sampling:
     def remaining(self, key: Key, sample: Sample) -> int:
         return min(self.response_limit - sample.sampled, self.total_limit - len(sample.tokens))
 
+    def request(self, key: Key, sample: Sample, max_tokens: int) -> Request:
+        return Request(
+            f"{next(_request_numbers):012d}",  # fixed width, so that all ranks sort them alike
+            list(sample.tokens),
+            max_tokens,
+            self.temperature,
+            self.stop_ids,
+            self.request_seed(key, sample),
+            sample.cache_version,
+        )
+
     def request_seed(self, key: Key, sample: Sample) -> int:
         identity = repr((self.seed, *key, len(sample.tokens))).encode()
         return int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())
@@ -150,15 +161,7 @@ class Episodes:
         finds_kept_blocks = sampling.keep_kv and sampling.step_budget is not None
         if not (finds_kept_blocks and sample.cache_version >= 0):
             sample.cache_version = self._version
-        request = Request(
-            f"{next(_request_numbers):012d}",  # fixed width, so that all ranks sort them alike
-            list(sample.tokens),
-            max_tokens,
-            sampling.temperature,
-            sampling.stop_ids,
-            sampling.request_seed(key, sample),
-            sample.cache_version,
-        )
+        request = sampling.request(key, sample, max_tokens)
         self._requests.append(request)
         self._decoding[key], self._key_of[request.id] = request.id, key
         if sample.sampled:

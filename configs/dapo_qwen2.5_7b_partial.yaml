@@ -1,0 +1,27 @@
+# DAPO with partial rollout on Qwen2.5-7B, on one node of 8 GPUs. Not yet run on GPUs.
+# Add data.train_files and data.val_files.
+model:
+  path: Qwen/Qwen2.5-7B
+data:
+  batch_size: 256
+  max_prompt_length: 1024
+rollout:
+  n: 16
+  max_response_length: 8192
+  tensor_parallel: 2
+  partial:
+    mode: stop
+    max_age: 2
+    oversample: 1.5
+actor:
+  tensor_parallel: 4
+  lr: 1.0e-6
+  warmup_steps: 10
+  weight_decay: 0.1
+  mini_batch_size: 32
+  max_tokens_per_microbatch: 10240
+algorithm:
+  name: dapo
+trainer:
+  steps: 300
+  output_dir: outputs/dapo_qwen2.5_7b_partial

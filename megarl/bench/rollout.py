@@ -1,0 +1,108 @@
+"""`megarl bench rollout`: the same prompts through each way of generating."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from megarl.job import Job
+from megarl.records import Sample
+from megarl.rollout.baselines import RemoteEngine, generate_blocking
+from megarl.rollout.engine import VllmEngine
+from megarl.rollout.replica import Request
+from megarl.rollout.worker import RolloutWorker
+
+Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
+_PARTIAL = {
+    "loop": {"mode": "none", "keep_kv": False},
+    "stop": {"mode": "stop", "keep_kv": False},
+    "budget": {"mode": "budget", "keep_kv": False},
+    "keep_kv": {"mode": "stop", "keep_kv": True},
+}
+
+
+class RolloutBench:
+    def __init__(self, job: Job, steps: int) -> None:
+        self.job, self.steps, self.tp = job, steps, job.config.rollout.tensor_parallel
+        self.is_leader = job.world.rank % self.tp == 0
+        self.timings: dict[str, list[tuple[float, int]]] = {}
+
+    def run(self, backends: Sequence[str]) -> None:
+        if "zmq" in backends:  # first, while the device's memory is free
+            self._measure_remote()
+        if set(backends) != {"zmq"}:
+            engine, plain = self._variant("stop").start_rollout(from_files=True)
+            steps = {name: self._step_of(name, engine, plain) for name in backends if name != "zmq"}
+            # They take turns, so that a machine that slows down slows all alike. Requests that
+            # stay in the engine would decode during the others' turns.
+            alone = {name: steps.pop(name) for name in ["keep_kv"] if name in steps}
+            self._measure(steps)
+            self._measure(alone)
+        self.job.world.say(self._table(backends))
+
+    def _variant(self, name: str) -> Job:
+        rollout = self.job.config.rollout
+        partial = replace(rollout.partial, **_PARTIAL[name])  # type: ignore[arg-type]
+        return replace(
+            self.job, config=replace(self.job.config, rollout=replace(rollout, partial=partial))
+        )
+
+    def _step_of(self, name: str, engine: VllmEngine, first: RolloutWorker) -> Step:
+        if name == "blocking":
+            return lambda step: generate_blocking(engine, self._requests(step)) * self.is_leader
+        worker = self._variant(name).rollout_worker(first.mesh, engine)
+
+        def step_loop(step: int) -> int:
+            experience = worker.generate(version=step)
+            assert experience is not None
+            return sum(sample.sampled for sample in experience.held.values())
+
+        return step_loop
+
+    def _measure_remote(self) -> None:
+        if not self.is_leader:
+            self._measure({"zmq": lambda _: 0})
+            return
+        with_log_probs = self.job.config.rollout.calculate_log_probs
+        remote = RemoteEngine(self.job.engine_arguments(), with_log_probs)
+        self._measure({"zmq": lambda step: remote.generate(self._requests(step))})
+        remote.close()
+
+    def _requests(self, step: int) -> list[Request]:
+        """What the step loop would ask of this replica, seeds included."""
+        job, batch = self.job, self.job.config.data.batch_size
+        groups = range(step * batch, (step + 1) * batch)
+        requests = []
+        for group in groups[job.world.rank // self.tp :: job.world.size // self.tp]:
+            sample = Sample.from_prompt(job.prompts.tokens(group))
+            sample.cache_version = step
+            for key in ((group, index) for index in range(job.sampling.n)):
+                allowed = job.sampling.remaining(key, sample)
+                requests.append(job.sampling.request(key, sample, allowed))
+        return requests
+
+    def _measure(self, backends: dict[str, Step]) -> None:
+        world = self.job.world
+        for step in range(self.steps):
+            for name in list(backends)[:: -1 if step % 2 else 1]:
+                world.barrier()
+                start = time.perf_counter()
+                tokens = sum(world.all_gather(backends[name](step)))
+                seconds = time.perf_counter() - start
+                self.timings.setdefault(name, []).append((seconds, tokens))
+                world.say(f"{name} step {step + 1}/{self.steps}: {tokens} tokens, {seconds:.2f} s")
+
+    def _table(self, backends: Sequence[str]) -> str:
+        totals = {
+            name: [sum(column) for column in zip(*self.timings[name][1:], strict=True)]
+            for name in backends
+        }
+        rates = {name: tokens / seconds for name, (seconds, tokens) in totals.items()}
+        base = "loop" if "loop" in rates else backends[0]
+        lines = [
+            f"\nTokens of the groups that a step would train on, over steps 2 to {self.steps}:",
+            f"{'back end':<10}{'s/step':>10}{'tokens/s':>12}{'vs ' + base:>14}",
+        ]
+        for name, (seconds, _) in totals.items():
+            per_step, ratio = seconds / (self.steps - 1), rates[name] / rates[base]
+            lines.append(f"{name:<10}{per_step:>10.2f}{rates[name]:>12.1f}{ratio:>13.3f}x")
+        return "\n".join(lines)

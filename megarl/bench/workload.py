@@ -1,0 +1,43 @@
+"""Prompts and answers of set lengths, so that a benchmark does not depend on the model."""
+
+import math
+import random
+from dataclasses import asdict, dataclass, replace
+
+from megarl.data.prompts import Prompts
+from megarl.job import Job
+from megarl.records import Key, Sample
+from megarl.rollout.episodes import Sampling
+
+
+@dataclass(frozen=True)
+class ForcedLengths(Sampling):
+    """Each sample runs to a length of its own, drawn from a log-normal distribution."""
+
+    median: float = 0.0
+    sigma: float = 0.0
+
+    def remaining(self, key: Key, sample: Sample) -> int:
+        rng = random.Random(repr((self.seed, key)))
+        length = max(1, round(rng.lognormvariate(math.log(self.median), self.sigma)))
+        return min(length - sample.sampled, super().remaining(key, sample))
+
+
+class CutPrompts(Prompts):
+    """The last `length` tokens of each prompt, since the first are the same template in all."""
+
+    def __init__(self, prompts: Prompts, length: int) -> None:
+        vars(self).update(vars(prompts))
+        self.longest = min(length, prompts.longest)
+
+    def tokens(self, position: int) -> list[int]:
+        return super().tokens(position)[-self.longest :]
+
+
+def shape(job: Job, prompt_tokens: int | None, median: float | None, sigma: float) -> Job:
+    if prompt_tokens:
+        job = replace(job, prompts=CutPrompts(job.prompts, prompt_tokens))
+    if median:
+        settings = asdict(job.sampling) | {"stop_ids": ()}
+        job = replace(job, sampling=ForcedLengths(**settings, median=median, sigma=sigma))
+    return job

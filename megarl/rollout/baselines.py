@@ -1,0 +1,58 @@
+"""The two usual ways to drive vLLM, which `megarl bench rollout` sets beside the step loop."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from megarl.dist import device
+from megarl.rollout.engine import VllmEngine, prompt_of, sampling_params
+from megarl.rollout.replica import Request
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+def generate_blocking(engine: VllmEngine, requests: Sequence[Request]) -> int:
+    """One call of `LLM.generate`, on all ranks of a replica. Returns the tokens sampled."""
+    params = [sampling_params(r, engine.with_log_probs, stream=False) for r in requests]
+    outputs = engine.llm.generate(list(map(prompt_of, requests)), params, use_tqdm=False)
+    engine.clear_cache()
+    return sum(len(output.outputs[0].token_ids) for output in outputs)
+
+
+class RemoteEngine:
+    """vLLM's asynchronous engine in processes of its own, reached over ZeroMQ. For leaders."""
+
+    def __init__(self, arguments: dict[str, Any], with_log_probs: bool) -> None:
+        self._with_log_probs, self._events = with_log_probs, asyncio.Runner()
+        size, first = arguments["tensor_parallel_size"], int(os.environ["LOCAL_RANK"])
+        arguments = arguments | {"distributed_executor_backend": "mp" if size > 1 else "uni"}
+        outside = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_VARIABLES)}
+        outside |= device.subprocess_environment(range(first, first + size))
+
+        async def start() -> Any:
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+
+        with mock.patch.dict(os.environ, outside, clear=True):
+            self._engine = self._events.run(start())
+
+    def generate(self, requests: Sequence[Request]) -> int:
+        async def one(request: Request) -> int:
+            params = sampling_params(request, self._with_log_probs, stream=False)
+            outputs = self._engine.generate(prompt_of(request), params, request.id)
+            return sum([len(output.outputs[0].token_ids) async for output in outputs])
+
+        async def every() -> int:
+            tokens = sum(await asyncio.gather(*map(one, requests)))
+            await self._engine.reset_prefix_cache()
+            return tokens
+
+        return self._events.run(every())
+
+    def close(self) -> None:
+        self._engine.shutdown()
+        self._events.close()
