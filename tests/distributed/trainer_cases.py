@@ -20,17 +20,20 @@ RESPONSE_LIMIT = 32
 _current = {}
 
 
+def _key(layout):
+    return layout, parallel_state.get_data_parallel_group()
+
+
 def build(world, folder, layout, overrides=(), dtype=torch.float32):
     tp, pp = layout
     config = load_config(
         None, [f"actor.tensor_parallel={tp}", f"actor.pipeline_parallel={pp}", *overrides]
     )
-    if layout not in _current:
-        _current.clear()
+    if not parallel_state.is_initialized() or _current.get("key") != _key(layout):
         parallel_state.destroy_model_parallel()
-        _current[layout] = start_megatron(world, config.actor, seed=0)
+        _current.update(mesh=start_megatron(world, config.actor, seed=0), key=_key(layout))
     spec = find_model(str(folder))
-    engine = TrainEngine(_current[layout], spec, config.actor, dtype, config.rollout.temperature)
+    engine = TrainEngine(_current["mesh"], spec, config.actor, dtype, config.rollout.temperature)
     engine.make_trainable(PolicyLoss(config.algorithm, RESPONSE_LIMIT, config.corrects_rollout))
     return engine, config
 

@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -18,6 +19,10 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _send(connection, value):
+    connection.send_bytes(pickle.dumps(value))  # `send` would pass tensors by shared memory
 
 
 class Ranks:
@@ -48,7 +53,7 @@ class Ranks:
         if not self.processes:
             self._start()
         for connection in self.connections:
-            connection.send((function.__module__, function.__name__, args, kwargs))
+            _send(connection, (function.__module__, function.__name__, args, kwargs))
         results, deadline = {}, time.monotonic() + timeout
         try:
             while waiting := [c for c in self.connections if c not in results]:
@@ -70,8 +75,6 @@ class Ranks:
 
 
 def _serve(connection):
-    import pickle
-
     from megarl import environment
 
     environment.configure_libraries()
@@ -85,7 +88,7 @@ def _serve(connection):
             reply = None, getattr(importlib.import_module(module), name)(world, *args, **kwargs)
         except Exception:
             reply = traceback.format_exc(), None
-        connection.send_bytes(pickle.dumps(reply))  # `send` would pass tensors by shared memory
+        _send(connection, reply)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""The real vLLM engine, against plain transformers."""
+
+import pytest
+import torch
+
+from megarl.config import RolloutConfig
+from megarl.models.files import find_model
+from megarl.rollout.replica import Request
+from tests.support import oracle
+from tests.support.models import FAMILY_MODELS, VOCAB, load_model
+from tests.support.runs import forget_parallel_state
+
+PROMPT = list(range(3, 93))
+
+
+def build(folder):
+    from megarl.rollout.engine import VllmEngine, engine_arguments
+
+    forget_parallel_state()
+    spec = find_model(str(folder))
+    arguments = engine_arguments(spec, RolloutConfig(), torch.float32, 128, 40, sleeps=False)
+    return VllmEngine(spec, arguments, with_log_probs=True, from_files=False)
+
+
+def sample(world, folder, weights):
+    """Forty different prompts at once, which is more than one engine step takes in."""
+    engine = build(folder)
+    engine.load_weights(weights.items())
+    samples = {}
+    for number in range(40):
+        prompt = [number, *PROMPT]
+        samples[f"{number:02d}"] = prompt, [], []
+        engine.add(Request(f"{number:02d}", prompt, 20, 0.6, (), number, cache_version=0))
+    while engine.busy:
+        for delta in engine.step():
+            samples[delta.id][1].extend(delta.tokens)
+            samples[delta.id][2].extend(delta.logprobs)
+    return list(samples.values())
+
+
+@pytest.mark.parametrize("name", FAMILY_MODELS)
+def test_an_engine_that_starts_from_dummy_weights_equals_transformers(ranks, model_folder, name):
+    model = load_model(model_folder(name))
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    (samples,) = ranks(1).run(sample, model_folder(name), weights)
+    for prompt, tokens, logprobs in samples[::8]:
+        expected, _ = oracle.log_probs(model, prompt + tokens, [-1] * len(prompt) + [0] * 20, 0.6)
+        assert (torch.tensor(logprobs) - expected).abs().max() < 1e-4
+    assert VOCAB - 20 < max(token for _, tokens, _ in samples for token in tokens) < VOCAB
+
+
+def sync_all_but_the_last(world, folder):
+    engine = build(folder)
+    tensors = [(name, torch.zeros(shape)) for name, shape in engine.spec.tensor_shapes().items()]
+    messages = []
+    for faulty in (tensors[:-1], tensors + tensors[-1:]):
+        with pytest.raises(RuntimeError) as error:
+            engine.load_weights(faulty)
+        messages.append(str(error.value))
+    return messages
+
+
+def test_a_missing_or_repeated_tensor_is_an_error(ranks, model_folder):
+    ((missing, repeated),) = ranks(1).run(sync_all_but_the_last, model_folder("llama"))
+    assert "did not get model.norm.weight" in missing
+    assert "model.norm.weight is unknown, repeated" in repeated

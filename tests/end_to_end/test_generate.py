@@ -1,0 +1,71 @@
+"""Rollout without a trainer: `megarl generate` and `megarl bench rollout`."""
+
+import re
+import sys
+
+import pyarrow.parquet
+import pytest
+import torch
+
+from megarl.config import load_config
+from tests.support import oracle
+from tests.support.models import load_model
+from tests.support.runs import (
+    REWARDS,
+    forget_parallel_state,
+    launch,
+    read_lines,
+    write_prompts,
+)
+
+
+def settings(model, folder):
+    return [
+        f"model.path={model}",
+        f"data.val_files={write_prompts(folder / 'rows.jsonl')}",
+        f"reward.function={REWARDS}:starts_with_capital",
+        "rollout.n=3",
+        "rollout.max_response_length=12",
+    ]
+
+
+def generate_in_place(world, overrides, output):
+    from megarl.commands import generate
+
+    forget_parallel_state()
+    generate.PROMPTS_PER_REPLICA = 2  # so that it takes several rounds
+    generate.run(load_config(None, overrides), world, output)
+
+
+def test_generate_on_one_rank_and_on_two(ranks, model_folder, tmp_path):
+    options = settings(model_folder("llama"), tmp_path)
+    command = [sys.executable, "-X", "importtime", "-m", "megarl", "generate", *options]
+    code, output = launch([*command, "--output", tmp_path / "one.jsonl"])
+    assert code == 0, output[-3000:]
+    assert "vllm.entrypoints" in output and not re.search(r"\| +megatron", output)
+
+    rows = read_lines(tmp_path / "one.jsonl")
+    assert [(r["row"], r["sample"]) for r in rows] == [(i, j) for i in range(7) for j in range(3)]
+    rewards = torch.tensor([row["reward"] for row in rows]).view(7, 3)
+    assert rewards.flatten().tolist() == [row["response"][:1].isupper() for row in rows]
+    assert f"rows/reward/mean@3 {rewards.mean():.4f}" in output
+    assert f"rows/reward/pass@3 {rewards.amax(1).mean():.4f}" in output
+    tokens, logprobs = rows[0]["tokens"], rows[0]["logprobs"]
+    sampled = [0 if value else -1 for value in logprobs]
+    expected, _ = oracle.log_probs(load_model(model_folder("llama")), tokens, sampled, 1.0)
+    assert logprobs[-len(expected) :] == pytest.approx(expected.tolist(), abs=1e-4)
+
+    ranks(2).run(generate_in_place, options, tmp_path / "two.parquet")
+    table = pyarrow.parquet.read_table(tmp_path / "two.parquet").to_pylist()
+    assert [row["tokens"] for row in table] == [row["tokens"] for row in rows]
+
+
+def test_bench_gives_each_back_end_the_same_work(model_folder, tmp_path):
+    options = [*settings(model_folder("llama"), tmp_path), "data.batch_size=2", "trainer.steps=2"]
+    lengths = ["--prompt-tokens=20", "--median-length=5"]
+    code, output = launch([sys.executable, "-m", "megarl", "bench", "rollout", *options, *lengths])
+    assert code == 0, output
+    tokens = dict(re.findall(r"(\w+) step 2/2: (\d+) tokens", output))
+    assert tokens["loop"] == tokens["blocking"] == tokens["zmq"]
+    table = re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
+    assert table == ["loop", "blocking", "zmq", "stop", "budget", "keep_kv"]

@@ -1,0 +1,67 @@
+"""Partial rollout and DAPO on the real engine."""
+
+import pytest
+
+from tests.support.runs import REWARDS, assert_replays, dumps, step_metrics
+
+PARTIAL = ["rollout.max_response_length=60", "rollout.partial.oversample=2", "trainer.steps=5"]
+DAPO = ["algorithm.name=dapo", f"reward.function={REWARDS}:starts_with_capital"]
+
+
+def assert_carried_within_limits(run, max_age=2):
+    groups = []
+    for metrics, samples in zip(step_metrics(run), dumps(run), strict=True):
+        groups += {sample["group"] for sample in samples}
+        assert len(samples) == 2 * 4
+        versions = [v for sample in samples for v in sample["versions"] if v >= 0]
+        current = metrics["step"] - 1
+        assert metrics["partial/max_age"] == current - min(versions) <= max_age
+        stale = 1 - versions.count(current) / len(versions)
+        assert metrics["partial/stale_token_ratio"] == pytest.approx(stale)
+        assert metrics.get("training/fresh_probs_diff_max", 0) < 1e-4
+        assert all(sum(v >= 0 for v in sample["versions"]) <= 60 for sample in samples)
+    assert len(groups) == len(set(groups)) == 10
+    assert any(len(set(s["versions"])) > 2 for samples in dumps(run) for s in samples)
+    assert max(m["training/rollout_probs_diff_max"] for m in step_metrics(run)) > 1e-3
+
+
+@pytest.mark.parametrize("mode", ["stop", "budget"])
+def test_dapo_and_each_tokens_log_prob_under_its_own_version(train, model_folder, mode):
+    run = train(2, *PARTIAL, *DAPO, f"rollout.partial.mode={mode}")
+    assert_carried_within_limits(run)
+    assert_replays(model_folder("llama"), run, importance_cap=2.0, clip=(0.2, 0.28, 10.0))
+    assert sum(metrics["filter/dropped_groups"] for metrics in step_metrics(run)) > 0
+    for samples in dumps(run):
+        assert {s["score"] for s in samples[:4]} == {s["score"] for s in samples[4:]} == {0, 1}
+        for sample in samples:
+            over = max(0, sum(v >= 0 for v in sample["versions"]) - 48)
+            assert sample["reward"] == pytest.approx(sample["score"] - over / 12)
+
+
+@pytest.mark.parametrize("mode", ["stop", "budget"])
+def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_folder, mode):
+    options = [*PARTIAL, f"rollout.partial.mode={mode}", "rollout.tensor_parallel=2"]
+    run = train(2, *options, "rollout.partial.keep_kv=true", "data.shuffle=false")
+    assert_carried_within_limits(run)
+    assert_replays(model_folder("llama"), run, importance_cap=2.0, kept_kv=True)
+    prefilled = sum(metrics["partial/reprefill_tokens"] for metrics in step_metrics(run))
+    if mode == "stop":
+        assert prefilled == 0
+    else:  # a paused sample computes its last, partly filled block again
+        run = train(2, *options, "data.shuffle=false")
+        assert prefilled < sum(m["partial/reprefill_tokens"] for m in step_metrics(run)) / 1.5
+
+
+def test_evaluation_between_steps_with_kept_requests(train, tmp_path):
+    options = ["rollout.partial.mode=stop", "rollout.partial.keep_kv=true", "trainer.eval_every=2"]
+    run = train(1, *PARTIAL, *options, f"data.val_files={tmp_path / 'train.jsonl'}")
+    assert_carried_within_limits(run)
+
+
+def test_a_deterministic_run_repeats_exactly(train, tmp_path):
+    options = [*PARTIAL, *DAPO, "rollout.partial.mode=stop", "rollout.deterministic=true"]
+    first, second = (train(2, *options, f"trainer.output_dir={tmp_path / n}") for n in "ab")
+    assert_carried_within_limits(first)
+    assert dumps(first) == dumps(second)
+    weights = "hf/model.safetensors"
+    assert (first / weights).read_bytes() == (second / weights).read_bytes()

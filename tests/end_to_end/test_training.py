@@ -1,0 +1,101 @@
+"""Whole runs on real Megatron and real vLLM."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megarl.config import load_config
+from tests.support.models import BOS, END, EOS, make_tokenizer
+from tests.support.runs import assert_replays, dumps, read_lines, step_metrics, write_prompts
+
+
+@pytest.mark.parametrize(
+    ("size", "model", "layout"),
+    [
+        (1, "llama3", ""),
+        (2, "llama", "actor.pipeline_parallel=2 rollout.tensor_parallel=2"),
+        (2, "qwen2", "actor.tensor_parallel=2"),
+        (4, "qwen3", "actor.tensor_parallel=2 rollout.tensor_parallel=4"),
+    ],
+)
+def test_a_run_equals_its_replay(train, model_folder, size, model, layout, record_property):
+    run = train(size, *layout.split(), "data.shuffle=false", "trainer.steps=5", model=model)
+    assert_replays(model_folder(model), run)
+    mismatch = [metrics["training/rollout_probs_diff_max"] for metrics in step_metrics(run)]
+    assert len(mismatch) == 5 and all(value < 1e-4 for value in mismatch)
+    record_property("mismatch", max(mismatch))
+    assert not any("timing_s/old_log_prob" in metrics for metrics in step_metrics(run))
+
+
+def test_mini_batches_a_reference_and_a_sleeping_engine(train, model_folder):
+    options = ["actor.mini_batch_size=1", "algorithm.kl_coef=0.5", "rollout.sleep=true"]
+    run = train(2, "data.batch_size=3", *options)
+    assert_replays(model_folder("llama"), run, groups_per_update=1, kl_coef=0.5)
+    for metrics in step_metrics(run):
+        assert metrics["training/rollout_probs_diff_max"] < 1e-4
+        assert metrics["actor/pg_clipfrac"] > 0 and metrics["actor/kl_loss"] > 0
+
+
+def test_without_the_engines_log_probs(train, model_folder):
+    run = train(1, "rollout.calculate_log_probs=false")
+    assert_replays(model_folder("llama"), run)
+    assert not any(key.startswith(("training/", "rollout_corr/")) for key in step_metrics(run)[0])
+
+
+def test_samples_differ_and_the_seed_repeats_them(train, tmp_path):
+    def tokens(size, seed):
+        folder = f"trainer.output_dir={tmp_path}/{size}-{seed}"
+        one_row = f"data.train_files={write_prompts(tmp_path / 'one.jsonl', count=1)}"
+        run = train(size, one_row, folder, f"trainer.seed={seed}", "trainer.steps=1")
+        return [tuple(sample["tokens"]) for sample in dumps(run)[0]]
+
+    on_two_replicas = tokens(2, 0)
+    assert len(set(on_two_replicas)) == 8
+    assert on_two_replicas == tokens(1, 0) != tokens(1, 1)
+
+
+def test_what_a_run_writes(train, tmp_path, model_folder):
+    val = write_prompts(tmp_path / "val.jsonl", count=1)  # fewer rows than replicas
+    options = ["trainer.eval_every=2", "rollout.val_n=3", "rollout.val_temperature=1"]
+    limits = ["data.max_prompt_length=53", "rollout.max_total_length=60", "rollout.n=24"]
+    run = train(2, f"data.val_files={val}", "trainer.trackers=tensorboard", *options, *limits)
+
+    lines = read_lines(run / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [0, 1, 2, 3]
+    assert [line["step"] for line in lines if "val-core/val/reward/mean@3" in line] == [0, 2, 3]
+    assert {"val-core/val/reward/pass@3", "val-aux/val/capitals/mean@3"} < lines[0].keys()
+    assert load_config(str(run / "config.yaml")).model.path == str(model_folder("llama"))
+    board = EventAccumulator(str(run / "tensorboard" / "megarl")).Reload()
+    logged = [event.value for event in board.Scalars("critic/score/mean")]
+    assert logged == pytest.approx([line["critic/score/mean"] for line in lines[1:]])
+
+    tokenizer, questions = make_tokenizer(), read_lines(tmp_path / "train.jsonl")
+    for metrics, samples in zip(lines[1:], dumps(run), strict=True):
+        for sample in samples:
+            start = sample["versions"].count(-1)
+            prompt, response = sample["tokens"][:start], sample["tokens"][start:]
+            assert sample["versions"][start:] == [metrics["step"] - 1] * len(response)
+            assert prompt.count(BOS) == 1 and len(prompt) <= 53
+            assert questions[sample["row"]]["question"] in tokenizer.decode(prompt)
+            assert not {EOS, END} & set(response[:-1])
+            assert sample["finish"] == ("stop" if response[-1] in (EOS, END) else "length")
+            assert sample["finish"] == "stop" or len(response) == min(24, 60 - len(prompt))
+        assert metrics["perf/total_num_tokens"] == sum(len(s["tokens"]) for s in samples)
+        clipped = [sample["finish"] == "length" for sample in samples]
+        assert metrics["response_length/clip_ratio"] == pytest.approx(sum(clipped) / 48)
+        assert metrics["reward/capitals"] > 0
+    assert {s["tokens"][-1] for samples in dumps(run) for s in samples} >= {EOS, END}
+
+
+def test_an_earlier_run_is_kept(train):
+    first = (train(1, "trainer.steps=1") / "metrics.jsonl").read_text()
+    run = train(1, "trainer.steps=2")
+    assert (run / "earlier" / "1" / "metrics.jsonl").read_text() == first
+    assert len(step_metrics(run)) == 2
+
+
+def test_reward_rises(train):
+    run = train(
+        1, "trainer.steps=25", "actor.lr=3e-3", "rollout.n=8", "rollout.max_response_length=8"
+    )
+    scores = [metrics["critic/score/mean"] for metrics in step_metrics(run)]
+    assert sum(scores[-5:]) / 5 > sum(scores[:5]) / 5 + 0.2

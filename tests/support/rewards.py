@@ -1,0 +1,22 @@
+"""Rewards that vary on a random model's answers."""
+
+import os
+
+
+def capitals(data_source, solution_str, ground_truth, extra_info):
+    count = sum(character.isupper() for character in solution_str)
+    return {"score": count / (len(solution_str) + 1), "capitals": count}
+
+
+def starts_with_capital(data_source, solution_str, ground_truth, extra_info):
+    return float(solution_str[:1].isupper())
+
+
+def constant(data_source, solution_str, ground_truth, extra_info):
+    return 1.0
+
+
+def raises_on_rank_one(data_source, solution_str, ground_truth, extra_info):
+    if os.environ["RANK"] == "1":
+        raise KeyError("planted in the reward")
+    return len(solution_str)

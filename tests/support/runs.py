@@ -1,0 +1,165 @@
+"""Whole training runs of the small models, and their replay in plain transformers."""
+
+import copy
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.models import load_model
+from tests.support.worlds import ROOT
+
+REWARDS = ROOT / "tests" / "support" / "rewards.py"
+TEMPERATURE, LR = 0.7, 1e-3
+BIN = Path(sys.executable).parent
+
+
+def write_prompts(file, count=7):
+    """Each prompt is longer than a block of the KV cache. "ab" is one token, "a" "b" two."""
+    rows = [{"question": f"ab {i} " + "words " * (3 + i % 4), "answer": i} for i in range(count)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def arguments(model, folder, *overrides):
+    return [
+        f"model.path={model}",
+        f"data.train_files={write_prompts(folder / 'train.jsonl')}",
+        f"trainer.output_dir={folder / 'run'}",
+        f"reward.function={REWARDS}:capitals",
+        f"rollout.temperature={TEMPERATURE}",
+        f"actor.lr={LR}",
+        "reward.workers=1",
+        "data.batch_size=2",
+        "rollout.n=4",
+        "rollout.max_response_length=24",
+        "trainer.steps=3",
+        "trainer.dump_samples=true",
+        *overrides,
+    ]
+
+
+def forget_parallel_state():
+    """Lets one process run jobs of several layouts, which a real job never does."""
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    if "vllm" in sys.modules:
+        from vllm.distributed import destroy_model_parallel
+        from vllm.model_executor.layers import rotary_embedding
+
+        destroy_model_parallel()
+        rotary_embedding._ROPE_DICT.clear()  # engines share these, and a failed reload spoils one
+
+
+def train_in_place(world, overrides):
+    """`megarl train` inside a running world."""
+    from megarl.commands import train
+    from megarl.config import load_config
+    from megarl.config.checks import check_training
+
+    config = load_config(None, overrides)
+    check_training(config, world.size)
+    forget_parallel_state()
+    train.run(config, world)
+
+
+def torchrun(ranks, *options, script=ROOT / "launch" / "train.py"):
+    return [BIN / "torchrun", "--standalone", f"--nproc_per_node={ranks}", *options, script]
+
+
+def start(command, **options):
+    return subprocess.Popen(
+        [str(part) for part in command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def kill_job(process):
+    import psutil
+
+    # torchrun gives each rank a session of its own, so killing its group is not enough.
+    for victim in [process, *psutil.Process(process.pid).children(recursive=True)]:
+        try:
+            os.kill(victim.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            continue
+
+
+def finish(process, timeout=300):
+    """The exit code and all output. The pipe closes only once no process of the job is left."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        kill_job(process)
+        pytest.fail(f"the job hangs:\n{process.communicate()[0]}")
+    return process.returncode, output
+
+
+def launch(command, timeout=300, **options):
+    return finish(start(command, **options), timeout)
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def step_metrics(run):
+    return [line for line in read_lines(run / "metrics.jsonl") if line["step"]]
+
+
+def dumps(run):
+    return [read_lines(run / "samples" / f"step_{m['step']}.jsonl") for m in step_metrics(run)]
+
+
+def assert_replays(model_folder, run, groups_per_update=None, kl_coef=0.0, kept_kv=False, **loss):
+    """Train again from the dumps. Log-probs, advantages, gradient norms and weights must agree."""
+    model, base = load_model(model_folder), load_model(model_folder)
+    optimizer, versions = oracle.adamw(model, LR), []
+    for metrics, samples in zip(step_metrics(run), dumps(run), strict=True):
+        versions.append(copy.deepcopy(model))
+        groups = [list(g) for _, g in itertools.groupby(samples, lambda sample: sample["group"])]
+        for group in groups:
+            rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
+            expected = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+            assert [s["advantage"] for s in group] == pytest.approx(expected.tolist(), abs=1e-6)
+        for sample in samples:
+            _assert_sampled_by_its_versions(sample, versions, kept_kv)
+
+        norms, size = [], groups_per_update or len(groups)
+        for first in range(0, len(groups), size):
+            part = [sample for group in groups[first : first + size] for sample in group]
+            others = {"old_model": versions[-1], "reference": base if kl_coef else None}
+            total = oracle.grpo_loss(model, part, TEMPERATURE, kl_coef=kl_coef, **others, **loss)
+            norms.append(oracle.take_step(model, optimizer, total))
+        assert metrics["actor/grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=1e-3)
+
+    trained = load_model(run / "hf")
+    for ours, theirs, start in zip(*(m.parameters() for m in (trained, model, base)), strict=True):
+        assert (ours - theirs).abs().mean() < 2e-3 * (theirs - start).abs().mean()
+
+
+@torch.no_grad()
+def _assert_sampled_by_its_versions(sample, versions, kept_kv):
+    if "logprobs" not in sample:
+        return
+    engine = oracle.sampled_values(sample, "logprobs")
+    sampled_by = oracle.sampled_values(sample, "versions")
+    # Over a kept cache only the first version's tokens have a plain counterpart.
+    for version in sampled_by.unique()[: 1 if kept_kv else None]:
+        plain, _ = oracle.log_probs(
+            versions[version], sample["tokens"], sample["versions"], TEMPERATURE
+        )
+        # The replay's own weights drift from the run's by rounding.
+        assert (engine - plain)[sampled_by == version].abs().max() < (2e-3 if version else 1e-4)

@@ -1,0 +1,118 @@
+"""An engine that follows a script, for testing the step loop's decisions without a model."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from megarl.config import load_config
+from megarl.data.rows import Row
+from megarl.records import Score
+from megarl.rollout.episodes import Sampling
+from megarl.rollout.replica import Delta
+from megarl.rollout.worker import RolloutWorker, replica_mesh
+
+STOP, FILL = 1, 7
+N = 3
+LIMIT = 16
+
+
+@dataclass(frozen=True)
+class ScriptedSampling(Sampling):
+    def request_seed(self, key, sample):
+        return key[1]  # tells the engine which of a group's samples it is
+
+
+@dataclass
+class ScriptedEngine:
+    """Ends a sample after its scripted length. A log-prob tells the version and the position."""
+
+    lengths: list[int]
+    delay_s: float = 0.0
+    fill: int = FILL
+    version: int = 0
+    running: dict = field(default_factory=dict)
+    log: list = field(default_factory=list)
+    produced: int = 0
+
+    @property
+    def busy(self):
+        return bool(self.running)
+
+    def add(self, request):
+        self.log.append(("add", request))
+        self.running[request.id] = request, []
+
+    def abort(self, ids):
+        self.log.append(("abort", list(ids)))
+        for request_id in ids:
+            del self.running[request_id]
+
+    def clear_cache(self):
+        assert not self.running
+        self.log.append(("clear", None))
+
+    def step(self):
+        time.sleep(self.delay_s)
+        self.log.append(("step", None))
+        return [self._advance(*entry) for entry in list(self.running.values())]
+
+    def _advance(self, request, new):
+        length = scripted_length(self.lengths, request.tokens[1], request.seed)
+        sampled = len(request.tokens) - 2 + len(new) + 1
+        new.append(STOP if sampled == length else self.fill)
+        finish = (
+            "stop" if sampled == length else "length" if len(new) == request.max_tokens else None
+        )
+        if finish:
+            del self.running[request.id]
+        self.produced += 1
+        return Delta(request.id, new[-1:], [log_prob(self.version, sampled)], finish, 0)
+
+
+def scripted_length(lengths, group, index):
+    return lengths[(group * N + index) % len(lengths)]
+
+
+def log_prob(version, sampled):
+    return -version - sampled / 64
+
+
+class ScriptedData:
+    """Prompts, tokenizer and reward in one. A score is the length, or 0 in a `constant` group."""
+
+    seconds = 0.0
+
+    def __init__(self, config, constant):
+        self.config, self.constant = config.reward, constant
+
+    def tokens(self, position):
+        return [STOP, position]  # a stop id in a prompt must not count
+
+    def row(self, position):
+        return Row(position, [], position, "script", None)
+
+    def decode(self, tokens):
+        return "x" * len(tokens)
+
+    def submit(self, solution_str, ground_truth, **_):
+        future = Future()
+        is_constant = self.constant[ground_truth % len(self.constant)]
+        future.set_result(Score(0.0 if is_constant else float(len(solution_str))))
+        return future
+
+
+def scripted_worker(mesh, engine, overrides, constant=(False,), **options):
+    config = load_config(None, overrides)
+    data = ScriptedData(config, constant)
+    sampling = ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0)
+    return RolloutWorker(mesh, engine, config, data, data, data, sampling, **options)
+
+
+_meshes = {}
+
+
+def mesh_of(world, tp):
+    if tp not in _meshes:
+        first = world.rank // tp * tp
+        _meshes[tp] = replica_mesh(world, list(range(first, first + tp)))
+    return _meshes[tp]

@@ -1,0 +1,92 @@
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.varlen import varlen_attn
+
+from megarl.dist.balance import cost, cut_updates, micro_batches
+from megarl.records import Experience
+from megarl.train import layers
+from megarl.train.logprobs import Vocabulary, log_probs_and_entropy
+from megarl.train.packing import Layout, Segment
+from tests.support.batches import summary
+
+GROUPS = st.lists(
+    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=6)),
+    min_size=1,
+    max_size=8,
+)
+
+
+def rows_of(groups):
+    return [
+        summary(group, index, prompt, length)
+        for group, (prompt, lengths) in enumerate(groups)
+        for index, length in enumerate(lengths)
+    ]
+
+
+@given(GROUPS, st.integers(1, 200), st.integers(1, 4))
+def test_micro_batches_hold_each_sample_once_within_the_budget(groups, budget, stages):
+    rows = rows_of(groups)
+    parts = micro_batches(rows, budget, stages)
+    packed = [row for part in parts for bundle in part for row in bundle]
+    assert sorted(packed, key=lambda row: row.key) == rows
+    for part in parts:
+        assert sum(map(cost, part)) <= budget or [len(bundle) for bundle in part] == [1]
+        assert all(len({row.group for row in bundle}) == 1 for bundle in part)
+
+
+@given(GROUPS, st.integers(1, 8), st.integers(1, 9))
+def test_updates_do_not_depend_on_the_number_of_ranks(groups, per_update, dp_size):
+    rows = rows_of(groups)
+    updates = cut_updates(Experience(0, rows[::-1], {}), {}, per_update, dp_size)
+    for number, update in enumerate(updates):
+        keys = sorted(row.key for share in update.shares for row in share)
+        assert keys == [row.key for row in rows if row.group // per_update == number]
+        assert update.batch(0).total_sequences == len(keys)
+
+
+def test_shares_are_even_although_one_group_is_long():
+    rows = rows_of([(10, [400] * 8), *[(10, [20] * 8)] * 7])
+    (update,) = cut_updates(Experience(0, rows, {}), {}, 8, dp_size=4)
+    loads = [sum(row.sampled for row in share) for share in update.shares]
+    assert max(loads) < 1.1 * sum(loads) / 4
+
+
+def flash_by_its_documentation(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, enable_gqa):
+    assert window_size == (-1, 0) and enable_gqa and cu_q.dtype == cu_k.dtype == torch.int32
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    outputs = []
+    for q0, q1, k0, k1 in zip(cu_q, cu_q[1:], cu_k, cu_k[1:], strict=False):
+        keys, values = (t[k0:k1].repeat_interleave(2, dim=1) for t in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q[q0:q1], keys) / q.shape[-1] ** 0.5
+        visible = torch.ones(q1 - q0, k1 - k0).tril(int((k1 - k0) - (q1 - q0))).bool()
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+    return torch.cat(outputs)
+
+
+def test_the_gpu_attention_call_describes_the_same_attention():
+    segments = [Segment(0, 0, 5, is_prompt=True), Segment(0, 5, 3, 0), Segment(1, 5, 1, 0)]
+    layout = Layout([*segments, Segment(2, 0, 6), Segment(None, 0, 1)], torch.device("cpu"))
+    tensors = torch.randn(16, 4, 8), torch.randn(16, 2, 8), torch.randn(16, 2, 8)
+    stand_in = mock.create_autospec(varlen_attn, side_effect=flash_by_its_documentation)
+    with mock.patch.object(layers, "varlen_attn", stand_in):
+        at_once = layers.attend_at_once(*tensors, layout)
+    torch.testing.assert_close(at_once, layers.attend_by_segment(*tensors, layout))
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 100])
+def test_chunks_change_neither_values_nor_gradients(chunk):
+    hidden, weight = (torch.randn(shape, requires_grad=True) for shape in [(9, 6), (12, 6)])
+    targets, mix = torch.randint(11, (9,)), torch.randn(2, 9)
+    vocabulary = Vocabulary(0, 11, mock.Mock(size=lambda: 1))
+    ours = torch.stack(log_probs_and_entropy(hidden, weight, targets, vocabulary, 0.7, chunk))
+    plain = torch.distributions.Categorical(logits=hidden @ weight[:11].T / 0.7)
+    expected = torch.stack([plain.log_prob(targets), plain.entropy()])
+    torch.testing.assert_close(ours, expected)
+    gradients = [torch.autograd.grad(values, (hidden, weight), mix) for values in (ours, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,132 @@
+import json
+
+import pytest
+
+from megarl.config import RewardConfig
+from megarl.errors import UserError
+from megarl.tasks.math import compute_score
+from megarl.tasks.scorer import Scorer
+from tests.support.worlds import ROOT
+
+GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "score"),
+    [
+        (r"\boxed{\frac{1}{\sqrt{2}}}", r"\frac{1}{\sqrt{2}}", 1),
+        (r"\boxed{3} or rather \boxed{4}, from 5", "4", 1),
+        (r"\boxed{3} or rather \boxed{4}", "3", 0),
+        (r"\boxed{42}" + " and 7" * 100, "42", 1),
+        (r"\boxed{\dfrac12}", 0.5, 1),
+        (r"\boxed{2\pi}", "2", 0),
+        (r"\boxed{2x}", "2", 0),
+        (r"\boxed{3 or 4}", "4", 0),
+        (r"\boxed{x = -5}", -5, 1),
+        (r"\boxed{18 \text{ dollars}}", "18", 1),
+        (r"\boxed{\text{yes}}", "yes", 1),
+        (r"\boxed{}", "", 0),
+        (r"5, so \boxed{}", "5", 0),
+        (r"5, so \boxed{5", "5", 0),
+        ("", "", 0),
+        ("#### 1,200\nQuestion 2", "She has 3 + 4.\n#### 1200", 1),
+        ("#### 3", "She has 3 + 4.\n#### 1200", 0),
+        ("#### 72\n" + "more text 9 " * 50, "72", 1),
+        ("The answer is $18.00. It took 3 days.", 18, 1),
+        ("The answer is below.\n2 + 2 = 4.", 4, 1),
+        ("16 + 38 = 54.", "54", 1),
+        ("54 is wrong: 16 + 38 = 55", "54", 0),
+        ("10-4", "4", 1),
+        ("It is -4", "4", 0),
+        ("7", "007", 1),
+        ("0", 0, 1),
+        ("1/0", "1", 0),
+        ("9" * 5000, "9", 0),
+        ("so 12", ["11", "12"], 1),
+        ("None", None, 0),
+    ],
+)
+def test_math(response, label, score):
+    assert compute_score(solution_str=response, ground_truth=label) == score
+
+
+@pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K's labelled solutions")
+def test_math_agrees_with_the_gsm8k_authors():
+    agreements = []
+    for line in (GSM8K / "labelled_solutions.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        label = row["ground_truth"].rpartition("A:")[2]
+        for entry in (value for value in row.values() if isinstance(value, dict)):
+            score = compute_score(solution_str=entry["solution"], ground_truth=label)
+            agreements.append(score == entry["is_correct"])
+    assert len(agreements) == 1600 and sum(agreements) >= 1592
+
+
+REWARDS = """
+import os, re
+import numpy as np
+
+def score(data_source, solution_str, ground_truth, extra_info=None):
+    return eval(solution_str)
+
+async def later(**arguments):
+    return 0.5
+
+def positional(text):
+    return 1
+"""
+
+
+@pytest.fixture(scope="module")
+def rewards_file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("rewards") / "mine.py"
+    file.write_text(REWARDS)
+    return file
+
+
+@pytest.fixture(scope="module")
+def score(rewards_file):
+    scorer = Scorer(RewardConfig(f"{rewards_file}:score", workers=1, timeout_s=2))
+    yield lambda code, label=None: scorer.submit(
+        data_source="s", solution_str=code, ground_truth=label, extra_info=None
+    ).result()
+    scorer.close()
+
+
+def test_numbers_and_dicts(score):
+    assert score("np.float32(0.5)").value == 0.5
+    result = score("{'score': 1, 'acc': True, 'pred': '7', 'none': None}")
+    assert (result.value, result.extras, result.failure) == (1, {"acc": 1}, None)
+    assert score("ground_truth == ['007', 0] and extra_info is None", ["007", 0]).value == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("None", "returned None"),
+        ("float('nan')", "returned nan"),
+        ("'1'", "returned '1'"),
+        ("{'reward': 1}", "under 'score'"),
+        ("os._exit(3)", "exit code 3"),
+        ("re.match('(a+)+$', 'a' * 99 + 'b')", "no answer within 2 s"),
+    ],
+)
+def test_a_failure_is_reported_and_the_next_call_works(score, code, reason):
+    result = score(code)
+    assert result.value == 0 and reason in result.failure
+    assert score("2").value == 2
+
+
+def test_an_async_reward(rewards_file):
+    scorer = Scorer(RewardConfig(f"{rewards_file}:later"))
+    assert scorer.submit().result().value == 0.5
+    scorer.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("nowhere", "has no function"), ("positional", "must take the keywords")]
+)
+def test_a_function_that_cannot_be_called_is_refused_at_once(rewards_file, name, message):
+    with pytest.raises(UserError, match=message):
+        Scorer(RewardConfig(f"{rewards_file}:{name}")).check()
