@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# What the sbatch scripts share: one torchrun on each node, and a save and requeue near the limit.
+
+fail() { echo "megarl: error: $*" >&2; exit 1; }
+
+srun_options=(--ntasks-per-node=1)
+
+# run_job TORCHRUN [arguments of launch/train.py]
+run_job() {
+  local torchrun=$1 hosts ranks port step status warned=
+  shift
+  [[ ${SLURM_JOB_NODELIST:-} ]] || fail "SLURM_JOB_NODELIST is not set. Submit with sbatch."
+  hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST") && [[ $hosts ]] ||
+    fail "scontrol cannot expand the node list $SLURM_JOB_NODELIST"
+  ranks=${MEGARL_RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-}}
+  [[ $ranks ]] || fail "the job has no GPUs. Add --gpus-per-node, or set MEGARL_RANKS_PER_NODE."
+  # One for each job, below the range that the kernel hands out by itself.
+  port=${MEGARL_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+  # The warning reaches the ranks as a file. As a signal it would make torchrun end with an
+  # error, and a failed save could not be told from a good one.
+  export MEGARL_STOP_FILE=$PWD/.megarl-stop-$SLURM_JOB_ID
+  rm -f "$MEGARL_STOP_FILE"
+  trap 'warned=1; touch "$MEGARL_STOP_FILE"' USR1
+  trap ':' TERM # the ranks get it too, and need the job alive while they save
+
+  srun "${srun_options[@]}" --kill-on-bad-exit=0 --wait=120 "$torchrun" \
+    --nnodes="$SLURM_JOB_NUM_NODES" \
+    --nproc-per-node="$ranks" \
+    --rdzv-backend=c10d \
+    --rdzv-endpoint="${hosts%%$'\n'*}:$port" \
+    --rdzv-id="$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}" \
+    --max-restarts="${MEGARL_MAX_RESTARTS:-0}" \
+    --shutdown-timeout=600 \
+    "${root:?}/launch/train.py" "$@" &
+  step=$!
+  # A trapped signal ends `wait` early.
+  while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+  wait "$step" && status=0 || status=$?
+
+  rm -f "$MEGARL_STOP_FILE"
+  if [[ $warned && $status == 0 ]]; then
+    echo "megarl: saved before the time limit; requeueing job $SLURM_JOB_ID"
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+  return "$status"
+}
