@@ -15,4 +15,5 @@ actor:
   lr_schedule: linear
 trainer:
   steps: 20
+  save_every: 0
   output_dir: outputs/quickstart

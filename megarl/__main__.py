@@ -39,6 +39,10 @@ def _parser() -> _Parser:
         type=Path,
         help="a .jsonl or .parquet file (generations.jsonl in trainer.output_dir)",
     )
+    export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest one")
+    export.add_argument("target", type=Path, help="the folder to write")
+    export.set_defaults(action=_export)
     bench = commands.add_parser("bench", help="measure speed").add_subparsers(required=True)
     rollout = configured(bench, "rollout", "compare ways of generating", _bench_rollout)
     rollout.add_argument("--backends", default=",".join(BACKENDS), help="some of %(default)s")
@@ -68,7 +72,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     check_training(config, environment.world_size())
     _check_files(config)
     from megarl.commands import train
-    from megarl.dist.world import joined
+    from megarl.dist.watch import joined
 
     with joined(config.trainer.timeout_s) as world:
         train.run(config, world)
@@ -92,10 +96,18 @@ def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
     if output.exists():
         raise UserError(f"--output: {output} exists. Remove it, or choose another name.")
     from megarl.commands import generate
-    from megarl.dist.world import joined
+    from megarl.dist.watch import joined
 
     with joined(config.trainer.timeout_s) as world:
         generate.run(config, world, output)
+
+
+def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
+    if surplus or environment.world_size() > 1:
+        raise UserError("export runs in one process, and takes a checkpoint and a target alone")
+    from megarl.commands import export
+
+    export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser())
 
 
 def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
@@ -108,7 +120,7 @@ def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
     from megarl.commands import bench
-    from megarl.dist.world import joined
+    from megarl.dist.watch import joined
 
     with joined(config.trainer.timeout_s) as world:
         sigma = 1.0 if arguments.sigma is None else arguments.sigma

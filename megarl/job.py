@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,6 +43,10 @@ class Job:
         return device.dtype(self.config.model.dtype)
 
     @property
+    def output_dir(self) -> Path:
+        return Path(self.config.trainer.output_dir).expanduser()
+
+    @property
     def steps(self) -> int:
         one_epoch = math.ceil(len(self.prompts) / self.config.data.batch_size)
         return self.config.trainer.steps or one_epoch
@@ -60,7 +65,9 @@ class Job:
         max_length = min(longest + self.sampling.response_limit, self.sampling.total_limit)
         requests = training_rules(self.config).in_flight * rollout.n
         requests = max(requests, len(self.validation or ()) * rollout.val_n)
-        return engine_arguments(self.spec, rollout, self.dtype, max_length, requests, sleeps)
+        arguments = engine_arguments(self.spec, rollout, self.dtype, max_length, requests, sleeps)
+        timeouts = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")
+        return arguments | dict.fromkeys(timeouts, math.ceil(self.config.trainer.timeout_s))
 
     def start_rollout(self, from_files: bool) -> tuple["VllmEngine", RolloutWorker]:
         """An engine that reads no weights from files gets them from a trainer, and may sleep."""

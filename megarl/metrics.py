@@ -10,23 +10,29 @@ from megarl.algo.corrections import mismatch_metrics
 from megarl.algo.tally import Tally
 from megarl.data.prompts import Prompts
 from megarl.dist import device
+from megarl.dist.world import World
 from megarl.records import Experience, Key, Summary, by_group
 
 Metrics = dict[str, float]
 
 
 class Stopwatch:
-    def __init__(self) -> None:
-        self.phase = "start-up"
+    """Times the phases, and tells the world which one this rank is in."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        outer, self.phase, start = self.phase, phase, time.perf_counter()
+        world, start = self._world, time.perf_counter()
+        outer, world.phase = world.phase if world.last_progress else "bookkeeping", phase
+        world.note_progress()
         yield
         device.synchronize()
         self._seconds[phase] += time.perf_counter() - start
-        self.phase = outer
+        world.phase = outer
+        world.note_progress()
 
     def take(self) -> Metrics:
         seconds, self._seconds = self._seconds, defaultdict(float)
@@ -79,9 +85,11 @@ def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
     }
 
 
-def performance_metrics(metrics: Metrics, ranks: int) -> Metrics:
+def performance_metrics(results: Metrics, timings: Metrics, world: World) -> Metrics:
+    if "timing_s/step" not in timings:
+        return {}
     return {
-        "perf/throughput": metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / ranks,
+        "perf/throughput": results["perf/total_num_tokens"] / timings["timing_s/step"] / world.size,
         "perf/peak_memory_gb": device.peak_memory_gib(),
     }
 

@@ -1,5 +1,6 @@
 """The training loop, and the handover of weights and memory between trainer and engine."""
 
+import signal
 from collections import deque
 
 from megarl import metrics
@@ -7,6 +8,8 @@ from megarl.algo.advantages import group_advantages, shaped_rewards
 from megarl.algo.losses import PolicyLoss
 from megarl.algo.schedule import learning_rate
 from megarl.algo.tally import merge
+from megarl.checkpoint import saving
+from megarl.checkpoint.resume import Resume
 from megarl.dist import device
 from megarl.dist.balance import cut_updates
 from megarl.job import Job
@@ -14,18 +17,22 @@ from megarl.metrics import Metrics, Stopwatch
 from megarl.models.files import write_model
 from megarl.output.folder import RunFolder
 from megarl.records import Experience, Key
+from megarl.stopping import StopRequests
 from megarl.train.engine import TrainEngine, start_megatron
 
 
 class Trainer:
     """Every rank builds one and runs the same loop."""
 
-    def __init__(self, job: Job, folder: RunFolder) -> None:
-        self.job, self.folder, self.timed = job, folder, Stopwatch()
+    def __init__(
+        self, job: Job, folder: RunFolder, stop: StopRequests, resume: Resume | None
+    ) -> None:
+        self.job, self.folder, self.stop, self.timed = job, folder, stop, Stopwatch(job.world)
         config = self.config = job.config
 
         # The engine comes first: it sizes its cache by the memory that it finds free.
         self.engine, self.rollout = job.start_rollout(from_files=False)
+        self.rollout.wants_halt = stop.noticed
         self.engine_version: int | None = None
         self.hand_over_to_trainer()
 
@@ -37,32 +44,41 @@ class Trainer:
             PolicyLoss(config.algorithm, job.sampling.response_limit, config.corrects_rollout)
         )
 
-    def fit(self) -> None:
-        self.folder.log(0, self.evaluate_if_due(0) | self.timed.take())
-        for step in range(1, self.job.steps + 1):
-            with self.timed("step"):
-                self.hand_over_to_engine(version=step - 1)
-                with self.timed("gen"):  # answers are scored while others still decode
-                    experience = self.rollout.generate(version=step - 1)
-                assert experience is not None
-                self.hand_over_to_trainer()
-                rewards = shaped_rewards(
-                    experience.summaries, self.config.algorithm, self.job.sampling.response_limit
-                )
-                advantages = group_advantages(experience.summaries, rewards)
-                results = self.update(step, experience, advantages)
-            if self.config.trainer.dump_samples:
-                self.folder.dump(step, experience, rewards, advantages)
-            results |= metrics.batch_metrics(experience, rewards, advantages)
-            results |= self.evaluate_if_due(step) | self.timed.take()
-            self.folder.log(
-                step, results | metrics.performance_metrics(results, self.job.world.size)
-            )
-        self.export()
+        self.step = 0  # the number of finished steps, which is the policy's version
+        self.results: Metrics = {}  # of that step
+        self.is_saved = True
+        if resume:
+            saving.restore(resume, self.actor, self.rollout)
+            self.step, self.results = resume.manifest.step, resume.manifest.metrics
+        stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
 
-    def update(self, step: int, experience: Experience, advantages: dict[Key, float]) -> Metrics:
-        actor = self.config.actor
-        groups = actor.mini_batch_size or self.config.data.batch_size
+    def fit(self) -> None:
+        algorithm, limit = self.config.algorithm, self.job.sampling.response_limit
+        self.close_step()
+        while self.step < self.job.steps and not self.stop.agreed():
+            with self.timed("step"):
+                self.hand_over_to_engine()
+                experience = self.generate()  # answers are scored while others still decode
+                if experience is None:
+                    break
+                self.hand_over_to_trainer()
+                rewards = shaped_rewards(experience.summaries, algorithm, limit)
+                advantages = group_advantages(experience.summaries, rewards)
+                self.results = self.update(experience, advantages)
+            self.step += 1
+            self.results |= metrics.batch_metrics(experience, rewards, advantages)
+            if self.config.trainer.dump_samples:
+                self.folder.dump(self.step, experience, rewards, advantages)
+            self.close_step()
+        self.close_run()
+
+    def generate(self) -> Experience | None:
+        self.is_saved = False
+        with self.timed("gen"):
+            return self.rollout.generate(version=self.step)
+
+    def update(self, experience: Experience, advantages: dict[Key, float]) -> Metrics:
+        groups = self.config.actor.mini_batch_size or self.config.data.batch_size
         updates = cut_updates(experience, advantages, groups, self.actor.mesh.dp_size)
         for update in updates[1:]:  # the first one meets the old policy itself
             with self.timed("old_log_prob"):
@@ -71,13 +87,13 @@ class Trainer:
             with self.timed("ref"):
                 for update in updates:
                     self.reference.compute_log_probs(update, into="ref_log_probs")
-        lr = learning_rate(actor, step, self.job.steps)
+        lr = learning_rate(self.config.actor, self.step + 1, self.job.steps)
         with self.timed("update_actor"):
             stats = merge(part for update in updates for part in self.actor.update(update, lr))
         return metrics.actor_metrics(stats, len(updates), lr)
 
-    def hand_over_to_engine(self, version: int) -> None:
-        if self.engine_version == version:
+    def hand_over_to_engine(self) -> None:
+        if self.engine_version == self.step:
             return  # evaluation has just done it
         with self.timed("update_weights"):
             device.release_cached_memory()
@@ -87,27 +103,57 @@ class Trainer:
             device.release_cached_memory()
             if self.job.engine_sleeps:
                 self.engine.wake("kv_cache")
-        self.engine_version = version
+        self.engine_version = self.step
 
     def hand_over_to_trainer(self) -> None:
         if self.job.engine_sleeps:
             self.engine.sleep()
 
-    def evaluate_if_due(self, step: int) -> Metrics:
-        prompts, every = self.job.validation, self.config.trainer.eval_every
-        if not prompts or not (step in (0, self.job.steps) or (every and step % every == 0)):
+    def close_step(self) -> None:
+        """Evaluate and save where due, and log. A resumed run does this again for its last step."""
+        trainer = self.config.trainer
+        is_evaluated = any(name.startswith("val-core/") for name in self.results)
+        if not is_evaluated and (
+            self.step in (0, self.job.steps) or self.is_at(trainer.eval_every)
+        ):
+            self.results |= self.evaluate()
+        timings = self.timed.take()
+        self.results |= timings | metrics.performance_metrics(self.results, timings, self.job.world)
+        if self.is_at(trainer.save_every) or (trainer.save_every and self.step == self.job.steps):
+            self.save()
+        self.folder.log(self.step, self.results | self.timed.take())
+
+    def is_at(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+    def evaluate(self) -> Metrics:
+        prompts, rollout = self.job.validation, self.config.rollout
+        if not prompts:
             return {}
-        self.hand_over_to_engine(version=step)
-        rollout = self.config.rollout
+        self.hand_over_to_engine()
         with self.timed("testing"):
             answers = self.rollout.sample(
-                prompts, range(len(prompts)), step, rollout.val_n, rollout.val_temperature
+                prompts, range(len(prompts)), self.step, rollout.val_n, rollout.val_temperature
             )
         return metrics.validation_metrics(answers.summaries, prompts) if answers else {}
 
-    def export(self) -> None:
-        tensors, target = self.actor.weights(), self.folder.path / "hf"
-        if self.folder.writes:
-            write_model(target, self.job.spec, self.job.text.tokenizer, tensors)
-        deque(tensors, maxlen=0)  # the other ranks take part in gathering them
+    def save(self) -> None:
+        if not self.is_saved:
+            with self.timed("save_checkpoint"):
+                saving.save(self.job, self.actor, self.rollout, self.step, self.results)
+            self.is_saved = True
+
+    def close_run(self) -> None:
+        if reason := self.stop.agreed():
+            self.save()
+            self.stop.clear()
+            self.job.world.say(
+                f"stopped after step {self.step} and saved: {reason}. The same command goes on."
+            )
+            return
+        tensors, target = self.actor.weights(), self.job.output_dir / "hf"
+        with self.timed("export"):
+            if self.folder.writes:
+                write_model(target, self.job.spec, self.job.text.tokenizer, tensors)
+            deque(tensors, maxlen=0)  # the other ranks take part in gathering them
         self.job.world.say(f"wrote the trained model to {target}")

@@ -38,6 +38,6 @@ def shape(job: Job, prompt_tokens: int | None, median: float | None, sigma: floa
     if prompt_tokens:
         job = replace(job, prompts=CutPrompts(job.prompts, prompt_tokens))
     if median:
-        settings = asdict(job.sampling) | {"stop_ids": ()}
+        settings = asdict(replace(job.sampling, stop_ids=()))
         job = replace(job, sampling=ForcedLengths(**settings, median=median, sigma=sigma))
     return job

@@ -21,7 +21,7 @@ def rollout(
     sigma: float,
 ) -> None:
     set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
-    unused = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
+    unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
     unused += ("data.val_files",) if config.data.train_files else ()
     for note in unused_keys(config, "bench rollout", unused):
         world.say(f"note: {note}")

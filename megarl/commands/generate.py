@@ -16,7 +16,12 @@ PROMPTS_PER_REPLICA = 512  # in one round, which bounds memory
 
 
 def run(config: Config, world: World, output: Path) -> None:
-    unused = (*TRAINING_ONLY, "rollout.partial.", "data.batch_size", "trainer.steps")
+    unused: tuple[str, ...] = (
+        *TRAINING_ONLY,
+        "rollout.partial.",
+        "data.batch_size",
+        "trainer.steps",
+    )
     unused += ("data.train_files",) if config.data.val_files else ()
     for note in unused_keys(config, "generate", unused):
         world.say(f"note: {note}")

@@ -1,25 +1,31 @@
 """`megarl train`."""
 
+from collections.abc import Callable
+from pathlib import Path
+
+from megarl.checkpoint.resume import find_resume
 from megarl.config import Config
 from megarl.config.checks import idle_keys
 from megarl.dist.world import World
 from megarl.job import Job, prepare
 from megarl.output.folder import RunFolder
+from megarl.stopping import StopRequests
 
 
-def run(config: Config, world: World) -> None:
+def run(config: Config, world: World, reshape: Callable[[Job], Job] = lambda job: job) -> None:
+    """A benchmark may `reshape` the job's workload."""
+    output_dir = Path(config.trainer.output_dir).expanduser()
+    stop = StopRequests(world, output_dir, config.trainer.time_limit_s)
     for note in idle_keys(config):
         world.say(f"note: {note}")
-    run_job(prepare(config, world))
-
-
-def run_job(job: Job) -> None:
-    folder = RunFolder(job)
-    job.world.say(_banner(job))
+    job = reshape(prepare(config, world))
+    resume = find_resume(job)
+    folder = RunFolder(job, resume)
+    world.say(_banner(job))
 
     from megarl.trainer import Trainer
 
-    Trainer(job, folder).fit()
+    Trainer(job, folder, stop, resume).fit()
     folder.close()
     job.scorer.close()
 

@@ -72,6 +72,7 @@ class ActorConfig:
     warmup_steps: int = limited(0, at_least=0)
     weight_decay: float = limited(0.01, at_least=0)
     grad_clip: float = limited(1.0, at_least=0)
+    max_skipped_updates: int = limited(3, at_least=1)
     mini_batch_size: int | None = limited(None, at_least=1)
     max_tokens_per_microbatch: int | None = limited(None, at_least=1)
 
@@ -106,6 +107,10 @@ class TrainerConfig:
     steps: int | None = limited(None, at_least=1)
     seed: int = limited(0, at_least=0, at_most=2**31 - 1)
     output_dir: str = "outputs/run"
+    save_every: int = limited(50, at_least=0)
+    keep_checkpoints: int = limited(2, at_least=1)
+    resume: str = "auto"
+    time_limit_s: float | None = limited(None, above=0)
     eval_every: int = limited(0, at_least=0)
     dump_samples: bool = False
     trackers: list[str] = field(default_factory=list)

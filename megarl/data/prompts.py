@@ -49,6 +49,7 @@ class Prompts:
     def tokens(self, position: int) -> list[int]:
         return self._encode([self.row(position)])[0]
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when the rows do."""
         checksum = 0

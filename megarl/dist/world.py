@@ -1,4 +1,4 @@
-"""Joining the job that torchrun started, talking to all of its ranks, and ending it."""
+"""Joining the job that torchrun started, and talking to all of its ranks."""
 
 import os
 import time
@@ -20,8 +20,18 @@ class World:
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
+        self.phase, self.last_progress = "start-up", 0.0
+        self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
         if "RANK" in os.environ:
-            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+            try:
+                store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+            except (ValueError, dist.DistError) as error:
+                raise UserError(f"RANK is set, but the job cannot be joined: {error}") from None
+        elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            raise UserError(
+                "srun started several tasks without torchrun, and each would train alone. "
+                "Use launch/slurm/train.sbatch."
+            )
         else:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
             store, self.rank, self.size = dist.HashStore(), 0, 1
@@ -42,6 +52,10 @@ class World:
             timeout=self.timeout,
         )
         self.group = self.new_group(range(self.size))
+
+    def connect_to_store(self) -> Any:
+        """A connection of its own, since the main thread may be waiting on the first."""
+        return self.store.clone()  # type: ignore[attr-defined]
 
     def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """A gloo group. Every rank must call this, member or not."""
@@ -66,23 +80,6 @@ class World:
         if self.rank == 0:
             print(text, flush=True)
 
-    def is_first_to_fail(self) -> bool:
-        try:
-            return self.store.add("failures", 1) == 1
-        except dist.DistError:
-            return True
-
-
-@contextmanager
-def joined(timeout_s: float) -> Iterator[World]:
-    """Run the body on every rank. The first rank to fail reports why, and the job ends."""
-    world = World(timeout_s)
-    try:
-        world.connect()
-        yield world
-        world.barrier()
-    except Exception as error:
-        if world.is_first_to_fail():
-            exit_now(1, describe(error))
-        time.sleep(2)  # the launcher would kill the first rank in the middle of its report
-        exit_now(1)
+    def note_progress(self) -> None:
+        """From the first call on, a rank that makes none for `timeout` counts as stalled."""
+        self.last_progress = time.monotonic()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class WeightReader:
     """Reads parts of tensors without loading the rest. Opening it checks every name and shape."""
 
     def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
         self._file_of: dict[str, Any] = {}
         self.paths = _weight_files(spec.folder)
         for path in self.paths:
@@ -77,6 +79,17 @@ class WeightReader:
         tensor: torch.Tensor = self._file_of[name].get_slice(name)[part]
         return tensor
 
+    def fingerprint(self) -> str:
+        """Tells models apart by their shapes, their RoPE and the first rows of every tensor."""
+        spec = self._spec
+        checksum = zlib.crc32(repr((spec.tensor_shapes(), spec.heads)).encode())
+        checksum = zlib.crc32(
+            repr(sorted(spec.hf_config.rope_parameters.items())).encode(), checksum
+        )
+        for name in spec.tensor_shapes():
+            checksum = zlib.crc32(self.read(name, (slice(4),)).float().numpy().tobytes(), checksum)
+        return f"{spec.hf_config.model_type} with {spec.layers} layers, checksum {checksum:08x}"
+
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
@@ -92,20 +105,28 @@ def write_model(folder: Path, spec: ModelSpec, tokenizer: Any, tensors: NamedTen
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    dtype = _write_weights(draft, tensors)
-    config = json.loads((spec.folder / "config.json").read_bytes())
-    config.update({key: dtype for key in ("dtype", "torch_dtype") if key in config}, dtype=dtype)
-    (draft / "config.json").write_text(json.dumps(config, indent=2))
-    if (generation := spec.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, draft / generation.name)
-    tokenizer.save_pretrained(draft)
+    write_description(draft, spec, tokenizer, dtype=_write_weights(draft, tensors))
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
 
 
+def write_description(folder: Path, spec: ModelSpec, tokenizer: Any, dtype: str = "") -> None:
+    """All of a model's files but its weights."""
+    folder.mkdir(exist_ok=True)
+    config = json.loads((spec.folder / "config.json").read_bytes())
+    if dtype:
+        config |= {
+            key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"
+        }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if (generation := spec.folder / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)
+    tokenizer.save_pretrained(folder)
+
+
 def _write_weights(folder: Path, tensors: NamedTensors) -> str:
     file_of, total, dtype = {}, 0, ""
-    for number, shard in enumerate(_shards(tensors), 1):
+    for number, shard in enumerate(in_shards(tensors), 1):
         name = f"model-{number:05d}.safetensors"
         save_file(shard, folder / name, metadata={"format": "pt"})
         file_of.update(dict.fromkeys(shard, name))
@@ -119,7 +140,7 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> str:
     return dtype
 
 
-def _shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
+def in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:

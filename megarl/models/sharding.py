@@ -73,3 +73,41 @@ def join_shards(
             parts[piece.name].append(place)
     for name, tensors in parts.items():
         yield name, tensors[0] if len(tensors) == 1 else torch.cat(tensors, _axis(weight))
+
+
+def boxes(
+    spec: ModelSpec,
+    weight: Weight,
+    rank: int,
+    ranks: int,
+    flat: torch.Tensor,
+    start: int,
+    width: int,
+) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
+    """Views of `flat`, each with the name of a Hugging Face tensor and its offset in it.
+
+    `flat` is the run from `start` on of `rank`'s flattened shard, whose rows are `width` long.
+    """
+    axis = _axis(weight)
+    for corner, block in _rectangles(flat, start, width):
+        skip = corner[axis]  # from the current piece's start to the block's
+        for name, first, last in pieces(spec, weight, rank, ranks):
+            low, high = max(0, -skip), min(block.shape[axis], last - first - skip)
+            if low < high:
+                offset = list(corner)
+                offset[axis] = first + skip + low
+                view, dimensions = block.narrow(axis, low, high - low), len(weight.shapes[name])
+                yield name, tuple(offset[:dimensions]), view if dimensions == 2 else view[:, 0]
+            skip -= last - first
+
+
+def _rectangles(
+    flat: torch.Tensor, start: int, width: int
+) -> Iterator[tuple[tuple[int, int], torch.Tensor]]:
+    """The end of a first row, whole rows, and the start of a last row."""
+    head = min(-start % width, len(flat))
+    body = (len(flat) - head) // width * width
+    for part in flat.split([head, body, len(flat) - head - body]):
+        if len(part):
+            yield divmod(start, width), part.view(-1, min(width, len(part)))
+        start += len(part)

@@ -69,6 +69,7 @@ class Replica:
                 return
 
     def _execute(self, command: Command) -> list[Delta]:
+        self.mesh.world.note_progress()
         if command.abort:
             self.engine.abort(command.abort)
         if command.clear_cache:

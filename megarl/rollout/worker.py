@@ -1,6 +1,7 @@
 """Rollout as a worker on its own mesh. It needs no trainer."""
 
 import math
+import pickle
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -58,9 +59,9 @@ class RolloutWorker:
         text: Text,
         scorer: Scorer,
         sampling: Sampling,
-        wants_halt: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.mesh, self.config, self.wants_halt = mesh, config, wants_halt
+        self.mesh, self.config = mesh, config
+        self.wants_halt: Callable[[], bool] = lambda: False
         self.replica = Replica(engine, mesh)
         self.pool = Pool(training_rules(config), mesh.dp_size)
         budget = math.ceil(sampling.response_limit / (self.pool.rules.max_age + 1))
@@ -75,7 +76,13 @@ class RolloutWorker:
 
     def generate(self, version: int) -> Experience | None:
         """The next training batch, or None if the run was asked to end before it was full."""
-        return self._join(self._run(self.pool, self.episodes, version), version)
+        repeats = self.config.rollout.deterministic
+        before = pickle.dumps((self.pool, self.episodes.groups)) if repeats else None
+        experience = self._join(self._run(self.pool, self.episodes, version), version)
+        if experience is None and before:
+            # The clock chose this moment. From the step's start the same tokens will come again.
+            self.pool, self.episodes.groups = pickle.loads(before)
+        return experience
 
     def sample(
         self, prompts: Prompts, positions: range, version: int, n: int, temperature: float

@@ -20,6 +20,7 @@ from megarl.config import ActorConfig
 from megarl.dist import balance, device
 from megarl.dist.mesh import Mesh, Seat, split_by_dp
 from megarl.dist.world import World
+from megarl.errors import UserError
 from megarl.models.spec import ModelSpec
 from megarl.records import Batch
 from megarl.train import cpu
@@ -66,6 +67,7 @@ class TrainEngine:
     def make_trainable(self, loss: Loss) -> None:
         """The optimizer copies its float32 masters here, so the weights are loaded before."""
         self.loss = loss
+        self.adam_steps = self.skipped_in_a_row = 0
         dtype = self.model.config.params_dtype
         # Without a token count Megatron leaves the gradients as the loss scaled them.
         self.model.config.finalize_model_grads_func = lambda chunks, _count, **options: (
@@ -131,6 +133,14 @@ class TrainEngine:
                     for parameter in self.optimizer.get_parameters():
                         parameter.grad.mul_(self.config.grad_clip / (norm + 1e-6))
                 self.optimizer.step_with_ready_grads()
+                self.adam_steps += 1
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= self.config.max_skipped_updates:
+            raise UserError(
+                f"the gradient was not finite in {self.skipped_in_a_row} updates in a row "
+                "(actor.max_skipped_updates). None of them changed the weights. Lower actor.lr, "
+                "or check the model and the rewards."
+            )
         return norm
 
     def _run(
@@ -144,6 +154,7 @@ class TrainEngine:
         numbers = {row.key: number for number, row in enumerate(batch.rows)}
 
         def forward_step(parts_left: Iterator[list[balance.Bundle]], model: Any) -> Any:
+            self.mesh.world.note_progress()
             micro = MicroBatch(
                 batch, next(parts_left), numbers, self.config.tensor_parallel, device.current()
             )

@@ -26,19 +26,25 @@ def _located(model: Policy) -> Iterator[tuple[Weight, int, str]]:
             yield weight, stage, f"decoder.layers.{local}.{weight.link.megatron}"
 
 
+def local_weights(model: Policy) -> Iterator[tuple[str, torch.nn.Parameter, Weight]]:
+    """Each parameter on this rank, with the weight that it is a shard of."""
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    weights = {name: weight for weight, owner, name in _located(model) if owner == stage}
+    if model.spec.tied:
+        weights[HEAD.megatron] = model.spec.weight(EMBEDDING)  # the last stage's copy
+    return ((name, parameter, weights[name]) for name, parameter in model.named_parameters())
+
+
 @torch.no_grad()
 def load_weights(model: Policy) -> None:
     """Fill every parameter, reading only this rank's shard of it."""
     reader, tp = WeightReader(model.spec), parallel_state.get_tensor_model_parallel_group()
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    sources = {name: weight for weight, owner, name in _located(model) if owner == stage}
-    if model.spec.tied:
-        sources[HEAD.megatron] = model.spec.weight(EMBEDDING)  # the last stage's copy
-    for name, parameter in model.named_parameters():
-        fill_shard(model.spec, sources[name], parameter, tp.rank(), tp.size(), reader.read)
+    for _, parameter, weight in local_weights(model):
+        fill_shard(model.spec, weight, parameter, tp.rank(), tp.size(), reader.read)
         # Megatron marks shards only where it initialises them. Unmarked, the gradient norm would
         # take them for copies and count one rank's alone.
-        parameter.tensor_model_parallel = sources[name].link.cut is not Cut.WHOLE
+        is_shard = weight.link.cut is not Cut.WHOLE
+        parameter.tensor_model_parallel = is_shard  # type: ignore[attr-defined]
 
 
 def stream_weights(

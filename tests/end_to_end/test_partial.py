@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.runs import REWARDS, assert_replays, dumps, step_metrics
+from tests.support.runs import REWARDS, assert_replays, assert_same_run, dumps, step_metrics
 
 PARTIAL = ["rollout.max_response_length=60", "rollout.partial.oversample=2", "trainer.steps=5"]
 DAPO = ["algorithm.name=dapo", f"reward.function={REWARDS}:starts_with_capital"]
@@ -62,6 +62,4 @@ def test_a_deterministic_run_repeats_exactly(train, tmp_path):
     options = [*PARTIAL, *DAPO, "rollout.partial.mode=stop", "rollout.deterministic=true"]
     first, second = (train(2, *options, f"trainer.output_dir={tmp_path / n}") for n in "ab")
     assert_carried_within_limits(first)
-    assert dumps(first) == dumps(second)
-    weights = "hf/model.safetensors"
-    assert (first / weights).read_bytes() == (second / weights).read_bytes()
+    assert_same_run(first, second)

@@ -88,8 +88,9 @@ def test_what_a_run_writes(train, tmp_path, model_folder):
 
 def test_an_earlier_run_is_kept(train):
     first = (train(1, "trainer.steps=1") / "metrics.jsonl").read_text()
-    run = train(1, "trainer.steps=2")
+    run = train(1, "trainer.steps=2", "trainer.resume=never")
     assert (run / "earlier" / "1" / "metrics.jsonl").read_text() == first
+    assert (run / "earlier" / "1" / "checkpoints" / "step_1").is_dir()
     assert len(step_metrics(run)) == 2
 
 

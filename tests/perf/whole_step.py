@@ -13,10 +13,9 @@ if __name__ == "__main__":
     environment.configure_libraries()
     from megarl.bench.workload import shape
     from megarl.commands import train
-    from megarl.dist.world import joined
-    from megarl.job import prepare
+    from megarl.dist.watch import joined
 
     config = load_config(None, sys.argv[1:])
     with joined(config.trainer.timeout_s) as world:
-        train.run_job(shape(prepare(config, world), prompt_tokens=40, median=48, sigma=1.0))
+        train.run(config, world, lambda job: shape(job, prompt_tokens=40, median=48, sigma=1.0))
     exit_now(0)

@@ -7,8 +7,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -18,6 +20,14 @@ from tests.support.worlds import ROOT
 
 REWARDS = ROOT / "tests" / "support" / "rewards.py"
 TEMPERATURE, LR = 0.7, 1e-3
+REPEATABLE = [
+    "rollout.partial.mode=stop",
+    "rollout.partial.oversample=1.5",
+    "rollout.deterministic=true",
+    "rollout.max_response_length=100",
+    "algorithm.kl_coef=0.1",
+    "actor.warmup_steps=4",
+]
 BIN = Path(sys.executable).parent
 
 
@@ -68,6 +78,8 @@ def train_in_place(world, overrides):
     config = load_config(None, overrides)
     check_training(config, world.size)
     forget_parallel_state()
+    world.store.delete_key("stop")  # of an earlier job in this world
+    world.barrier()
     train.run(config, world)
 
 
@@ -87,8 +99,6 @@ def start(command, **options):
 
 
 def kill_job(process):
-    import psutil
-
     # torchrun gives each rank a session of its own, so killing its group is not enough.
     for victim in [process, *psutil.Process(process.pid).children(recursive=True)]:
         try:
@@ -111,6 +121,16 @@ def launch(command, timeout=300, **options):
     return finish(start(command, **options), timeout)
 
 
+def wait_until(condition, *jobs, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline or any(job.poll() is not None for job in jobs):
+            for job in (job for job in jobs if job.poll() is None):
+                kill_job(job)
+            pytest.fail("waited in vain\n" + "".join(finish(job)[1] for job in jobs))
+        time.sleep(0.01)
+
+
 def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
@@ -121,6 +141,20 @@ def step_metrics(run):
 
 def dumps(run):
     return [read_lines(run / "samples" / f"step_{m['step']}.jsonl") for m in step_metrics(run)]
+
+
+def assert_same_run(run, other):
+    """Bit for bit, but for times and memory."""
+
+    def repeatable(folder):
+        clocked = ("timing_s/", "perf/throughput", "perf/peak")
+        lines = read_lines(folder / "metrics.jsonl")
+        return [{k: v for k, v in line.items() if not k.startswith(clocked)} for line in lines]
+
+    assert repeatable(run) == repeatable(other)
+    assert dumps(run) == dumps(other)
+    weights = "hf/model.safetensors"
+    assert (run / weights).read_bytes() == (other / weights).read_bytes()
 
 
 def assert_replays(model_folder, run, groups_per_update=None, kl_coef=0.0, kept_kv=False, **loss):

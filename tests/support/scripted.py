@@ -101,11 +101,11 @@ class ScriptedData:
         return future
 
 
-def scripted_worker(mesh, engine, overrides, constant=(False,), **options):
+def scripted_worker(mesh, engine, overrides, constant=(False,)):
     config = load_config(None, overrides)
     data = ScriptedData(config, constant)
     sampling = ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0)
-    return RolloutWorker(mesh, engine, config, data, data, data, sampling, **options)
+    return RolloutWorker(mesh, engine, config, data, data, data, sampling)
 
 
 _meshes = {}

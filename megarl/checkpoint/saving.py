@@ -1,0 +1,117 @@
+"""Puts a run's state into a checkpoint, and takes it out again. All ranks call these together."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.distributed.checkpoint import CheckpointException
+
+from megarl.checkpoint import format as files
+from megarl.checkpoint.format import Manifest, PoolState, Waiting
+from megarl.checkpoint.resume import Resume, shelf_of
+from megarl.checkpoint.shelf import Shelf
+from megarl.config.loading import flatten
+from megarl.errors import UserError
+from megarl.job import Job
+from megarl.metrics import Metrics
+from megarl.models.files import WeightReader, write_description
+from megarl.records import NOT_SAMPLED
+from megarl.rollout.pool import Entry, Pool, State
+from megarl.rollout.worker import RolloutWorker
+from megarl.train import state
+from megarl.train.engine import TrainEngine
+
+
+def save(job: Job, actor: TrainEngine, rollout: RolloutWorker, step: int, metrics: Metrics) -> Path:
+    world, shelf = job.world, shelf_of(job)
+    with _together(job, shelf):
+        if world.rank == 0:
+            (shelf.draft / files.TENSORS).mkdir(parents=True)
+    with _together(job, shelf):
+        state.save(actor, shelf.draft / files.TENSORS)
+        if rollout.mesh.seat.is_collector:
+            groups = list(rollout.episodes.groups.values())
+            files.write_groups(shelf.draft, rollout.mesh.seat.dp_rank, groups)
+    with _together(job, shelf):
+        if world.rank == 0:
+            manifest = Manifest(
+                step,
+                actor.adam_steps,
+                actor.skipped_in_a_row,
+                dtype=str(job.dtype).removeprefix("torch."),
+                model=WeightReader(job.spec).fingerprint(),
+                data=job.prompts.fingerprint,
+                config=flatten(job.config),
+                metrics=metrics,
+                pool=_pool_state(rollout.pool),
+            )
+            write_description(shelf.draft / files.MODEL, job.spec, job.text.tokenizer)
+            files.write_manifest(shelf.draft, manifest)
+            shelf.publish(step, job.config.trainer.keep_checkpoints)
+    return shelf.folder / f"step_{step}"
+
+
+@contextmanager
+def _together(job: Job, shelf: Shelf) -> Iterator[None]:
+    """One stage of a save. If it fails on any rank, all ranks learn of it."""
+    problem = None
+    try:
+        yield
+    except CheckpointException as error:
+        problem = _root_cause(next(iter(error.failures.values()))[0])
+    except Exception as error:  # the tokenizer's writer does not raise OSError
+        problem = _root_cause(error)
+    if problem := next(filter(None, job.world.all_gather(problem)), None):
+        if job.world.rank == 0:
+            shelf.tidy()
+        job.world.barrier()
+        kept = shelf.published()
+        free = shutil.disk_usage(job.output_dir).free / 2**30
+        raise UserError(
+            f"saving a checkpoint failed: {problem}. The disk has {free:.1f} GiB free. "
+            + (
+                f"{kept[-1]} is whole, and the run resumes from it."
+                if kept
+                else "There is no other."
+            )
+        )
+
+
+def _root_cause(error: BaseException) -> str:
+    # torch's writer follows a full disk with an error of its own, about a position in a file.
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    return f"{type(error).__name__}: {error}"
+
+
+def _pool_state(pool: Pool) -> PoolState:
+    groups = [
+        Waiting(group, entry.born, entry.state is State.ACCEPTED, part=entry.replica)
+        for group, entry in pool.entries.items()
+    ]
+    return PoolState(pool.cursor, pool.trained, pool.dropped, pool.replicas, groups)
+
+
+def restore(resume: Resume, actor: TrainEngine, rollout: RolloutWorker) -> None:
+    manifest, saved, pool = resume.manifest, resume.manifest.pool, rollout.pool
+    actor.adam_steps, actor.skipped_in_a_row = manifest.adam_steps, manifest.skipped_in_a_row
+    state.load(actor, resume.folder / files.TENSORS)
+    if not rollout.mesh.seat.is_collector:
+        return
+    pool.cursor, pool.trained, pool.dropped = saved.cursor, saved.trained, saved.dropped
+    mine: dict[int, int] = {}
+    for number, waiting in enumerate(saved.groups):
+        # With as many replicas as before each gets its own groups, so that a run can repeat.
+        replica = waiting.part if saved.parts == pool.replicas else number % pool.replicas
+        status = State.ACCEPTED if waiting.accepted else State.RUNNING
+        pool.entries[waiting.id] = Entry(waiting.born, replica, status)
+        if replica == rollout.mesh.seat.dp_rank:
+            mine[waiting.id] = waiting.part
+    for part in sorted(set(mine.values())):
+        for group in files.read_groups(resume.folder, part):
+            if group.id in mine:
+                rollout.episodes.groups[group.id] = group
+                for sample in group.samples:
+                    if sample.finish is None:
+                        sample.cache_version = NOT_SAMPLED  # its KV blocks died with the engine

@@ -1,0 +1,51 @@
+"""launch/train.py with one fault planted in the first attempt's step 2: FAULT=KIND:PLACE:RANK."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def strike(kind):
+    print(f"fault at {time.time()}", flush=True)
+    if kind == "raise":
+        raise ArithmeticError("planted")
+    if kind == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(3600)
+
+
+def plant(kind, place):
+    from megarl.rollout.engine import VllmEngine
+    from megarl.train import logprobs, state
+    from megarl.trainer import Trainer
+
+    owner, name = {
+        "rollout": (VllmEngine, "step"),
+        "backward": (logprobs._ChunkedSoftmax, "backward"),
+        "save": (state, "save"),
+    }[place]
+    generate = Trainer.generate
+
+    def arming(trainer):
+        if trainer.step == 1:
+            setattr(owner, name, lambda *_: strike(kind))
+        return generate(trainer)
+
+    Trainer.generate = arming
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[2])
+    from megarl import environment
+    from megarl.__main__ import main
+
+    environment.configure_libraries()
+    from megarl.commands import train
+
+    kind, place, rank = os.environ["FAULT"].split(":")
+    if os.environ["RANK"] == rank and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        run = train.run
+        train.run = lambda *arguments: (plant(kind, place), run(*arguments))
+    main(["train", *sys.argv[1:]])
