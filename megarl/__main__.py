@@ -12,7 +12,7 @@ from megarl.data.readers import find_files
 from megarl.errors import UserError, exit_before_start, exit_now
 from megarl.tasks.functions import locate
 
-BACKENDS = ("loop", "blocking", "zmq", "stop", "budget", "keep_kv")
+PLAIN_BACKENDS, PARTIAL_BACKENDS = ("loop", "blocking", "zmq"), ("stop", "budget", "keep_kv")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,13 +45,29 @@ def _parser() -> _Parser:
     export.set_defaults(action=_export)
     bench = commands.add_parser("bench", help="measure speed").add_subparsers(required=True)
     rollout = configured(bench, "rollout", "compare ways of generating", _bench_rollout)
-    rollout.add_argument("--backends", default=",".join(BACKENDS), help="some of %(default)s")
+    rollout.add_argument(
+        "--backends",
+        type=_backends,
+        default=",".join(PLAIN_BACKENDS + PARTIAL_BACKENDS),
+        help="some of %(default)s; a partial one may name its oversample, as in stop:1.5",
+    )
     rollout.add_argument("--prompt-tokens", type=_positive, help="cut each prompt to this length")
     rollout.add_argument(
         "--median-length", type=_positive, help="force log-normal answer lengths around this"
     )
     rollout.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
     return parser
+
+
+def _backends(text: str) -> dict[str, float | None]:
+    backends = {}
+    for part in text.split(","):
+        name, _, oversample = part.partition(":")
+        known = PARTIAL_BACKENDS if oversample else PLAIN_BACKENDS + PARTIAL_BACKENDS
+        if name not in known or not 1 <= float(oversample or 1) < 1000:
+            raise argparse.ArgumentTypeError(f"cannot understand {part}")
+        backends[name] = float(oversample) if oversample else None
+    return backends
 
 
 def _positive(text: str) -> int:
@@ -112,9 +128,6 @@ def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
 
 def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _rollout_config(arguments, overrides)
-    backends = list(dict.fromkeys(arguments.backends.split(",")))
-    if unknown := set(backends) - set(BACKENDS):
-        raise UserError(f"--backends: {', '.join(unknown)} is not one of {', '.join(BACKENDS)}")
     if arguments.sigma is not None and not arguments.median_length:
         raise UserError("--sigma needs --median-length")
     if config.trainer.steps == 1:
@@ -125,7 +138,12 @@ def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
     with joined(config.trainer.timeout_s) as world:
         sigma = 1.0 if arguments.sigma is None else arguments.sigma
         bench.rollout(
-            config, world, backends, arguments.prompt_tokens, arguments.median_length, sigma
+            config,
+            world,
+            arguments.backends,
+            arguments.prompt_tokens,
+            arguments.median_length,
+            sigma,
         )
 
 

@@ -93,9 +93,9 @@ class Trainer:
         return metrics.actor_metrics(stats, len(updates), lr)
 
     def hand_over_to_engine(self) -> None:
-        if self.engine_version == self.step:
-            return  # evaluation has just done it
         with self.timed("update_weights"):
+            if self.engine_version == self.step:
+                return  # evaluation has just done it
             device.release_cached_memory()
             if self.job.engine_sleeps:
                 self.engine.wake("weights")

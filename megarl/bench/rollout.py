@@ -9,28 +9,33 @@ from megarl.records import Sample
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.engine import VllmEngine
 from megarl.rollout.replica import Request
-from megarl.rollout.worker import RolloutWorker
+from megarl.rollout.worker import RolloutWorker, training_rules
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
-_PARTIAL = {
-    "loop": {"mode": "none", "keep_kv": False},
-    "stop": {"mode": "stop", "keep_kv": False},
-    "budget": {"mode": "budget", "keep_kv": False},
-    "keep_kv": {"mode": "stop", "keep_kv": True},
+_PARTIAL = {  # rollout.partial.mode and keep_kv
+    "loop": ("none", False),
+    "stop": ("stop", False),
+    "budget": ("budget", False),
+    "keep_kv": ("stop", True),
 }
 
 
 class RolloutBench:
-    def __init__(self, job: Job, steps: int) -> None:
+    def __init__(self, job: Job, steps: int, backends: dict[str, float | None]) -> None:
+        """A partial back end may have an `oversample` of its own."""
+        self.backends = backends
         self.job, self.steps, self.tp = job, steps, job.config.rollout.tensor_parallel
         self.is_leader = job.world.rank % self.tp == 0
         self.timings: dict[str, list[tuple[float, int]]] = {}
 
-    def run(self, backends: Sequence[str]) -> None:
+    def run(self) -> None:
+        backends = list(self.backends)
         if "zmq" in backends:  # first, while the device's memory is free
             self._measure_remote()
         if set(backends) != {"zmq"}:
-            engine, plain = self._variant("stop").start_rollout(from_files=True)
+            variants = [self._variant(name) for name in backends if name in _PARTIAL] or [self.job]
+            widest = max(variants, key=lambda job: training_rules(job.config).in_flight)
+            engine, plain = widest.start_rollout(from_files=True)
             steps = {name: self._step_of(name, engine, plain) for name in backends if name != "zmq"}
             # They take turns, so that a machine that slows down slows all alike. Requests that
             # stay in the engine would decode during the others' turns.
@@ -41,7 +46,9 @@ class RolloutBench:
 
     def _variant(self, name: str) -> Job:
         rollout = self.job.config.rollout
-        partial = replace(rollout.partial, **_PARTIAL[name])  # type: ignore[arg-type]
+        mode, keep_kv = _PARTIAL[name]
+        oversample = self.backends.get(name) or rollout.partial.oversample
+        partial = replace(rollout.partial, mode=mode, keep_kv=keep_kv, oversample=oversample)
         return replace(
             self.job, config=replace(self.job.config, rollout=replace(rollout, partial=partial))
         )

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from torch.distributed.checkpoint import CheckpointException
 
@@ -28,8 +29,16 @@ def save(job: Job, actor: TrainEngine, rollout: RolloutWorker, step: int, metric
     with _together(job, shelf):
         if world.rank == 0:
             (shelf.draft / files.TENSORS).mkdir(parents=True)
-    with _together(job, shelf):
+    try:
         state.save(actor, shelf.draft / files.TENSORS)
+    except CheckpointException as error:  # torch tells all ranks of a failed write
+        _fail_together(job, shelf, _root_cause(next(iter(error.failures.values()))[0]))
+    except (OSError, RuntimeError) as error:
+        if not isinstance(_first_error(error), OSError) and shutil.disk_usage(shelf.folder).free:
+            raise
+        # Rank 0 writes some small files alone, while the others wait in a collective.
+        raise _failure(job, shelf, _root_cause(error)) from None
+    with _together(job, shelf):
         if rollout.mesh.seat.is_collector:
             groups = list(rollout.episodes.groups.values())
             files.write_groups(shelf.draft, rollout.mesh.seat.dp_rank, groups)
@@ -54,35 +63,42 @@ def save(job: Job, actor: TrainEngine, rollout: RolloutWorker, step: int, metric
 
 @contextmanager
 def _together(job: Job, shelf: Shelf) -> Iterator[None]:
-    """One stage of a save. If it fails on any rank, all ranks learn of it."""
+    """A stage of a save that has no collective. If it fails on any rank, all ranks learn of it."""
     problem = None
     try:
         yield
-    except CheckpointException as error:
-        problem = _root_cause(next(iter(error.failures.values()))[0])
     except Exception as error:  # the tokenizer's writer does not raise OSError
         problem = _root_cause(error)
     if problem := next(filter(None, job.world.all_gather(problem)), None):
-        if job.world.rank == 0:
-            shelf.tidy()
-        job.world.barrier()
-        kept = shelf.published()
-        free = shutil.disk_usage(job.output_dir).free / 2**30
-        raise UserError(
-            f"saving a checkpoint failed: {problem}. The disk has {free:.1f} GiB free. "
-            + (
-                f"{kept[-1]} is whole, and the run resumes from it."
-                if kept
-                else "There is no other."
-            )
-        )
+        _fail_together(job, shelf, problem)
 
 
-def _root_cause(error: BaseException) -> str:
+def _fail_together(job: Job, shelf: Shelf, problem: str) -> NoReturn:
+    failure = _failure(job, shelf, problem)
+    if job.world.rank == 0:
+        shelf.tidy()
+    job.world.barrier()
+    raise failure
+
+
+def _failure(job: Job, shelf: Shelf, problem: str) -> UserError:
+    kept, free = shelf.published(), shutil.disk_usage(job.output_dir).free / 2**30
+    left = f"{kept[-1]} is whole, and the run resumes from it." if kept else "There is no other."
+    return UserError(
+        f"saving a checkpoint failed: {problem}. The disk has {free:.1f} GiB free. {left}"
+    )
+
+
+def _first_error(error: BaseException) -> BaseException:
     # torch's writer follows a full disk with an error of its own, about a position in a file.
     while error.__context__ and not isinstance(error, OSError):
         error = error.__context__
-    return f"{type(error).__name__}: {error}"
+    return error
+
+
+def _root_cause(error: BaseException) -> str:
+    first = _first_error(error)
+    return f"{type(first).__name__}: {first}"
 
 
 def _pool_state(pool: Pool) -> PoolState:

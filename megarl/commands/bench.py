@@ -1,6 +1,5 @@
 """`megarl bench`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from megarl.bench.workload import shape
@@ -15,7 +14,7 @@ DEFAULT_STEPS = 6
 def rollout(
     config: Config,
     world: World,
-    backends: Sequence[str],
+    backends: dict[str, float | None],
     prompt_tokens: int | None,
     median_length: int | None,
     sigma: float,
@@ -32,5 +31,5 @@ def rollout(
     from megarl.bench.rollout import RolloutBench
 
     job = shape(job, prompt_tokens, median_length, sigma)
-    RolloutBench(job, config.trainer.steps or DEFAULT_STEPS).run(backends)
+    RolloutBench(job, config.trainer.steps or DEFAULT_STEPS, backends).run()
     job.scorer.close()

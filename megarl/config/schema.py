@@ -99,7 +99,7 @@ class RewardConfig:
     function: str = "math"
     workers: int = limited(2, at_least=1)
     timeout_s: float = limited(30.0, above=0)
-    max_failure_rate: float = limited(0.1, at_least=0, at_most=1)
+    max_failure_rate: float = limited(0.5, at_least=0, at_most=1)
 
 
 @dataclass

@@ -115,22 +115,19 @@ def subprocess_environment(local_ranks: range) -> dict[str, str]:
     }
 
 
-def engine_options(
-    sleeps: bool, max_length: int, cache_gb: float | None, full_cache_bytes: int
-) -> dict[str, Any]:
-    """vLLM's arguments for this device. `full_cache_bytes` would hold every request at once."""
-    cache_bytes = None if cache_gb is None else int(cache_gb * GIB)
+def default_cache_bytes(request_bytes: int, requests: int) -> int | None:
+    """The size of the KV cache. With None vLLM fills its share of the GPU."""
+    return None if is_gpu() else max(request_bytes, min(request_bytes * requests, 2 * GIB))
+
+
+def engine_options(sleeps: bool, max_length: int) -> dict[str, Any]:
+    """vLLM's arguments for this device."""
     if is_gpu():
-        return {
-            "enable_sleep_mode": sleeps,
-            "gpu_memory_utilization": 0.5 if sleeps else 0.3,
-            "kv_cache_memory_bytes": cache_bytes,
-        }
+        return {"enable_sleep_mode": sleeps, "gpu_memory_utilization": 0.5 if sleeps else 0.3}
     return {
         "enforce_eager": True,
         # After a partial prefill vLLM rewinds the request's generator, which only CUDA's can do.
         "enable_chunked_prefill": False,
         "max_num_batched_tokens": max(max_length, 2048),
         "block_size": 32,  # with the default of 128, short prompts share no prefix
-        "kv_cache_memory_bytes": cache_bytes or min(full_cache_bytes, 2 * GIB),
     }

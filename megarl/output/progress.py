@@ -17,6 +17,7 @@ _COLUMNS = {
 _WHEN_NOT_ZERO = {
     "partial/stale_token_ratio": "stale {:.0%}",
     "filter/dropped_groups": "dropped {:.0f}",
+    "filter/score_before_filter": "reward before filter {:.3f}",
     "reward/failures": "REWARD FAILURES {:.0f}",
     "actor/skipped_updates": "SKIPPED UPDATES {:.0f}",
 }

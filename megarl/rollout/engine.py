@@ -11,6 +11,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from megarl.config import RolloutConfig
 from megarl.dist import device
+from megarl.errors import UserError
 from megarl.models.files import NamedTensors
 from megarl.models.spec import ModelSpec
 from megarl.rollout.replica import Delta, Request
@@ -28,7 +29,14 @@ def engine_arguments(
 ) -> dict[str, Any]:
     kv_width = max(spec.kv_width // config.tensor_parallel, spec.head_dim)
     token_bytes = 2 * spec.layers * kv_width * dtype.itemsize
-    full_cache = token_bytes * (max_length + _SPARE_TOKENS) * (requests + 1)
+    request_bytes = token_bytes * (max_length + _SPARE_TOKENS)
+    cache_bytes = None if config.kv_cache_gb is None else int(config.kv_cache_gb * device.GIB)
+    if cache_bytes is not None and cache_bytes < request_bytes:
+        raise UserError(
+            f"rollout.kv_cache_gb={config.kv_cache_gb:g} cannot hold one sequence of {max_length} "
+            f"tokens, which takes {request_bytes / device.GIB:.2g}"
+        )
+    cache_bytes = cache_bytes or device.default_cache_bytes(request_bytes, requests)
     return {
         "model": str(spec.folder),
         "dtype": dtype,
@@ -42,7 +50,8 @@ def engine_arguments(
         "async_scheduling": False,  # it can deliver a token of the old weights after an update
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
-        **device.engine_options(sleeps, max_length, config.kv_cache_gb, full_cache),
+        "kv_cache_memory_bytes": cache_bytes,
+        **device.engine_options(sleeps, max_length),
     }
 
 

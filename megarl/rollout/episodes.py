@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from megarl.data.prompts import Prompts
-from megarl.errors import UserError
 from megarl.models.text import Text
 from megarl.records import Group, Key, Sample, Score
 from megarl.rollout.pool import Event, State
@@ -56,6 +55,7 @@ class Episodes:
         self.prompts, self.text, self.scorer, self.sampling = prompts, text, scorer, sampling
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()  # of this step
+        self.scores: list[float] = []  # likewise, whatever becomes of their groups
         self._decoding: dict[Key, str] = {}
         self._key_of: dict[str, Key] = {}
         self._scoring: dict[Key, Future[Score]] = {}
@@ -65,12 +65,11 @@ class Episodes:
         self._events: list[Event] = []
         self._open: dict[int, bool] = {}  # groups that owe an event, and whether they are capped
         self._version = self._expected_samples = 0
-        self._first_failure = ""
 
     def begin(self, version: int, expected_samples: int) -> None:
         self._version, self._expected_samples = version, expected_samples
         # Events that came too late for the last vote are found again when their group is started.
-        self._events, self._open, self.counts = [], {}, Counter()
+        self._events, self._open, self.counts, self.scores = [], {}, Counter(), []
 
     @property
     def is_decoding(self) -> bool:
@@ -116,7 +115,9 @@ class Episodes:
         for key in sorted(self._scoring) if wait_s is None else arrived:
             if key in self._scoring:
                 score = self._sample(key).score = self._scoring.pop(key).result()
-                self._count_score(score)
+                self.scores.append(score.value)
+                self.counts["failures"] += score.failure is not None
+                self.scorer.failure_rate.record(score, self._expected_samples)
                 self._settle(key[0])
 
     def release(self) -> list[str]:
@@ -176,21 +177,6 @@ class Episodes:
             extra_info=row.extra_info,
         )
         future.add_done_callback(lambda _: self._scored.put(key))
-
-    def _count_score(self, score: Score) -> None:
-        self.counts["scored"] += 1
-        if score.failure is None:
-            return
-        self.counts["failures"] += 1
-        failures, scored = self.counts["failures"], self.counts["scored"]
-        if failures == 1:
-            self._first_failure = score.failure
-        if failures > self.scorer.config.max_failure_rate * max(scored, self._expected_samples):
-            raise UserError(
-                f"reward.function failed on {failures} of {scored} samples, which passes "
-                f"reward.max_failure_rate={self.scorer.config.max_failure_rate:g}. "
-                f"The first failure:\n{self._first_failure}"
-            )
 
     def _settle(self, group_id: int) -> None:
         """Report the group once nothing is under way for it."""

@@ -36,6 +36,7 @@ class Rules:
     batch_size: int
     in_flight: int
     max_age: int = 0
+    refills: int = 0  # how many accepted groups give their place to a new one
     budgeted: bool = False
     max_dropped: int | None = None  # in one step
 
@@ -108,8 +109,7 @@ class Pool:
         rules, accepted = self.rules, self._count(self.entries, State.ACCEPTED)
         if accepted >= rules.batch_size:
             return []  # only due groups are awaited, and new ones would slow them
-        # Under a budget a finished group keeps its place, or steps would have no bounded length.
-        occupied = len(self.entries) - (0 if rules.budgeted else accepted)
+        occupied = len(self.entries) - min(accepted, rules.refills)
         capacity = (rules.max_age + 1) * rules.batch_size
         count = min(rules.in_flight - occupied, capacity - len(self.entries))
         if count <= 0:

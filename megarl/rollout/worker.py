@@ -28,11 +28,15 @@ def replica_mesh(world: World, replica_ranks: list[int]) -> Mesh:
 def training_rules(config: Config) -> Rules:
     batch, partial, algorithm = config.data.batch_size, config.rollout.partial, config.algorithm
     max_age = 0 if partial.mode == "none" else partial.max_age
+    # A refill keeps the engine full, but whatever is unfinished at the stop costs a new prefill
+    # unless its cache is kept. Under a budget, refills would leave a step without a bound.
+    refills = 0 if partial.mode == "budget" else batch if partial.keep_kv else batch // 4
     return Rules(
         batch,
         # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
         in_flight=math.ceil(round(partial.oversample * batch, 6)) if max_age else batch,
         max_age=max_age,
+        refills=refills,
         budgeted=partial.mode == "budget" and max_age > 0,
         max_dropped=algorithm.max_dropped_batches * batch if algorithm.filter_groups else None,
     )
@@ -46,6 +50,7 @@ class _Share:
     samples: Local[dict[Key, Sample]] = field(default_factory=Local)
     counts: Counter[str] = field(default_factory=Counter)
     reward_s: float = 0.0
+    score_total: float = 0.0
     halted: bool = False
 
 
@@ -108,6 +113,8 @@ class RolloutWorker:
         abort = () if keeps_requests else episodes.release()
         clear_cache = not self.episodes.sampling.keep_kv
         self.replica.command(Command(abort, clear_cache, stop=True))
+        if self.mesh.seat.dp_rank == 0:
+            episodes.scorer.failure_rate.warn_once()
         if not is_full:
             return _Share(halted=True)
 
@@ -115,26 +122,33 @@ class RolloutWorker:
         samples = {(g.id, i): sample for g in groups for i, sample in enumerate(g.samples)}
         rank = self.mesh.world.rank
         summaries = [Summary.of(key, sample, rank, version) for key, sample in samples.items()]
-        counts = episodes.counts + Counter(carried=len(episodes.groups))
+        counts = episodes.counts + Counter(
+            carried=len(episodes.groups), scored=len(episodes.scores)
+        )
         if self.mesh.seat.dp_rank == 0:  # every leader knows the whole number
             counts["dropped"] = pool.dropped_this_step
-        return _Share(summaries, Local(samples), counts, episodes.scorer.seconds - reward_s)
+        reward_s = episodes.scorer.seconds - reward_s
+        return _Share(summaries, Local(samples), counts, reward_s, math.fsum(episodes.scores))
 
     def _join(self, shares: list[_Share], version: int) -> Experience | None:
         if shares[0].halted:
             return None
         counts = sum((share.counts for share in shares), Counter[str]())
+        metrics = {
+            "timing_s/reward": max(share.reward_s for share in shares),
+            "reward/failures": counts["failures"],
+            "filter/dropped_groups": counts["dropped"],
+            "partial/carried_groups": counts["carried"],
+            "partial/reprefill_tokens": counts["reprefill"],
+        }
+        if self.config.algorithm.filter_groups and counts["scored"]:
+            total = sum(share.score_total for share in shares)
+            metrics["filter/score_before_filter"] = total / counts["scored"]
         with_log_probs = self.config.rollout.calculate_log_probs
         return Experience(
             version,
             sorted((s for share in shares for s in share.summaries), key=lambda s: s.key),
             held=shares[self.mesh.seat.dp_rank].samples.value or {},
             fields=tuple(name for name in FIELD_DTYPES if with_log_probs or name != "logprobs"),
-            metrics={
-                "timing_s/reward": max(share.reward_s for share in shares),
-                "reward/failures": counts["failures"],
-                "filter/dropped_groups": counts["dropped"],
-                "partial/carried_groups": counts["carried"],
-                "partial/reprefill_tokens": counts["reprefill"],
-            },
+            metrics=metrics,
         )

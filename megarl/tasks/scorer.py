@@ -13,6 +13,7 @@ from typing import Any
 from megarl.config import RewardConfig
 from megarl.errors import UserError
 from megarl.records import Score
+from megarl.tasks.failures import FailureRate
 
 _COMMAND = [sys.executable, "-P", "-m", "megarl.tasks.reward_worker"]
 _IMPORT_TIMEOUT_S = 600
@@ -61,6 +62,7 @@ class Scorer:
 
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
+        self.failure_rate = FailureRate(config.max_failure_rate)
         self.seconds = 0.0  # spent in the reward function, over all workers
         self._threads = ThreadPoolExecutor(config.workers, thread_name_prefix="reward")
         self._workers: dict[int, _Worker] = {}

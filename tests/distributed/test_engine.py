@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megarl.config import RolloutConfig
+from megarl.errors import UserError
 from megarl.models.files import find_model
 from megarl.rollout.replica import Request
 from tests.support import oracle
@@ -64,3 +65,19 @@ def test_a_missing_or_repeated_tensor_is_an_error(ranks, model_folder):
     ((missing, repeated),) = ranks(1).run(sync_all_but_the_last, model_folder("llama"))
     assert "did not get model.norm.weight" in missing
     assert "model.norm.weight is unknown, repeated" in repeated
+
+
+def cache_size(world, folder, gigabytes):
+    from megarl.rollout.engine import engine_arguments
+
+    config = RolloutConfig(kv_cache_gb=gigabytes)
+    try:
+        arguments = engine_arguments(find_model(str(folder)), config, torch.float32, 128, 4, False)
+    except UserError as error:
+        return str(error)
+    return arguments["kv_cache_memory_bytes"]
+
+
+def test_the_size_of_the_cache(ranks, model_folder):
+    assert ranks(1).run(cache_size, model_folder("llama"), 0.25) == [2**28]
+    assert "cannot hold one sequence" in ranks(1).run(cache_size, model_folder("llama"), 1e-6)[0]

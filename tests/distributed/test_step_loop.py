@@ -178,3 +178,10 @@ def test_a_peer_that_diverges_raises(ranks):
         None,
         "this rank's engine sampled other tokens than its leader's",
     ]
+
+
+def test_the_score_before_the_filter_counts_dropped_groups(ranks):
+    overrides = ["algorithm.name=dapo", "data.batch_size=1"]
+    (batch,) = ranks(4).run(roll_out, 1, overrides, [2, 4, 6], [True, False], steps=1)[0]["batches"]
+    assert [s.score.value for s in batch.summaries] == [2, 4, 6]
+    assert batch.metrics["filter/score_before_filter"] == 2

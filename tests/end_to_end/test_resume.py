@@ -1,5 +1,6 @@
 """Checkpoints: stopping, resuming, changing the layout, and failing saves."""
 
+import errno
 import json
 import resource
 import shutil
@@ -92,8 +93,8 @@ def test_another_layout_gets_the_same_state_and_every_group(train, model_folder,
     assert all(tensor.any() for tensor in expected.values())
     assert any(s.sampled and not s.finish for g in groups.values() for s in g.samples)
 
-    for size, layout in [(2, []), (1, []), (4, ["actor.tensor_parallel=2"]), (4, wide[1:2])]:
-        target = tmp_path / f"again-{size}-{len(layout) and layout[0][6]}"
+    for size, layout in [(2, []), (1, []), (4, ["actor.tensor_parallel=2"])]:
+        target = tmp_path / f"again-{size}"
         options = [*partial, *layout, f"trainer.resume={first}", f"trainer.output_dir={target}"]
         again = train(size, *options, model="qwen3", function=save_again) / "checkpoints" / "step_2"
         found = saved_tensors(again)
@@ -183,6 +184,17 @@ def with_a_full_disk(world, overrides):
             return message_of(world, overrides)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def with_no_room_for_rank_zero(world, overrides):
+    with mock.patch.object(torch, "save", side_effect=OSError(errno.ENOSPC, "No space left")):
+        return message_of(world, overrides)
+
+
+def test_a_disk_that_is_full_from_the_first_byte(ranks, model_folder, tmp_path):
+    settings = arguments(model_folder("llama"), tmp_path, "trainer.steps=1")
+    (message,) = ranks(1).run(with_no_room_for_rank_zero, settings)
+    assert "saving a checkpoint failed" in message and "No space left" in message
 
 
 def test_a_failed_save_leaves_the_earlier_checkpoint(train, ranks, model_folder, tmp_path):

@@ -5,7 +5,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megarl.config import load_config
 from tests.support.models import BOS, END, EOS, make_tokenizer
-from tests.support.runs import assert_replays, dumps, read_lines, step_metrics, write_prompts
+from tests.support.runs import (
+    LR,
+    REWARDS,
+    assert_replays,
+    dumps,
+    read_lines,
+    step_metrics,
+    write_prompts,
+)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +49,25 @@ def test_without_the_engines_log_probs(train, model_folder):
     assert not any(key.startswith(("training/", "rollout_corr/")) for key in step_metrics(run)[0])
 
 
+def test_a_cache_too_small_for_the_batch(train, model_folder):
+    """vLLM then evicts requests and computes them again."""
+    run = train(
+        1, "rollout.kv_cache_gb=0.0005", "rollout.max_response_length=60", "trainer.steps=1"
+    )
+    assert_replays(model_folder("llama"), run)
+
+
+def test_the_schedule_the_cap_and_tolerated_failures(train):
+    options = ["actor.warmup_steps=2", "actor.lr_schedule=linear", "trainer.steps=4"]
+    options += ["algorithm.correction=token", "algorithm.correction_cap=0.5", "data.shuffle=false"]
+    run = train(1, *options, f"reward.function={REWARDS}:fails_on_one_row")
+    lines = step_metrics(run)
+    assert [m["actor/lr"] / LR for m in lines] == pytest.approx([0.5, 1, 1, 0.5])
+    assert {m["rollout_corr/rollout_is_max"] for m in lines} == {0.5}
+    assert [m["reward/failures"] for m in lines] == [0, 4, 0, 0]
+    assert [s["row"] for samples in dumps(run) for s in samples[::4]] == [0, 1, 2, 3, 4, 5, 6, 0]
+
+
 def test_samples_differ_and_the_seed_repeats_them(train, tmp_path):
     def tokens(size, seed):
         folder = f"trainer.output_dir={tmp_path}/{size}-{seed}"
@@ -57,14 +84,16 @@ def test_what_a_run_writes(train, tmp_path, model_folder):
     val = write_prompts(tmp_path / "val.jsonl", count=1)  # fewer rows than replicas
     options = ["trainer.eval_every=2", "rollout.val_n=3", "rollout.val_temperature=1"]
     limits = ["data.max_prompt_length=53", "rollout.max_total_length=60", "rollout.n=24"]
-    run = train(2, f"data.val_files={val}", "trainer.trackers=tensorboard", *options, *limits)
+    options += ["trainer.trackers=tensorboard", "trainer.project=mine"]
+    run = train(2, f"data.val_files={val}", *options, *limits)
 
     lines = read_lines(run / "metrics.jsonl")
     assert [line["step"] for line in lines] == [0, 1, 2, 3]
     assert [line["step"] for line in lines if "val-core/val/reward/mean@3" in line] == [0, 2, 3]
     assert {"val-core/val/reward/pass@3", "val-aux/val/capitals/mean@3"} < lines[0].keys()
+    assert lines[0]["val-aux/val/capitals/mean@3"] % 1 > 0, "three different answers"
     assert load_config(str(run / "config.yaml")).model.path == str(model_folder("llama"))
-    board = EventAccumulator(str(run / "tensorboard" / "megarl")).Reload()
+    board = EventAccumulator(str(run / "tensorboard" / "mine")).Reload()
     logged = [event.value for event in board.Scalars("critic/score/mean")]
     assert logged == pytest.approx([line["critic/score/mean"] for line in lines[1:]])
 

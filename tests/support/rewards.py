@@ -20,3 +20,7 @@ def raises_on_rank_one(data_source, solution_str, ground_truth, extra_info):
     if os.environ["RANK"] == "1":
         raise KeyError("planted in the reward")
     return len(solution_str)
+
+
+def fails_on_one_row(data_source, solution_str, ground_truth, extra_info):
+    return None if ground_truth == 2 else len(solution_str)

@@ -10,6 +10,7 @@ from megarl.records import Score
 from megarl.rollout.episodes import Sampling
 from megarl.rollout.replica import Delta
 from megarl.rollout.worker import RolloutWorker, replica_mesh
+from megarl.tasks.failures import FailureRate
 
 STOP, FILL = 1, 7
 N = 3
@@ -83,7 +84,7 @@ class ScriptedData:
     seconds = 0.0
 
     def __init__(self, config, constant):
-        self.config, self.constant = config.reward, constant
+        self.failure_rate, self.constant = FailureRate(config.reward.max_failure_rate), constant
 
     def tokens(self, position):
         return [STOP, position]  # a stop id in a prompt must not count

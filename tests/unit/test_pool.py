@@ -23,7 +23,7 @@ from megarl.rollout.pool import Pool, Rules, State
 )
 def test_promises(batch, extra, max_age, budgeted, replicas, drop_rate, youngest_first, seed):
     rng = random.Random(seed)
-    pool = Pool(Rules(batch, batch + extra, max_age, budgeted), replicas)
+    pool = Pool(Rules(batch, batch + extra, max_age, rng.randint(0, batch), budgeted), replicas)
     born, trained, dropped = {}, [], []
     for version in range(10):
         plan, running = pool.begin(version), []
@@ -58,7 +58,7 @@ def test_promises(batch, extra, max_age, budgeted, replicas, drop_rate, youngest
 
 
 def test_new_groups_go_to_the_least_busy_replica():
-    pool = Pool(Rules(batch_size=4, in_flight=4, max_age=1), replicas=2)
+    pool = Pool(Rules(batch_size=4, in_flight=4, max_age=1, refills=1), replicas=2)
     assert [pool.entries[i].replica for i in pool.begin(0).start] == [0, 1, 0, 1]
     pool.record([(1, State.ACCEPTED), (3, State.DROPPED)])
     assert [pool.entries[i].replica for i in pool.plan().start] == [1, 1]

@@ -1,9 +1,12 @@
 import json
+import os
 
 import pytest
 
 from megarl.config import RewardConfig
 from megarl.errors import UserError
+from megarl.records import Score
+from megarl.tasks.failures import FailureRate
 from megarl.tasks.math import compute_score
 from megarl.tasks.scorer import Scorer
 from tests.support.worlds import ROOT
@@ -130,3 +133,21 @@ def test_an_async_reward(rewards_file):
 def test_a_function_that_cannot_be_called_is_refused_at_once(rewards_file, name, message):
     with pytest.raises(UserError, match=message):
         Scorer(RewardConfig(f"{rewards_file}:{name}")).check()
+
+
+def test_the_failure_rate_follows_the_latest_samples():
+    rate = FailureRate(limit=0.25)
+    for number in range(1000):  # one in five, for ever
+        rate.record(Score(0.0, failure=f"cause {number}" if number % 5 == 4 else None), per_step=8)
+    with pytest.raises(UserError, match=r"9 of the last 32 samples(.|\n)*cause 4$"):
+        for _ in range(4):
+            rate.record(Score(0.0, failure="later"), per_step=8)
+
+
+def test_workers_score_side_by_side(rewards_file, tmp_path):
+    scorer = Scorer(RewardConfig(f"{rewards_file}:score", workers=2))
+    os.mkfifo(pipe := tmp_path / "pipe")  # opening one end waits for the other
+    codes = [f"open('{pipe}', '{mode}').close() or 1" for mode in "rw"]
+    futures = [scorer.submit(data_source="", solution_str=code, ground_truth=0) for code in codes]
+    assert [future.result().value for future in futures] == [1, 1]
+    scorer.close()
