@@ -27,7 +27,7 @@ def assert_carried_within_limits(run, max_age=2):
 
 @pytest.mark.parametrize("mode", ["stop", "budget"])
 def test_dapo_and_each_tokens_log_prob_under_its_own_version(train, model_folder, mode):
-    run = train(2, *PARTIAL, *DAPO, f"rollout.partial.mode={mode}")
+    run = train(2, *PARTIAL, *DAPO, f"rollout.partial.mode={mode}", "rollout.deterministic=true")
     assert_carried_within_limits(run)
     assert_replays(model_folder("llama"), run, importance_cap=2.0, clip=(0.2, 0.28, 10.0))
     assert sum(metrics["filter/dropped_groups"] for metrics in step_metrics(run)) > 0

@@ -85,7 +85,7 @@ def test_a_run_in_pieces_equals_an_unbroken_one(train, ranks, model_folder, tmp_
 
 def test_another_layout_gets_the_same_state_and_every_group(train, model_folder, tmp_path):
     partial = ["rollout.partial.mode=stop", "rollout.partial.oversample=3", "trainer.steps=2"]
-    partial.append("rollout.max_response_length=150")
+    partial += ["rollout.max_response_length=150", "rollout.deterministic=true"]
     wide = ["actor.tensor_parallel=2", "actor.pipeline_parallel=2", "rollout.tensor_parallel=2"]
     run = train(4, *partial, *wide, model="qwen3")
     first = shutil.copytree(run / "checkpoints" / "step_2", tmp_path / "first")
