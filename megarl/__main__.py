@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megarl import __version__, environment
 from megarl.config import Config, load_config
@@ -11,6 +11,9 @@ from megarl.config.checks import check_rollout, check_training
 from megarl.data.readers import find_files
 from megarl.errors import UserError, exit_before_start, exit_now
 from megarl.tasks.functions import locate
+
+if TYPE_CHECKING:
+    from megarl.bench.workload import Workload
 
 PLAIN_BACKENDS, PARTIAL_BACKENDS = ("loop", "blocking", "zmq"), ("stop", "budget", "keep_kv")
 
@@ -51,11 +54,12 @@ def _parser() -> _Parser:
         default=",".join(PLAIN_BACKENDS + PARTIAL_BACKENDS),
         help="some of %(default)s; a partial one may name its oversample, as in stop:1.5",
     )
-    rollout.add_argument("--prompt-tokens", type=_positive, help="cut each prompt to this length")
-    rollout.add_argument(
-        "--median-length", type=_positive, help="force log-normal answer lengths around this"
-    )
-    rollout.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
+    for command in (rollout, configured(bench, "train", "time whole steps", _bench_train)):
+        command.add_argument("--prompt-tokens", type=_positive, help="cut prompts to this length")
+        command.add_argument(
+            "--median-length", type=_positive, help="force log-normal answer lengths around this"
+        )
+        command.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
     return parser
 
 
@@ -83,10 +87,15 @@ def _check_files(config: Config) -> None:
         locate("reward.function", config.reward.function)
 
 
-def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+def _training_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = load_config(arguments.config, overrides)
     check_training(config, environment.world_size())
     _check_files(config)
+    return config
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _training_config(arguments, overrides)
     from megarl.commands import train
     from megarl.dist.watch import joined
 
@@ -126,25 +135,35 @@ def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
     export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser())
 
 
-def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    config = _rollout_config(arguments, overrides)
+def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
     if arguments.sigma is not None and not arguments.median_length:
         raise UserError("--sigma needs --median-length")
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
+    from megarl.bench.workload import Workload
+
+    sigma = 1.0 if arguments.sigma is None else arguments.sigma
+    return Workload(arguments.prompt_tokens, arguments.median_length, sigma)
+
+
+def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _rollout_config(arguments, overrides)
+    workload = _workload(arguments, config)
     from megarl.commands import bench
     from megarl.dist.watch import joined
 
     with joined(config.trainer.timeout_s) as world:
-        sigma = 1.0 if arguments.sigma is None else arguments.sigma
-        bench.rollout(
-            config,
-            world,
-            arguments.backends,
-            arguments.prompt_tokens,
-            arguments.median_length,
-            sigma,
-        )
+        bench.rollout(config, world, workload, arguments.backends)
+
+
+def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _training_config(arguments, overrides)
+    workload = _workload(arguments, config)
+    from megarl.commands import bench
+    from megarl.dist.watch import joined
+
+    with joined(config.trainer.timeout_s) as world:
+        bench.train(config, world, workload)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """Settings that the libraries read when they are imported."""
 
+import gc
 import logging
 import os
 import warnings
@@ -10,8 +11,10 @@ def world_size() -> int:
 
 
 def configure_libraries() -> None:
+    gc.set_threshold(200_000)  # importing makes millions of objects, and hardly any garbage
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's host tensors
     if os.environ.get("MEGARL_VERBOSE"):
         return
     quiet = {

@@ -57,6 +57,11 @@ class Job:
         automatic = device.sleep_frees_memory() and not rollout.partial.keep_kv
         return automatic if rollout.sleep is None else rollout.sleep
 
+    @property
+    def trainer_offloads(self) -> bool:
+        automatic = self.engine_sleeps and device.sleep_frees_memory()
+        return automatic if self.config.actor.offload is None else self.config.actor.offload
+
     def engine_arguments(self, sleeps: bool = False) -> dict[str, object]:
         from megarl.rollout.engine import engine_arguments  # importing vLLM takes seconds
 
@@ -65,7 +70,9 @@ class Job:
         max_length = min(longest + self.sampling.response_limit, self.sampling.total_limit)
         requests = training_rules(self.config).in_flight * rollout.n
         requests = max(requests, len(self.validation or ()) * rollout.val_n)
-        arguments = engine_arguments(self.spec, rollout, self.dtype, max_length, requests, sleeps)
+        arguments = engine_arguments(
+            self.spec, rollout, self.dtype, max_length, requests, sleeps, self.trainer_offloads
+        )
         timeouts = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")
         return arguments | dict.fromkeys(timeouts, math.ceil(self.config.trainer.timeout_s))
 
@@ -96,6 +103,7 @@ def prepare(config: Config, world: World) -> Job:
 
     spec = find_model(config.model.path)
     _check_layout(config, spec)
+    _check_device(config)
     WeightReader(spec)
     text = Text(spec)
     total, response, prompt = _length_limits(config, spec)
@@ -123,6 +131,17 @@ def _check_layout(config: Config, spec: ModelSpec) -> None:
         raise UserError(
             f"model.path: vLLM has no attention kernel for head_dim={spec.head_dim} on this "
             f"device, only for {', '.join(map(str, sizes))}"
+        )
+
+
+def _check_device(config: Config) -> None:
+    if config.rollout.cuda_graphs and not device.is_gpu():
+        raise UserError("rollout.cuda_graphs=true needs a GPU. Leave the key unset.")
+    dtype = device.dtype(config.model.dtype)
+    if config.actor.transformer_engine and not device.has_transformer_engine(dtype):
+        raise UserError(
+            "actor.transformer_engine=true needs a GPU, bfloat16 and the transformer_engine "
+            "package. Left unset, it is used wherever all three are there."
         )
 
 

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from megarl.algo.corrections import mismatch_metrics
 from megarl.algo.tally import Tally
 from megarl.data.prompts import Prompts
@@ -36,6 +38,8 @@ class Stopwatch:
 
     def take(self) -> Metrics:
         seconds, self._seconds = self._seconds, defaultdict(float)
+        if "step" in seconds:
+            seconds["dispatch"], self._world.dispatch_s = self._world.dispatch_s, 0.0
         return {f"timing_s/{phase}": value for phase, value in seconds.items()}
 
 
@@ -68,6 +72,7 @@ def batch_metrics(
         "partial/stale_token_ratio": sum(r.stale for r in rows) / sum(r.sampled for r in rows),
         "partial/max_age": max(row.age for row in rows),
         "perf/total_num_tokens": sum(row.length for row in rows),
+        "perf/response_tokens": sum(row.sampled for row in rows),
         **{f"reward/{name}": value for name, value in _extras(rows).items()},
         **experience.metrics,
     }
@@ -81,15 +86,27 @@ def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
         **{f"actor/{name}": stats[name].total / updates for name in losses if name in stats},
         "actor/skipped_updates": stats["skipped"].count if "skipped" in stats else 0,
         "actor/lr": lr,
+        "perf/computed_tokens": stats["computed_tokens"].total,
+        "perf/update_tflop": 3 * stats["forward_flops"].total / 1e12,
         **mismatch_metrics(stats),
     }
 
 
-def performance_metrics(results: Metrics, timings: Metrics, world: World) -> Metrics:
+def matmul_rate(world: World, dtype: torch.dtype, seconds: float) -> float:
+    """Of all ranks at once, since they may share cores or power."""
+    world.barrier()
+    return sum(world.all_gather(device.matmul_rate(dtype, seconds)))
+
+
+def performance_metrics(
+    results: Metrics, timings: Metrics, world: World, matmul_rate: float
+) -> Metrics:
     if "timing_s/step" not in timings:
         return {}
+    update_rate = results["perf/update_tflop"] * 1e12 / timings["timing_s/update_actor"]
     return {
         "perf/throughput": results["perf/total_num_tokens"] / timings["timing_s/step"] / world.size,
+        "perf/mfu/actor": update_rate / matmul_rate,
         "perf/peak_memory_gb": device.peak_memory_gib(),
     }
 

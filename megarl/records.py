@@ -137,16 +137,16 @@ class Update:
     experience: Experience
     shares: list[list[Summary]]
     advantages: dict[Key, float]
+    counted: list[Summary]  # in the denominators, whether or not a share has them
     fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # of this rank's share
     delivered: set[tuple[int, str]] = field(default_factory=set)  # rank, field
 
     def batch(self, dp_rank: int) -> Batch:
-        rows = [row for share in self.shares for row in share]
         return Batch(
             self.shares[dp_rank],
             self.fields,
             self.advantages,
             self.experience.version,
-            total_tokens=sum(row.sampled for row in rows),
-            total_sequences=len(rows),
+            total_tokens=sum(row.sampled for row in self.counted),
+            total_sequences=len(self.counted),
         )

@@ -1,4 +1,4 @@
-"""The training loop, and the handover of weights and memory between trainer and engine."""
+"""The training loop."""
 
 import signal
 from collections import deque
@@ -10,8 +10,8 @@ from megarl.algo.schedule import learning_rate
 from megarl.algo.tally import merge
 from megarl.checkpoint import saving
 from megarl.checkpoint.resume import Resume
-from megarl.dist import device
 from megarl.dist.balance import cut_updates
+from megarl.handover import Handover
 from megarl.job import Job
 from megarl.metrics import Metrics, Stopwatch
 from megarl.models.files import write_model
@@ -29,12 +29,13 @@ class Trainer:
     ) -> None:
         self.job, self.folder, self.stop, self.timed = job, folder, stop, Stopwatch(job.world)
         config = self.config = job.config
+        self.matmul_rate = metrics.matmul_rate(job.world, job.dtype, seconds=0.2)
 
         # The engine comes first: it sizes its cache by the memory that it finds free.
-        self.engine, self.rollout = job.start_rollout(from_files=False)
+        engine, self.rollout = job.start_rollout(from_files=False)
         self.rollout.wants_halt = stop.noticed
-        self.engine_version: int | None = None
-        self.hand_over_to_trainer()
+        if job.engine_sleeps:
+            engine.sleep()
 
         mesh = start_megatron(job.world, config.actor, config.trainer.seed)
         model = (mesh, job.spec, config.actor, job.dtype, config.rollout.temperature)
@@ -42,6 +43,10 @@ class Trainer:
         self.actor = TrainEngine(*model)
         self.actor.make_trainable(
             PolicyLoss(config.algorithm, job.sampling.response_limit, config.corrects_rollout)
+        )
+        others = [self.reference] if self.reference else []
+        self.handover = Handover(
+            engine, self.actor, others, job.engine_sleeps, job.trainer_offloads
         )
 
         self.step = 0  # the number of finished steps, which is the policy's version
@@ -70,7 +75,6 @@ class Trainer:
             if self.config.trainer.dump_samples:
                 self.folder.dump(self.step, experience, rewards, advantages)
             self.close_step()
-        self.close_run()
 
     def generate(self) -> Experience | None:
         self.is_saved = False
@@ -79,7 +83,8 @@ class Trainer:
 
     def update(self, experience: Experience, advantages: dict[Key, float]) -> Metrics:
         groups = self.config.actor.mini_batch_size or self.config.data.batch_size
-        updates = cut_updates(experience, advantages, groups, self.actor.mesh.dp_size)
+        dp_size, skips = self.actor.mesh.dp_size, self.config.skips_zero_advantage
+        updates = cut_updates(experience, advantages, groups, dp_size, skips)
         for update in updates[1:]:  # the first one meets the old policy itself
             with self.timed("old_log_prob"):
                 self.actor.compute_log_probs(update, into="old_log_probs")
@@ -94,20 +99,11 @@ class Trainer:
 
     def hand_over_to_engine(self) -> None:
         with self.timed("update_weights"):
-            if self.engine_version == self.step:
-                return  # evaluation has just done it
-            device.release_cached_memory()
-            if self.job.engine_sleeps:
-                self.engine.wake("weights")
-            self.engine.load_weights(self.actor.weights())
-            device.release_cached_memory()
-            if self.job.engine_sleeps:
-                self.engine.wake("kv_cache")
-        self.engine_version = self.step
+            self.handover.to_engine()
 
     def hand_over_to_trainer(self) -> None:
-        if self.job.engine_sleeps:
-            self.engine.sleep()
+        with self.timed("update_weights"):
+            self.handover.to_trainer()
 
     def close_step(self) -> None:
         """Evaluate and save where due, and log. A resumed run does this again for its last step."""
@@ -118,7 +114,9 @@ class Trainer:
         ):
             self.results |= self.evaluate()
         timings = self.timed.take()
-        self.results |= timings | metrics.performance_metrics(self.results, timings, self.job.world)
+        self.results |= timings | metrics.performance_metrics(
+            self.results, timings, self.job.world, self.matmul_rate
+        )
         if self.is_at(trainer.save_every) or (trainer.save_every and self.step == self.job.steps):
             self.save()
         self.folder.log(self.step, self.results | self.timed.take())
@@ -140,6 +138,7 @@ class Trainer:
     def save(self) -> None:
         if not self.is_saved:
             with self.timed("save_checkpoint"):
+                self.handover.to_trainer()
                 saving.save(self.job, self.actor, self.rollout, self.step, self.results)
             self.is_saved = True
 
@@ -151,6 +150,7 @@ class Trainer:
                 f"stopped after step {self.step} and saved: {reason}. The same command goes on."
             )
             return
+        self.handover.to_trainer()
         tensors, target = self.actor.weights(), self.job.output_dir / "hf"
         with self.timed("export"):
             if self.folder.writes:

@@ -6,9 +6,27 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# The suite runs on the CPU everywhere, since its layouts need more ranks than most have GPUs.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the gpu tests on the CPU")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if not on_gpu or config.getoption("rehearse"):
+        # The other tests run on the CPU everywhere: they need more ranks than most have GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+    import torch
+
+    if not (gpus := torch.cuda.device_count()) or on_gpu != items:
+        raise pytest.UsageError("the gpu tests need a GPU (or --rehearse), and a run of their own")
+    too_wide = [item for item in items if item.callspec.params["layout"][0] > gpus]
+    config.hook.pytest_deselected(items=too_wide)
+    items[:] = [item for item in items if item not in too_wide]
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +50,11 @@ def ranks():
     yield lambda size: worlds.setdefault(size, Ranks(size))
     for world in worlds.values():
         world.close()
+
+
+@pytest.fixture
+def run(ranks, layout):
+    """Runs one of the trainer's cases at the test's layout."""
+    return lambda case, folder, *args, **kwargs: ranks(layout[0]).run(
+        case, folder, layout[1:], *args, **kwargs
+    )

@@ -34,10 +34,17 @@ class CutPrompts(Prompts):
         return super().tokens(position)[-self.longest :]
 
 
-def shape(job: Job, prompt_tokens: int | None, median: float | None, sigma: float) -> Job:
-    if prompt_tokens:
-        job = replace(job, prompts=CutPrompts(job.prompts, prompt_tokens))
-    if median:
-        settings = asdict(replace(job.sampling, stop_ids=()))
-        job = replace(job, sampling=ForcedLengths(**settings, median=median, sigma=sigma))
-    return job
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int | None = None
+    median_length: int | None = None
+    sigma: float = 1.0
+
+    def shape(self, job: Job) -> Job:
+        if self.prompt_tokens:
+            job = replace(job, prompts=CutPrompts(job.prompts, self.prompt_tokens))
+        if self.median_length:
+            settings = asdict(replace(job.sampling, stop_ids=()))
+            forced = ForcedLengths(**settings, median=self.median_length, sigma=self.sigma)
+            job = replace(job, sampling=forced)
+        return job

@@ -1,23 +1,25 @@
 """`megarl bench`."""
 
+import shutil
+import tempfile
 from dataclasses import replace
 
-from megarl.bench.workload import shape
-from megarl.config import AlgorithmConfig, Config
-from megarl.config.checks import TRAINING_ONLY, unused_keys
+from megarl.bench.train import TrainBench
+from megarl.bench.workload import Workload
+from megarl.commands.train import banner
+from megarl.config import AlgorithmConfig, Config, TrainerConfig
+from megarl.config.checks import AROUND_THE_STEPS, TRAINING_ONLY, idle_keys, unused_keys
 from megarl.dist.world import World
 from megarl.job import prepare
+from megarl.metrics import Metrics
+from megarl.output.folder import RunFolder
+from megarl.stopping import StopRequests
 
 DEFAULT_STEPS = 6
 
 
 def rollout(
-    config: Config,
-    world: World,
-    backends: dict[str, float | None],
-    prompt_tokens: int | None,
-    median_length: int | None,
-    sigma: float,
+    config: Config, world: World, workload: Workload, backends: dict[str, float | None]
 ) -> None:
     set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
     unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
@@ -30,6 +32,40 @@ def rollout(
 
     from megarl.bench.rollout import RolloutBench
 
-    job = shape(job, prompt_tokens, median_length, sigma)
-    RolloutBench(job, config.trainer.steps or DEFAULT_STEPS, backends).run()
+    RolloutBench(workload.shape(job), config.trainer.steps or DEFAULT_STEPS, backends).run()
+    job.scorer.close()
+
+
+def train(config: Config, world: World, workload: Workload) -> None:
+    """Real steps, without evaluation or saving, logged into a folder that is then removed."""
+    unused = (*AROUND_THE_STEPS, "data.val_files", "trainer.output_dir")
+    for note in unused_keys(config, "bench train", unused) + idle_keys(config):
+        world.say(f"note: {note}")
+    scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
+    run = TrainerConfig(
+        steps=config.trainer.steps or DEFAULT_STEPS,
+        seed=config.trainer.seed,
+        output_dir=scratch,
+        save_every=0,
+        timeout_s=config.trainer.timeout_s,
+    )
+    config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
+    job = workload.shape(prepare(config, world))
+    bench = TrainBench(world, job.dtype)
+    world.say(banner(job))
+
+    class RecordingFolder(RunFolder):
+        def log(self, step: int, metrics: Metrics) -> None:
+            super().log(step, metrics)
+            if metrics:
+                bench.record(metrics)
+
+    from megarl.trainer import Trainer
+
+    stop = StopRequests(world, job.output_dir, None)
+    Trainer(job, RecordingFolder(job, None), stop, None).fit()
+    if len(bench.steps) > 1:
+        world.say(bench.table())
+    if world.rank == 0:
+        shutil.rmtree(scratch)
     job.scorer.close()

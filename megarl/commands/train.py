@@ -1,6 +1,5 @@
 """`megarl train`."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from megarl.checkpoint.resume import find_resume
@@ -12,25 +11,26 @@ from megarl.output.folder import RunFolder
 from megarl.stopping import StopRequests
 
 
-def run(config: Config, world: World, reshape: Callable[[Job], Job] = lambda job: job) -> None:
-    """A benchmark may `reshape` the job's workload."""
+def run(config: Config, world: World) -> None:
     output_dir = Path(config.trainer.output_dir).expanduser()
     stop = StopRequests(world, output_dir, config.trainer.time_limit_s)
     for note in idle_keys(config):
         world.say(f"note: {note}")
-    job = reshape(prepare(config, world))
+    job = prepare(config, world)
     resume = find_resume(job)
     folder = RunFolder(job, resume)
-    world.say(_banner(job))
+    world.say(banner(job))
 
     from megarl.trainer import Trainer
 
-    Trainer(job, folder, stop, resume).fit()
+    trainer = Trainer(job, folder, stop, resume)
+    trainer.fit()
+    trainer.close_run()
     folder.close()
     job.scorer.close()
 
 
-def _banner(job: Job) -> str:
+def banner(job: Job) -> str:
     config, ranks = job.config, job.world.size
     tp, pp = config.actor.tensor_parallel, config.actor.pipeline_parallel
     engine_tp = config.rollout.tensor_parallel

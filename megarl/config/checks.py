@@ -7,10 +7,7 @@ from megarl.config.schema import Config
 from megarl.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
-TRAINING_ONLY = (
-    "actor.",
-    "algorithm.",
-    "rollout.sleep",
+AROUND_THE_STEPS = (
     "rollout.val_",
     "trainer.save_every",
     "trainer.keep_checkpoints",
@@ -21,6 +18,7 @@ TRAINING_ONLY = (
     "trainer.trackers",
     "trainer.project",
 )
+TRAINING_ONLY = ("actor.", "algorithm.", "rollout.sleep", *AROUND_THE_STEPS)
 MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, which the trainer would not know of
 
 
@@ -108,6 +106,10 @@ def idle_keys(config: Config) -> list[str]:
         "rollout.val_n": ("data.val_files", config.data.val_files),
         "rollout.val_temperature": ("data.val_files", config.data.val_files),
         "trainer.eval_every": ("data.val_files", config.data.val_files),
+        "actor.skip_zero_advantage": (
+            "algorithm.kl_coef and algorithm.entropy_coef at 0",
+            not (algorithm.kl_coef or algorithm.entropy_coef),
+        ),
         "trainer.project": ("trainer.trackers", config.trainer.trackers),
         "algorithm.correction_cap": ("algorithm.correction", config.corrects_rollout),
         "algorithm.max_dropped_batches": ("algorithm.filter_groups", algorithm.filter_groups),

@@ -59,6 +59,7 @@ class RolloutConfig:
     calculate_log_probs: bool = True
     kv_cache_gb: float | None = limited(None, above=0)
     sleep: bool | None = None
+    cuda_graphs: bool | None = None
     deterministic: bool = False
     partial: PartialConfig = field(default_factory=PartialConfig)
 
@@ -75,6 +76,10 @@ class ActorConfig:
     max_skipped_updates: int = limited(3, at_least=1)
     mini_batch_size: int | None = limited(None, at_least=1)
     max_tokens_per_microbatch: int | None = limited(None, at_least=1)
+    skip_zero_advantage: bool = True
+    recompute: bool = False
+    offload: bool | None = None
+    transformer_engine: bool | None = None
 
 
 @dataclass
@@ -134,3 +139,9 @@ class Config:
         if self.algorithm.correction == "auto":
             return self.rollout.partial.mode != "none"
         return self.algorithm.correction == "token"
+
+    @property
+    def skips_zero_advantage(self) -> bool:
+        """A KL or entropy term gives a gradient to every sample."""
+        algorithm = self.algorithm
+        return self.actor.skip_zero_advantage and not (algorithm.kl_coef or algorithm.entropy_coef)

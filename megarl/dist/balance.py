@@ -43,17 +43,26 @@ def spread(items: Sequence[Bundle], count: int) -> list[list[Bundle]]:
 
 
 def cut_updates(
-    experience: Experience, advantages: dict[Key, float], groups_per_update: int, dp_size: int
+    experience: Experience,
+    advantages: dict[Key, float],
+    groups_per_update: int,
+    dp_size: int,
+    skip_zero_advantage: bool = False,
 ) -> list[Update]:
     """Cut first and shard second, so that the layout cannot change the result."""
     groups = by_group(experience.summaries)
     updates = []
     for start in range(0, len(groups), groups_per_update):
-        chosen = groups[start : start + groups_per_update]
-        limit = sum(map(cost, chosen)) / (dp_size * BUNDLES_PER_RANK)
-        parts = spread(bundles([row for group in chosen for row in group], limit), dp_size)
+        rows = counted = [
+            row for group in groups[start : start + groups_per_update] for row in group
+        ]
+        if skip_zero_advantage:
+            # One sample always stays, so that every step compares the engine with the trainer.
+            rows = [row for row in counted if advantages[row.key] != 0] or counted[:1]
+        limit = sum(map(cost, by_group(rows))) / (dp_size * BUNDLES_PER_RANK)
+        parts = spread(bundles(rows, limit), dp_size)
         shares = [[row for bundle in part for row in bundle] for part in parts]
-        updates.append(Update(experience, shares, advantages))
+        updates.append(Update(experience, shares, advantages, counted))
     return updates
 
 

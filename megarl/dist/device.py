@@ -1,9 +1,11 @@
 """The one place that tells a CPU from a GPU."""
 
 import ctypes
+import importlib.util
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +54,50 @@ def has_flash_attention(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
 
 
+def has_fused_norm(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def has_transformer_engine(dtype: torch.dtype) -> bool:
+    """It has no attention over packed sequences in float32."""
+    is_installed = importlib.util.find_spec("transformer_engine") is not None
+    return is_gpu() and is_installed and dtype == torch.bfloat16
+
+
 def default_microbatch_tokens() -> int:
     return 8192 if is_gpu() else 1024
 
 
 def logits_per_chunk() -> int:
     return 2**27 if is_gpu() else 2**23
+
+
+def kept_logit_chunks() -> int:
+    """How many chunks wait for the backward pass, in place of being computed again."""
+    return 1 if is_gpu() else 6
+
+
+def weights_per_bucket() -> int:
+    return 2**27 if is_gpu() else 2**23
+
+
+def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
+    """The operations a second that products of large square matrices sustain here."""
+    size = 8192 if is_gpu() else 1024
+    generator = torch.Generator(current()).manual_seed(0)
+    left, right, product = torch.randn(
+        3, size, size, dtype=dtype, device=current(), generator=generator
+    )
+    ends: list[float] = []  # the first product only warms up
+    while len(ends) < 2 or ends[-1] - ends[0] < seconds:
+        torch.mm(left, right, out=product)
+        synchronize()
+        ends.append(time.perf_counter())
+    return 2 * size**3 * (len(ends) - 1) / (ends[-1] - ends[0])
+
+
+def host_bytes(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=is_gpu())
 
 
 def sleep_frees_memory() -> bool:
@@ -120,10 +160,16 @@ def default_cache_bytes(request_bytes: int, requests: int) -> int | None:
     return None if is_gpu() else max(request_bytes, min(request_bytes * requests, 2 * GIB))
 
 
-def engine_options(sleeps: bool, max_length: int) -> dict[str, Any]:
+def engine_options(
+    sleeps: bool, offloads: bool, cuda_graphs: bool | None, max_length: int
+) -> dict[str, Any]:
     """vLLM's arguments for this device."""
     if is_gpu():
-        return {"enable_sleep_mode": sleeps, "gpu_memory_utilization": 0.5 if sleeps else 0.3}
+        return {
+            "enable_sleep_mode": sleeps,
+            "enforce_eager": cuda_graphs is False,
+            "gpu_memory_utilization": 0.3 if not sleeps else 0.8 if offloads else 0.5,
+        }
     return {
         "enforce_eager": True,
         # After a partial prefill vLLM rewinds the request's generator, which only CUDA's can do.

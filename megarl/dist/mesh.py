@@ -86,7 +86,9 @@ def _call(mesh: Mesh, method: Callable[[], Any]) -> Any:
         return method()
     token = _inside_a_call.set(True)
     try:
-        return mesh.collect(method())
+        result = method()
+        with mesh.world.dispatching():
+            return mesh.collect(result)
     finally:
         _inside_a_call.reset(token)
 
@@ -119,7 +121,8 @@ def split_by_dp(
                     (seat.dp_rank, {f for role in seat.roles for f in fields_by_role.get(role, ())})
                     for seat in mesh.seats
                 ]
-                deliver(mesh.world, data, wanted)
+                with mesh.world.dispatching():
+                    deliver(mesh.world, data, wanted)
             batch = data.batch(mesh.seat.dp_rank) if isinstance(data, Update) else data
             return _call(mesh, lambda: method(worker, batch, *args, **kwargs))
 

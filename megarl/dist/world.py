@@ -21,6 +21,7 @@ class World:
     def __init__(self, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
         self.phase, self.last_progress = "start-up", 0.0
+        self.dispatch_s = 0.0  # spent on dispatching and collecting
         self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
         if "RANK" in os.environ:
             try:
@@ -75,6 +76,12 @@ class World:
 
     def barrier(self) -> None:
         dist.barrier(group=self.group)
+
+    @contextmanager
+    def dispatching(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.dispatch_s += time.perf_counter() - start
 
     def say(self, text: str) -> None:
         if self.rank == 0:

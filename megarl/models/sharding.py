@@ -41,6 +41,14 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
     return result
 
 
+def shard_shape(weight: Weight, ranks: int) -> list[int]:
+    axis, shapes = _axis(weight), list(weight.shapes.values())
+    shape = list(shapes[0])
+    if weight.link.cut is not Cut.WHOLE:
+        shape[axis] = math.ceil(sum(other[axis] for other in shapes) / ranks)
+    return shape
+
+
 def _places(
     spec: ModelSpec, weight: Weight, shard: torch.Tensor, rank: int, ranks: int
 ) -> Iterator[tuple[Piece, torch.Tensor]]:

@@ -104,6 +104,12 @@ class ModelSpec:
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for weight in self.weights() for name, shape in weight.shapes.items()}
 
+    def forward_flops(self, tokens: int, attended_pairs: int, logit_tokens: int) -> int:
+        """The matrix products of a forward pass. A backward pass has twice as many."""
+        per_token = self.hidden * (2 * self.query_width + 2 * self.kv_width + 3 * self.ffn)
+        per_layer = tokens * per_token + 2 * attended_pairs * self.query_width
+        return 2 * (self.layers * per_layer + logit_tokens * self.hidden * self.vocab)
+
     def rope(self) -> tuple[torch.Tensor, float]:
         """The rotary frequencies and the factor on their cosines and sines."""
         from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding

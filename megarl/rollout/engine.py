@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import get_tp_group
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
@@ -18,6 +19,10 @@ from megarl.rollout.replica import Delta, Request
 
 _SPARE_TOKENS = 64  # for each request's partly filled last block
 
+# On AVX-512 vLLM's TP ranks would meet in shared memory, under one name for all jobs that a killed
+# job leaves taken. This sends them over gloo, as on other CPUs.
+CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
 
 def engine_arguments(
     spec: ModelSpec,
@@ -25,7 +30,8 @@ def engine_arguments(
     dtype: torch.dtype,
     max_length: int,
     requests: int,
-    sleeps: bool,
+    sleeps: bool = False,
+    offloads: bool = False,
 ) -> dict[str, Any]:
     kv_width = max(spec.kv_width // config.tensor_parallel, spec.head_dim)
     token_bytes = 2 * spec.layers * kv_width * dtype.itemsize
@@ -51,7 +57,7 @@ def engine_arguments(
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         "kv_cache_memory_bytes": cache_bytes,
-        **device.engine_options(sleeps, max_length),
+        **device.engine_options(sleeps, offloads, config.cuda_graphs, max_length),
     }
 
 

@@ -58,6 +58,21 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class _ApexWeightGradients:
+    @staticmethod
+    def wgrad_gemm_accum_fp32(
+        inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        total.addmm_(grad_output.flatten(0, -2).T, inputs.flatten(0, -2))
+
+
+def accumulates_in_place(dtype: torch.dtype) -> bool:
+    """Whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
+    return tensor_parallel.layers._grad_accum_fusion_available and (
+        device.is_gpu() or dtype == torch.float32
+    )
+
+
 def adapt(seed: int) -> None:
     """Call once Megatron's process groups exist."""
     if device.is_gpu():
@@ -68,6 +83,14 @@ def adapt(seed: int) -> None:
             (torch.cuda, "synchronize", lambda *_: None),
             # The model has no dropout, so there is no random state to fork.
             (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
+            (
+                tensor_parallel.random,
+                "_get_all_rng_states",
+                lambda: (),
+            ),  # nor any to recompute with
+            (tensor_parallel.random, "_set_all_rng_states", lambda: None),
+            (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
+            (tensor_parallel.layers, "_grad_accum_fusion_available", True),
             (schedules, "torch", _TorchForSchedules()),
         ]
         for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):

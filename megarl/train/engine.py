@@ -25,9 +25,11 @@ from megarl.models.spec import ModelSpec
 from megarl.records import Batch
 from megarl.train import cpu
 from megarl.train.model import Policy
+from megarl.train.offload import Offload
 from megarl.train.packing import MicroBatch
 from megarl.train.weights import load_weights, stream_weights
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 Loss = Callable[[Trained, Batch], tuple[torch.Tensor, Tally]]
 
 
@@ -60,9 +62,10 @@ class TrainEngine:
     ) -> None:
         self.mesh, self.config, self.temperature = mesh, config, temperature
         with cpu.cuda_names():
-            self.model = Policy(spec, dtype)
+            self.model = Policy(spec, dtype, config)
         load_weights(self.model)
         self._wrapped: Any = self.model
+        self._offload = Offload()
 
     def make_trainable(self, loss: Loss) -> None:
         """The optimizer copies its float32 masters here, so the weights are loaded before."""
@@ -74,7 +77,10 @@ class TrainEngine:
             finalize_model_grads(chunks, None, **options)
         )
         ddp = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=self.mesh.dp_size > 1,
+            bucket_size=device.weights_per_bucket(),
         )
         optimizer = OptimizerConfig(
             lr=self.config.lr,
@@ -87,6 +93,8 @@ class TrainEngine:
         with cpu.cuda_names():
             self._wrapped = DistributedDataParallel(self.model.config, ddp, self.model)
             self.optimizer = get_megatron_optimizer(optimizer, [self._wrapped])
+        if ddp.overlap_grad_reduce:  # only the last micro-batch's backward pass starts it
+            self.model.config.no_sync_func = self._wrapped.no_sync
         for group in self.optimizer.param_groups:
             # Megatron's scheduler, which is not in use, would spare norms and biases this way.
             group["weight_decay"] = self.config.weight_decay * group["wd_mult"]
@@ -95,6 +103,22 @@ class TrainEngine:
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return stream_weights(self.model)
+
+    def offload(self, weights: bool) -> None:
+        """Free the device of gradients and optimizer state, and perhaps of the weights too."""
+        if weights:
+            self._offload.move(self.model.parameters())
+        if self._wrapped is self.model:
+            return
+        self._offload.move((b.grad_data for b in self._wrapped.buffers), keep_values=False)
+        for optimizer in self.optimizer.chained_optimizers:
+            if self.model.config.bf16:  # in float32 the masters are the weights themselves
+                self._offload.move(optimizer.get_parameters())
+            for state in optimizer.optimizer.state.values():
+                self._offload.move(state[moment] for moment in MOMENTS if moment in state)
+
+    def reload(self) -> None:
+        self._offload.restore()
 
     @split_by_dp(first_stage=["tokens"], last_stage=["tokens", "versions"])
     def compute_log_probs(self, batch: Batch, into: str) -> None:
@@ -163,7 +187,9 @@ class TrainEngine:
                 log_probs, entropy = self.model.token_log_probs(hidden, micro, self.temperature)
                 fields = {name: micro.gather(name) for name in batch.fields}
                 loss, stats = finish(micro, Trained(log_probs, entropy, fields, micro.rows))
-                return loss, 0, stats
+                tokens, pairs = micro.layout.work
+                flops = self.model.spec.forward_flops(tokens, pairs, len(log_probs))
+                return loss, 0, stats | tally(computed_tokens=tokens, forward_flops=flops)
 
             return model(**self.model.inputs(micro)), last_stage
 

@@ -1,4 +1,4 @@
-"""The two layers that Megatron's own spec lacks for packed, sequence-parallel training."""
+"""What Megatron's own spec lacks for packed, sequence-parallel training without Apex."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import varlen_attn
 
 from megarl.dist import device
+from megarl.train import fused
 from megarl.train.packing import Layout
 
 
@@ -26,6 +27,21 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
         # Each rank sees a part of the tokens, so Megatron must sum this gradient over TP.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if device.has_fused_norm(x) or x.dtype != torch.float32:
+            return super().forward(x)
+        output: torch.Tensor = fused.RmsNorm.apply(x, self.weight, self.eps)
+        return output
+
+
+class SwiGlu(torch.nn.Module):
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(self, both: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = fused.SwiGlu.apply(both)
+        return output
 
 
 class PackedAttention(torch.nn.Module):
@@ -47,8 +63,13 @@ class PackedAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         query, key = _rotate(query, packed_seq_params), _rotate(key, packed_seq_params)
-        attend = attend_at_once if device.has_flash_attention(query) else attend_by_segment
-        return attend(query, key, value, packed_seq_params.layout)
+        return self.attend(query, key, value, packed_seq_params.layout)
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout
+    ) -> torch.Tensor:
+        kernel = attend_at_once if device.has_flash_attention(query) else attend_by_segment
+        return kernel(query, key, value, layout)
 
 
 def _rotate(heads: torch.Tensor, packed: Packed) -> torch.Tensor:
@@ -67,8 +88,8 @@ def attend_at_once(
         value.index_select(0, index),
         query_starts,
         key_starts,
-        max(segment.length for segment in layout.segments),
-        max(layout.key_length(segment) for segment in layout.segments),
+        layout.longest_query,
+        layout.longest_key,
         window_size=(-1, 0),
         enable_gqa=query.shape[1] != key.shape[1],
     )

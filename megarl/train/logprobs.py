@@ -1,5 +1,6 @@
 """Log-probs and entropy from hidden states, without ever holding tokens x vocabulary."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +29,11 @@ def log_probs_and_entropy(
     vocabulary: Vocabulary,
     temperature: float,
     chunk_tokens: int,
+    kept_chunks: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradient of `hidden` is this rank's part; the caller sums it over the ranks."""
     log_probs, entropy = _ChunkedSoftmax.apply(
-        hidden, weight, targets, vocabulary, temperature, chunk_tokens
+        hidden, weight, targets, vocabulary, temperature, chunk_tokens, kept_chunks
     )
     return log_probs, entropy
 
@@ -42,7 +44,7 @@ def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> t
 
 
 class _ChunkedSoftmax(torch.autograd.Function):
-    """Keeps one number for each token, and computes each chunk's logits again in backward."""
+    """Keeps a fixed number of chunks, and computes the others' logits again in backward."""
 
     @staticmethod
     def forward(
@@ -53,6 +55,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
         vocabulary: Vocabulary,
         temperature: float,
         chunk_tokens: int,
+        kept_chunks: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         columns = (targets.long() - vocabulary.start)[:, None]
         is_mine = (columns >= 0) & (columns < vocabulary.size)
@@ -60,6 +63,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
         chunks = [slice(i, i + chunk_tokens) for i in range(0, len(hidden), chunk_tokens)]
         top = hidden.new_empty(len(hidden), dtype=torch.float32)
         sums = top.new_empty(3, len(hidden))
+        ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
         for chunk in chunks:
             logits = _logits(hidden[chunk], weight[: vocabulary.size], temperature)
             top[chunk] = vocabulary.reduce(logits.amax(dim=1), dist.ReduceOp.MAX)
@@ -67,29 +71,33 @@ class _ChunkedSoftmax(torch.autograd.Function):
             sums[0, chunk] = (logits.gather(1, columns[chunk]) * is_mine[chunk]).squeeze(1)
             exponentials = logits.exp()
             sums[1, chunk] = exponentials.sum(dim=1)
-            sums[2, chunk] = exponentials.mul_(logits).sum(dim=1)
+            sums[2, chunk] = logits.mul_(exponentials).sum(dim=1)
+            ctx.kept.append(exponentials)
         picked, total, weighted = vocabulary.reduce(sums)
         entropy = total.log() - weighted / total
-        ctx.save_for_backward(hidden, weight, columns, is_mine, top + total.log(), entropy)
+        ctx.save_for_backward(hidden, weight, columns, is_mine, top, total, entropy)
         ctx.settings = vocabulary.size, temperature, chunks
         ctx.set_materialize_grads(False)
         return picked - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, columns, is_mine, log_total, entropy = ctx.saved_tensors
+        hidden, weight, columns, is_mine, top, total, entropy = ctx.saved_tensors
         size, temperature, chunks = ctx.settings
         by_log_prob = (torch.zeros_like(entropy) if grads[0] is None else grads[0]) / temperature
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        for chunk in chunks:
-            log_probs = _logits(hidden[chunk], weight[:size], temperature)
-            log_probs -= log_total[chunk, None]
+        for chunk in reversed(chunks):
             factor = -by_log_prob[chunk, None]
-            if grads[1] is not None:
-                by_entropy = grads[1][chunk, None] / temperature
-                factor = factor - by_entropy * (log_probs + entropy[chunk, None])
-            grad = log_probs.exp_().mul_(factor)
+            if ctx.kept and grads[1] is None:
+                grad = ctx.kept.pop().mul_(factor / total[chunk, None])
+            else:
+                log_probs = _logits(hidden[chunk], weight[:size], temperature)
+                log_probs -= top[chunk, None] + total[chunk, None].log()
+                if grads[1] is not None:
+                    by_entropy = grads[1][chunk, None] / temperature
+                    factor = factor - by_entropy * (log_probs + entropy[chunk, None])
+                grad = log_probs.exp_().mul_(factor)
             grad.scatter_add_(1, columns[chunk], by_log_prob[chunk, None] * is_mine[chunk])
             grad = grad.to(weight.dtype)
             grad_hidden[chunk] = grad @ weight[:size]
@@ -97,4 +105,4 @@ class _ChunkedSoftmax(torch.autograd.Function):
                 grad_weight[:size].addmm_(grad.T, hidden[chunk])
             else:
                 grad_weight[:size] += grad.T @ hidden[chunk]
-        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
+        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None, None

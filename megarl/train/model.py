@@ -11,15 +11,17 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from megarl.config import ActorConfig
 from megarl.dist import device
 from megarl.models.families import QK_NORMS, QKV_BIAS
 from megarl.models.spec import ModelSpec
-from megarl.train.layers import Packed, PackedAttention, RMSNorm
+from megarl.train import cpu, transformer_engine
+from megarl.train.layers import Packed, PackedAttention, RMSNorm, SwiGlu
 from megarl.train.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.train.packing import MicroBatch
 
 
-def _transformer_config(spec: ModelSpec, dtype: torch.dtype) -> TransformerConfig:
+def _transformer_config(spec: ModelSpec, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
     tp = parallel_state.get_tensor_model_parallel_world_size()
     pp = parallel_state.get_pipeline_model_parallel_world_size()
     stages = [["decoder"] * size for size in spec.stage_sizes(pp)]
@@ -36,6 +38,8 @@ def _transformer_config(spec: ModelSpec, dtype: torch.dtype) -> TransformerConfi
         layernorm_epsilon=spec.hf_config.rms_norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
+        use_te_activation_func=True,  # despite its name: the module that the layer's spec names
+        gradient_accumulation_fusion=cpu.accumulates_in_place(dtype),
         add_bias_linear=False,
         add_qkv_bias=spec.family.has(QKV_BIAS.megatron),
         qk_layernorm=spec.family.has(QK_NORMS[0].megatron),
@@ -52,29 +56,39 @@ def _transformer_config(spec: ModelSpec, dtype: torch.dtype) -> TransformerConfi
         moe_token_dispatcher_type="alltoall",  # variable lengths ask for it, even without experts
         batch_p2p_comm=False,
         calculate_per_token_loss=True,  # Megatron then sums, and the loss alone divides
-        use_cpu_initialization=True,
+        use_cpu_initialization=not device.is_gpu(),
         perform_initialization=False,
+        recompute_granularity="full" if recompute else None,
+        recompute_method="uniform" if recompute else None,
+        recompute_num_layers=1 if recompute else None,
     )
+
+
+def _layer_specs(config: TransformerConfig, layers: int, with_te: bool) -> Any:
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = PackedAttention
+    layer.submodules.mlp.submodules.activation_func = SwiGlu
+    norm = transformer_engine.use_in(layer) if with_te else RMSNorm
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = norm
+    return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=norm)
 
 
 class Policy(GPTModel):
     """A GPTModel whose last stage ends at the hidden states. `token_log_probs` is its head."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
-        config = _transformer_config(spec, dtype)
-        layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-        attention = layer.submodules.self_attention.submodules
-        attention.core_attention = PackedAttention
-        if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = RMSNorm
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig) -> None:
+        config = _transformer_config(spec, dtype, actor.recompute)
+        with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
         stage = parallel_state.get_pipeline_model_parallel_rank()
         layers = spec.stage_sizes(config.pipeline_model_parallel_size)[stage]
         tp = parallel_state.get_tensor_model_parallel_group()
         rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
-            TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=RMSNorm),
+            _layer_specs(config, layers, with_te),
             vocab_size=rows * tp.size(),
             max_sequence_length=spec.context,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -122,4 +136,5 @@ class Policy(GPTModel):
             chunk_tokens=max(
                 1, device.logits_per_chunk() * self.vocabulary.group.size() // self.vocab_size
             ),
+            kept_chunks=device.kept_logit_chunks(),
         )

@@ -29,11 +29,20 @@ class Layout:
         self.offsets = [0, *itertools.accumulate(segment.length for segment in segments)]
         ranges = [torch.arange(s.start, s.start + s.length) for s in segments]
         self.positions = torch.cat(ranges).to(device)
+        self.longest_query = max(segment.length for segment in segments)
+        self.longest_key = max(map(self.key_length, segments))
         self._mask: torch.Tensor | None = None
 
     @staticmethod
     def key_length(segment: Segment) -> int:
         return segment.start + segment.length
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """The tokens, and the pairs of a token and one that it attends to. Filler is left out."""
+        real = [s for s in self.segments if s.row is not None]
+        pairs = sum(s.length * s.start + s.length * (s.length + 1) // 2 for s in real)
+        return sum(s.length for s in real), pairs
 
     def causal_mask(self, segment: Segment, dtype: torch.dtype) -> torch.Tensor:
         """The additive mask of a segment that follows a prompt: a view of one for all of them."""

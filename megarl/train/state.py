@@ -22,10 +22,8 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 from megarl.models.families import HEAD, Cut
 from megarl.models.sharding import boxes
 from megarl.train import cpu
-from megarl.train.engine import TrainEngine
+from megarl.train.engine import MOMENTS, TrainEngine
 from megarl.train.weights import local_weights
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _WriteInProcess(TorchDistSaveShardedStrategy):

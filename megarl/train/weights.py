@@ -1,5 +1,7 @@
 """Moves weights between Megatron's shards and Hugging Face's names."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +11,7 @@ from megatron.core import parallel_state
 from megarl.dist import device
 from megarl.models.families import EMBEDDING, HEAD, Cut
 from megarl.models.files import WeightReader
-from megarl.models.sharding import fill_shard, join_shards
+from megarl.models.sharding import fill_shard, join_shards, shard_shape
 from megarl.models.spec import Weight
 from megarl.train.model import Policy
 
@@ -47,32 +49,49 @@ def load_weights(model: Policy) -> None:
         parameter.tensor_model_parallel = is_shard  # type: ignore[attr-defined]
 
 
+def _buckets(model: Policy, limit: int) -> Iterator[tuple[int, dict[str, Weight]]]:
+    """Runs of one stage's weights, by name, of at most `limit` numbers or a single weight."""
+    for stage, located in itertools.groupby(_located(model), key=lambda place: place[1]):
+        bucket: dict[str, Weight] = {}
+        filled = 0
+        for weight, _, name in located:
+            size = sum(map(math.prod, weight.shapes.values()))
+            if bucket and filled + size > limit:
+                yield stage, bucket
+                bucket, filled = {}, 0
+            bucket[name], filled = weight, filled + size
+        yield stage, bucket
+
+
 def stream_weights(
     model: Policy, select: Callable[[torch.Tensor], torch.Tensor] = torch.detach
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every Hugging Face tensor, whole, on every rank, one parameter at a time.
+    """Every Hugging Face tensor, whole, on every rank, a bucket at a time.
 
     All ranks must iterate together. A tensor may be a view that the next update changes.
     """
     tp = parallel_state.get_tensor_model_parallel_group()
     pp = parallel_state.get_pipeline_model_parallel_group()
     parameters = dict(model.named_parameters())
-    for weight, stage, name in _located(model):
+    if tp.size() == pp.size() == 1:
+        for weight, _, name in _located(model):
+            yield from join_shards(model.spec, weight, [select(parameters[name])])
+        return
+    for stage, bucket in _buckets(model, device.weights_per_bucket()):
+        shapes = [shard_shape(weight, tp.size()) for weight in bucket.values()]
+        sizes = list(map(math.prod, shapes))
+        # A new buffer each time, since vLLM holds on to tensors until their layer is whole.
         if stage == pp.rank():
-            shard = select(parameters[name])
-            shards = [shard]
-            if tp.size() > 1 and weight.link.cut is not Cut.WHOLE:
-                shards = [torch.empty_like(shard) for _ in range(tp.size())]
-                dist.all_gather(shards, shard, group=tp)
-            tensors = dict(join_shards(model.spec, weight, shards))
+            flat = torch.cat([select(parameters[name]).flatten() for name in bucket])
         else:
-            tensors = {
-                hf_name: torch.empty(
-                    shape, dtype=model.config.params_dtype, device=device.current()
-                )
-                for hf_name, shape in weight.shapes.items()
-            }
-        for hf_name, tensor in tensors.items():
-            if pp.size() > 1:
-                dist.broadcast(tensor, group_src=stage, group=pp)
-            yield hf_name, tensor
+            flat = torch.empty(sum(sizes), dtype=model.config.params_dtype, device=device.current())
+        # Shards cross the stages first, so the slow links carry each number once.
+        if pp.size() > 1:
+            dist.broadcast(flat, group_src=stage, group=pp)
+        if tp.size() > 1:
+            mine, flat = flat, flat.new_empty(tp.size() * len(flat))
+            dist.all_gather_into_tensor(flat, mine, group=tp)
+        parts = flat.view(tp.size(), -1).split(sizes, dim=1)
+        for weight, shape, rows in zip(bucket.values(), shapes, parts, strict=True):
+            shards = rows[:1] if weight.link.cut is Cut.WHOLE else rows
+            yield from join_shards(model.spec, weight, [shard.view(shape) for shard in shards])

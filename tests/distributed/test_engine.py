@@ -1,9 +1,12 @@
 """The real vLLM engine, against plain transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from megarl.config import RolloutConfig
+from megarl.dist import device
 from megarl.errors import UserError
 from megarl.models.files import find_model
 from megarl.rollout.replica import Request
@@ -81,3 +84,30 @@ def cache_size(world, folder, gigabytes):
 def test_the_size_of_the_cache(ranks, model_folder):
     assert ranks(1).run(cache_size, model_folder("llama"), 0.25) == [2**28]
     assert "cannot hold one sequence" in ranks(1).run(cache_size, model_folder("llama"), 1e-6)[0]
+
+
+def prefill_siblings(world, folder):
+    engine = build(folder)
+    for number in range(4):
+        engine.add(Request(f"{number}", PROMPT, 1, 1.0, (), number, cache_version=0))
+    return [delta.cached_tokens for delta in engine.step()]
+
+
+def test_a_prompts_whole_blocks_are_prefilled_once(ranks, model_folder):
+    assert ranks(1).run(prefill_siblings, model_folder("llama")) == [[0, 64, 64, 64]]
+
+
+def gpu_arguments(world, folder, cuda_graphs):
+    from vllm import EngineArgs
+
+    from megarl.rollout.engine import engine_arguments
+
+    spec, config = find_model(str(folder)), RolloutConfig(cuda_graphs=cuda_graphs)
+    with mock.patch.object(device, "is_gpu", lambda: True):
+        arguments = EngineArgs(**engine_arguments(spec, config, torch.bfloat16, 128, 4, True, True))
+    return arguments.enable_sleep_mode, arguments.enforce_eager, arguments.kv_cache_memory_bytes
+
+
+def test_vllm_takes_the_arguments_for_a_gpu(ranks, model_folder):
+    assert ranks(1).run(gpu_arguments, model_folder("llama"), None) == [(True, False, None)]
+    assert ranks(1).run(gpu_arguments, model_folder("llama"), False) == [(True, True, None)]

@@ -12,7 +12,7 @@ from tests.support import scripted
 from tests.support.scripted import LIMIT, STOP, N, ScriptedEngine, mesh_of, scripted_worker
 
 STOP_MODE = ["rollout.partial.mode=stop", "rollout.partial.oversample=2", "data.batch_size=2"]
-LONG_TAIL = [2, 3, 40, 1, 2, 3, 5, 16, 1, 15, 2, 4, 3]
+LONG_TAIL = [2, 3, 40, 1, 2, 3, 5, 16, 1, 4, 2, 4, 15]
 
 
 def roll_out(world, tp, overrides, lengths, constant=(False,), steps=5, delays=(0, 0, 0, 0)):

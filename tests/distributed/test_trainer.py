@@ -10,6 +10,7 @@ import transformers
 
 from megarl.config.schema import AGGREGATIONS
 from tests.distributed import trainer_cases as cases
+from tests.distributed.layouts import MAIN, TOLERANCE, assert_gradients, at
 from tests.support import oracle
 from tests.support.batches import random_samples
 from tests.support.models import (
@@ -23,47 +24,13 @@ from tests.support.models import (
     write_model,
 )
 
-# ranks, TP, PP
-MAIN = {
-    "one": (1, 1, 1),
-    "DP2": (2, 1, 1),
-    "TP2": (2, 2, 1),
-    "PP2": (2, 1, 2),
-    "TP2xPP2": (4, 2, 2),
-}
-LAYOUTS = MAIN | {
-    "PP3": (3, 1, 3),  # the four layers fall unevenly
-    "TP2xDP2": (4, 2, 1),
-    "PP2xDP2": (4, 1, 2),
-    "TP4": (4, 4, 1),  # more ranks than key-value heads
-}
 SAMPLES = random_samples()
-TOLERANCE = 1e-4
-
-
-def at(*names):
-    return pytest.mark.parametrize("layout", [LAYOUTS[name] for name in names], ids=names)
-
-
-@pytest.fixture
-def run(ranks, layout):
-    return lambda case, folder, *args, **kwargs: ranks(layout[0]).run(
-        case, folder, layout[1:], *args, **kwargs
-    )
 
 
 @functools.cache
 def plain_gradients(folder, temperature):
     model = load_model(folder)
     return oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, temperature))
-
-
-def assert_gradients(results, expected, record_property):
-    for gradients, metrics, _ in results:
-        error = oracle.worst_relative_error(gradients, expected)
-        assert error < TOLERANCE
-        assert metrics["actor/grad_norm"] == pytest.approx(oracle.norm(expected), rel=TOLERANCE)
-    record_property("gradient_error", error)
 
 
 @pytest.mark.parametrize("name", MODELS)

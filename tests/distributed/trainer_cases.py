@@ -1,6 +1,7 @@
 """What the ranks run for the tests of the trainer."""
 
 from collections import deque
+from unittest import mock
 
 import torch
 from megatron.core import parallel_state
@@ -8,6 +9,7 @@ from megatron.core import parallel_state
 from megarl.algo.losses import PolicyLoss
 from megarl.algo.tally import merge
 from megarl.config import load_config
+from megarl.dist import device
 from megarl.dist.balance import cut_updates
 from megarl.metrics import actor_metrics
 from megarl.models.files import WeightReader, find_model, write_model
@@ -38,13 +40,13 @@ def build(world, folder, layout, overrides=(), dtype=torch.float32):
     return engine, config
 
 
-def updates_of(world, engine, samples, groups_per_update=1000):
+def updates_of(world, engine, samples, skips=False):
     experience, advantages = experience_of(samples, world.rank, world.size)
-    return cut_updates(experience, advantages, groups_per_update, engine.mesh.dp_size)
+    return cut_updates(experience, advantages, 1000, engine.mesh.dp_size, skips)
 
 
 def weights_of(engine):
-    return {name: tensor.clone() for name, tensor in engine.weights()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in engine.weights()}
 
 
 def _whole_gradients(engine):
@@ -52,7 +54,7 @@ def _whole_gradients(engine):
     (optimizer,) = engine.optimizer.chained_optimizers
 
     def gradient(parameter):
-        whole = torch.zeros(parameter.numel())
+        whole = torch.zeros(parameter.numel(), device=parameter.device)
         if parameter in optimizer.model_param_gbuf_map:
             mine = optimizer._get_model_param_range_map(parameter)["param"]
             group, index = optimizer.model_param_group_index_map[parameter]
@@ -60,7 +62,8 @@ def _whole_gradients(engine):
         torch.distributed.all_reduce(whole, group=parallel_state.get_data_parallel_group())
         return whole.view(parameter.shape)
 
-    return dict(stream_weights(engine.model, gradient))
+    with mock.patch.object(engine.model.config, "params_dtype", torch.float32):
+        return {name: tensor.cpu() for name, tensor in stream_weights(engine.model, gradient)}
 
 
 def log_probs(world, folder, layout, samples, overrides=()):
@@ -76,7 +79,7 @@ def log_probs(world, folder, layout, samples, overrides=()):
 
 def gradients(world, folder, layout, samples, overrides=(), old=None, reference=None):
     engine, config = build(world, folder, layout, ["actor.grad_clip=0", *overrides])
-    (update,) = updates_of(world, engine, samples)
+    (update,) = updates_of(world, engine, samples, config.skips_zero_advantage)
     for field, other in {"old_log_probs": old, "ref_log_probs": reference}.items():
         if other:
             frozen = TrainEngine(
@@ -85,6 +88,41 @@ def gradients(world, folder, layout, samples, overrides=(), old=None, reference=
             frozen.compute_log_probs(update, into=field)
     metrics = actor_metrics(merge(engine.update(update, lr=0.0)), 1, 0.0)
     return _whole_gradients(engine), metrics, sorted(update.fields)
+
+
+def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype=torch.float32):
+    """Of a second update, since only from then on does Megatron reduce while backward runs."""
+    options = ["actor.grad_clip=0", "actor.recompute=true", "actor.max_tokens_per_microbatch=50"]
+    with mock.patch.object(device, "weights_per_bucket", lambda: 20_000):
+        engine, _ = build(world, folder, layout, [*options, *overrides], dtype)
+        for _ in range(2):
+            engine.offload(weights=True)
+            engine.reload()
+            (update,) = updates_of(world, engine, samples, skips=True)
+            metrics = actor_metrics(merge(engine.update(update, lr=0.0)), 1, 0.0)
+        return _whole_gradients(engine), metrics, None
+
+
+def _bytes_held(engine):
+    (optimizer,) = engine.optimizer.chained_optimizers
+    tensors = [*engine.model.parameters(), *optimizer.get_parameters()]
+    tensors += [parameter.main_grad for parameter in engine.model.parameters()]
+    tensors += [t for state in optimizer.optimizer.state.values() for t in state.values() if t.ndim]
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+
+
+def train_with_offload(world, folder, layout, samples, dtype):
+    """The weights without and with offload between steps, and the bytes held at each stage."""
+    _, plain, _, _ = train(world, folder, layout, samples, 3, 1e-3, dtype=dtype)
+    engine, _ = build(world, folder, layout, dtype=dtype)
+    for _ in range(3):
+        held = [_bytes_held(engine)]
+        for weights in (False, True):
+            engine.offload(weights)
+            held.append(_bytes_held(engine))
+        engine.reload()
+        engine.update(*updates_of(world, engine, samples), 1e-3)
+    return plain, weights_of(engine), held
 
 
 def train(world, folder, layout, samples, steps, lr, overrides=(), dtype=torch.float32):

@@ -1,5 +1,7 @@
-"""Rollout without a trainer: `megarl generate` and `megarl bench rollout`."""
+"""`megarl generate` and `megarl bench`."""
 
+import contextlib
+import io
 import re
 import sys
 
@@ -12,6 +14,7 @@ from tests.support import oracle
 from tests.support.models import load_model
 from tests.support.runs import (
     REWARDS,
+    arguments,
     forget_parallel_state,
     launch,
     read_lines,
@@ -69,3 +72,24 @@ def test_bench_gives_each_back_end_the_same_work(model_folder, tmp_path):
     assert tokens["loop"] == tokens["blocking"] == tokens["zmq"]
     table = re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
     assert table == ["loop", "blocking", "zmq", "stop", "budget", "keep_kv"]
+
+
+def bench_train(world, overrides):
+    from megarl.bench.workload import Workload
+    from megarl.commands import bench
+
+    forget_parallel_state()
+    world.store.delete_key("stop")
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        bench.train(load_config(None, overrides), world, Workload(20, 5, sigma=0))
+    return output.getvalue()
+
+
+def test_bench_train_counts_the_work_and_leaves_no_files(ranks, model_folder, tmp_path):
+    options = [*arguments(model_folder("llama"), tmp_path), "actor.skip_zero_advantage=false"]
+    (output,) = ranks(1).run(bench_train, options)
+    assert "note: bench train does not use trainer.output_dir, trainer.dump_samples" in output
+    assert re.search(r"tokens: 200 a step, [\d.]+ a second; 40 sampled, 78 computed", output)
+    shares = dict(re.findall(r"^(\w+) +[\d.]+ s +([\d.]+)%$", output, re.MULTILINE))
+    assert list(shares) == ["update_weights", "gen", "update_actor", "bookkeeping"]
+    assert not (tmp_path / "run").exists()

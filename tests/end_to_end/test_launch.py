@@ -45,6 +45,7 @@ def test_accelerate_launch(model_folder, tmp_path):
         (1, "reward.function=nowhere.py:f", "reward.function: there is no file nowhere.py"),
         (1, "model.path=./nowhere", "model.path: there is no folder ./nowhere"),
         (1, "model.path=nobody/nothing", "nobody/nothing is not a folder, and Hugging Face does"),
+        (1, "actor.transformer_engine=true", "needs a GPU, bfloat16 and the transformer_engine"),
         (1, "--config", "expected one argument"),
         (2, "rollout.temprature=1", "Did you mean rollout.temperature?"),
         (3, "actor.tensor_parallel=3", "does not fit this model's 4 attention heads"),

@@ -48,7 +48,7 @@ def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_
     if mode == "stop":
         assert prefilled == 0
     else:  # a paused sample computes its last, partly filled block again
-        run = train(2, *options, "data.shuffle=false")
+        run = train(2, *options, "data.shuffle=false", "trainer.resume=never")
         assert prefilled < sum(m["partial/reprefill_tokens"] for m in step_metrics(run)) / 1.5
 
 

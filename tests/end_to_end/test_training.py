@@ -34,8 +34,11 @@ def test_a_run_equals_its_replay(train, model_folder, size, model, layout, recor
     assert not any("timing_s/old_log_prob" in metrics for metrics in step_metrics(run))
 
 
-def test_mini_batches_a_reference_and_a_sleeping_engine(train, model_folder):
+def test_mini_batches_a_reference_and_the_whole_handover(train, model_folder, tmp_path):
+    """On a CPU, touching an offloaded tensor would crash the rank."""
     options = ["actor.mini_batch_size=1", "algorithm.kl_coef=0.5", "rollout.sleep=true"]
+    options += ["actor.offload=true", "trainer.save_every=2", "trainer.eval_every=2"]
+    options += [f"data.val_files={write_prompts(tmp_path / 'val.jsonl', count=1)}"]
     run = train(2, "data.batch_size=3", *options)
     assert_replays(model_folder("llama"), run, groups_per_update=1, kl_coef=0.5)
     for metrics in step_metrics(run):
@@ -43,8 +46,16 @@ def test_mini_batches_a_reference_and_a_sleeping_engine(train, model_folder):
         assert metrics["actor/pg_clipfrac"] > 0 and metrics["actor/kl_loss"] > 0
 
 
-def test_without_the_engines_log_probs(train, model_folder):
-    run = train(1, "rollout.calculate_log_probs=false")
+def test_bfloat16(train):
+    lines = step_metrics(train(1, "model.dtype=bfloat16", "actor.lr=1e-2", model="qwen3"))
+    assert all(0 < metrics["training/rollout_probs_diff_mean"] < 0.005 for metrics in lines)
+    assert all(metrics["rollout_corr/k3_kl"] < 0.01 for metrics in lines)
+
+
+def test_skipped_samples_and_no_log_probs_from_the_engine(train, model_folder):
+    options = [f"reward.function={REWARDS}:starts_with_capital", "rollout.n=2", "trainer.steps=6"]
+    run = train(1, "rollout.calculate_log_probs=false", *options)
+    assert {m["actor/grad_norm"] == 0 for m in step_metrics(run)} == {True, False}
     assert_replays(model_folder("llama"), run)
     assert not any(key.startswith(("training/", "rollout_corr/")) for key in step_metrics(run)[0])
 

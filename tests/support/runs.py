@@ -147,7 +147,7 @@ def assert_same_run(run, other):
     """Bit for bit, but for times and memory."""
 
     def repeatable(folder):
-        clocked = ("timing_s/", "perf/throughput", "perf/peak")
+        clocked = ("timing_s/", "perf/throughput", "perf/peak", "perf/mfu")
         lines = read_lines(folder / "metrics.jsonl")
         return [{k: v for k, v in line.items() if not k.startswith(clocked)} for line in lines]
 

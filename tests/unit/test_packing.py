@@ -84,9 +84,11 @@ def test_chunks_change_neither_values_nor_gradients(chunk):
     hidden, weight = (torch.randn(shape, requires_grad=True) for shape in [(9, 6), (12, 6)])
     targets, mix = torch.randint(11, (9,)), torch.randn(2, 9)
     vocabulary = Vocabulary(0, 11, mock.Mock(size=lambda: 1))
-    ours = torch.stack(log_probs_and_entropy(hidden, weight, targets, vocabulary, 0.7, chunk))
+    ours = torch.stack(log_probs_and_entropy(hidden, weight, targets, vocabulary, 0.7, chunk, 2))
     plain = torch.distributions.Categorical(logits=hidden @ weight[:11].T / 0.7)
     expected = torch.stack([plain.log_prob(targets), plain.entropy()])
     torch.testing.assert_close(ours, expected)
-    gradients = [torch.autograd.grad(values, (hidden, weight), mix) for values in (ours, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    alone, _ = log_probs_and_entropy(hidden, weight, targets, vocabulary, 0.7, chunk, 2)
+    for pair, by in (((ours, expected), mix), ((alone, expected[0]), mix[0])):
+        gradients = [torch.autograd.grad(v, (hidden, weight), by, retain_graph=True) for v in pair]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

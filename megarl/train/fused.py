@@ -1,0 +1,41 @@
+"""Backward passes written out, since autograd's own make and keep twice as many tensors."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        scale = (length.square() / len(weight) + eps).rsqrt()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, scale = ctx.saved_tensors
+        scaled = grads[0] * scale
+        product = (scaled * hidden).reshape(-1, len(weight))
+        along = (product @ weight).view(scale.shape) * scale.square() / len(weight)
+        return scaled.mul_(weight).addcmul_(hidden, along, value=-1), product.sum(dim=0), None
+
+
+class SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(both)
+        gate, up = both.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        (both,) = ctx.saved_tensors
+        result = torch.empty_like(both)
+        (gate, up), (by_gate, by_up) = both.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.mul(grads[0], up, out=by_gate)
+        torch.ops.aten.silu_backward(by_gate, gate, grad_input=by_gate)
+        torch.ops.aten.silu(gate, out=by_up).mul_(grads[0])
+        return result

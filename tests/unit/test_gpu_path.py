@@ -1,0 +1,49 @@
+"""What can be checked of the GPU path without a GPU."""
+
+from unittest import mock
+
+import pytest
+
+from megarl.dist import device
+from megarl.handover import Handover
+
+
+def handover(sleeps, offloads):
+    log = mock.Mock()
+    log.actor.weights = lambda: "weights"
+    return log, Handover(log.engine, log.actor, [log.reference], sleeps, offloads)
+
+
+def test_the_order_of_the_handover():
+    log, memory = handover(sleeps=True, offloads=True)
+    with mock.patch.object(device, "release_cached_memory", log.release):
+        for step in (memory.to_trainer, memory.to_engine, memory.to_engine, memory.to_trainer):
+            step()
+    call = mock.call
+    assert log.mock_calls == [
+        call.actor.offload(weights=False),
+        call.reference.offload(weights=True),
+        call.release(),
+        call.engine.wake("weights"),
+        call.engine.load_weights("weights"),
+        call.actor.offload(weights=True),
+        call.release(),
+        call.engine.wake("kv_cache"),
+        call.engine.sleep(),
+        call.actor.reload(),
+        call.reference.reload(),
+    ]
+
+
+def test_without_sleep_or_offload_only_the_weights_move():
+    log, memory = handover(sleeps=False, offloads=False)
+    memory.to_engine()
+    assert log.mock_calls == [mock.call.engine.load_weights("weights")]
+
+
+@pytest.mark.parametrize(
+    ("sleeps", "offloads", "share"), [(True, True, 0.8), (True, False, 0.5), (False, True, 0.3)]
+)
+def test_the_engine_leaves_room_for_what_stays_on_the_gpu(sleeps, offloads, share):
+    with mock.patch.object(device, "is_gpu", lambda: True):
+        assert device.engine_options(sleeps, offloads, None, 99)["gpu_memory_utilization"] == share
