@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from megarl import __version__, environment
 from megarl.config import Config, load_config
 from megarl.config.checks import check_rollout, check_training
+from megarl.config.loading import user_functions
 from megarl.data.readers import find_files
 from megarl.errors import UserError, exit_before_start, exit_now
 from megarl.tasks.functions import locate
@@ -15,7 +16,10 @@ from megarl.tasks.functions import locate
 if TYPE_CHECKING:
     from megarl.bench.workload import Workload
 
-PLAIN_BACKENDS, PARTIAL_BACKENDS = ("loop", "blocking", "zmq"), ("stop", "budget", "keep_kv")
+PLAIN_BACKENDS, PARTIAL_BACKENDS = (
+    ("loop", "blocking", "zmq", "turns"),
+    ("stop", "budget", "keep_kv"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,8 +55,8 @@ def _parser() -> _Parser:
     rollout.add_argument(
         "--backends",
         type=_backends,
-        default=",".join(PLAIN_BACKENDS + PARTIAL_BACKENDS),
-        help="some of %(default)s; a partial one may name its oversample, as in stop:1.5",
+        help=f"some of {','.join(PLAIN_BACKENDS + PARTIAL_BACKENDS)} (all that apply); "
+        "a partial one may name its oversample, as in stop:1.5",
     )
     for command in (rollout, configured(bench, "train", "time whole steps", _bench_train)):
         command.add_argument("--prompt-tokens", type=_positive, help="cut prompts to this length")
@@ -83,8 +87,8 @@ def _positive(text: str) -> int:
 def _check_files(config: Config) -> None:
     find_files("data.train_files", config.data.train_files)
     find_files("data.val_files", config.data.val_files)
-    if config.reward.function != "math":
-        locate("reward.function", config.reward.function)
+    for key, reference in user_functions(config):
+        locate(key, reference)
 
 
 def _training_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
@@ -148,12 +152,18 @@ def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
 
 def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _rollout_config(arguments, overrides)
+    unfit = ("blocking", "zmq") if config.has_environment else ("turns",)
+    fit = dict.fromkeys(name for name in PLAIN_BACKENDS + PARTIAL_BACKENDS if name not in unfit)
+    backends = arguments.backends or fit
+    if refused := [name for name in backends if name in unfit]:
+        need = "cannot run with" if config.has_environment else "needs"
+        raise UserError(f"--backends: {refused[0]} {need} rollout.environment or rollout.tools")
     workload = _workload(arguments, config)
     from megarl.commands import bench
     from megarl.dist.watch import joined
 
     with joined(config.trainer.timeout_s) as world:
-        bench.rollout(config, world, workload, arguments.backends)
+        bench.rollout(config, world, workload, backends)
 
 
 def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:

@@ -1,13 +1,16 @@
 """Everything that a run needs and that can be checked before a model is loaded."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from megarl.algo import custom
 from megarl.config import Config
+from megarl.config.loading import user_functions
 from megarl.data.prompts import Prompts
 from megarl.data.rows import read_rows
 from megarl.dist import device
@@ -17,8 +20,13 @@ from megarl.errors import UserError
 from megarl.models.files import WeightReader, find_model
 from megarl.models.spec import ModelSpec
 from megarl.models.text import Text
-from megarl.rollout.episodes import Sampling
+from megarl.models.turns import Turns
+from megarl.rollout.episodes import Task
+from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker, replica_mesh, training_rules
+from megarl.tasks import tools
+from megarl.tasks.environment import Environment
+from megarl.tasks.functions import load_function
 from megarl.tasks.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -32,11 +40,15 @@ class Job:
     config: Config
     world: World
     spec: ModelSpec
-    text: Text
-    scorer: Scorer
+    task: Task
     sampling: Sampling
     prompts: Prompts
     validation: Prompts | None
+    functions: dict[str, Callable[..., Any]]  # the user's advantage and loss, by key
+
+    @property
+    def text(self) -> Text:
+        return self.task.text
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,7 +79,9 @@ class Job:
 
         rollout = self.config.rollout
         longest = max(prompts.longest for prompts in (self.prompts, self.validation) if prompts)
-        max_length = min(longest + self.sampling.response_limit, self.sampling.total_limit)
+        sampling = self.sampling
+        longest += sampling.response_limit + (sampling.max_turns - 1) * sampling.observation_limit
+        max_length = min(longest, sampling.total_limit)
         requests = training_rules(self.config).in_flight * rollout.n
         requests = max(requests, len(self.validation or ()) * rollout.val_n)
         arguments = engine_arguments(
@@ -86,19 +100,24 @@ class Job:
         return engine, self.rollout_worker(replica_mesh(self.world, engine.replica_ranks), engine)
 
     def rollout_worker(self, mesh: Mesh, engine: "VllmEngine") -> RolloutWorker:
-        return RolloutWorker(
-            mesh, engine, self.config, self.prompts, self.text, self.scorer, self.sampling
-        )
+        return RolloutWorker(mesh, engine, self.config, self.prompts, self.task, self.sampling)
 
 
 def prepare(config: Config, world: World) -> Job:
     """All ranks call this together."""
     data, rollout = config.data, config.rollout
     scorer = Scorer(config.reward)
-    if world.rank == 0:
-        scorer.check()
+    environment = Environment(rollout) if config.has_environment else None
+    for workers in (scorer, environment):
+        if workers and world.rank == 0:
+            workers.check()
+    functions = {
+        key: load_function(key, reference, custom.ARGUMENTS[key])
+        for key, reference in user_functions(config)
+        if key in custom.ARGUMENTS
+    }
     files = {"data.train_files": data.train_files, "data.val_files": data.val_files}
-    needs_label = config.reward.function == "math"
+    needs_label = config.reward.function == "math" and not config.reward.model
     rows = {key: read_rows(key, files[key], data, needs_label) for key in files if files[key]}
 
     spec = find_model(config.model.path)
@@ -106,9 +125,20 @@ def prepare(config: Config, world: World) -> Job:
     _check_device(config)
     WeightReader(spec)
     text = Text(spec)
+    task = Task(text, scorer, environment, Turns(text) if environment else None)
+    if rollout.tools:
+        schemas = list(map(tools.schema, tools.load(rollout.tools).values()))
+        text.present_tools(schemas, tools.describe(schemas))
     total, response, prompt = _length_limits(config, spec)
     sampling = Sampling(
-        rollout.n, rollout.temperature, response, total, text.stop_ids, config.trainer.seed
+        rollout.n,
+        rollout.temperature,
+        response,
+        total,
+        text.stop_ids,
+        config.trainer.seed,
+        max_turns=rollout.max_turns if environment else 1,
+        observation_limit=rollout.max_observation_length,
     )
 
     prompts = {}
@@ -120,7 +150,7 @@ def prepare(config: Config, world: World) -> Job:
             world.say(f"{key}: dropped {dropped} of {len(rows[key])} prompts over {prompt} tokens")
     world.barrier()  # no rank loads a model while another has found a mistake
     training, validation = prompts["data.train_files"], prompts.get("data.val_files")
-    return Job(config, world, spec, text, scorer, sampling, training, validation)
+    return Job(config, world, spec, task, sampling, training, validation, functions)
 
 
 def _check_layout(config: Config, spec: ModelSpec) -> None:

@@ -10,10 +10,11 @@ import torch
 
 from megarl.algo.corrections import mismatch_metrics
 from megarl.algo.tally import Tally
+from megarl.credit import Credit
 from megarl.data.prompts import Prompts
 from megarl.dist import device
 from megarl.dist.world import World
-from megarl.records import Experience, Key, Summary, by_group
+from megarl.records import Experience, Summary, by_group
 
 Metrics = dict[str, float]
 
@@ -58,16 +59,27 @@ def _extras(summaries: Sequence[Summary]) -> Metrics:
     return {name: statistics.fmean(listed) for name, listed in values.items()}
 
 
-def batch_metrics(
-    experience: Experience, rewards: dict[Key, float], advantages: dict[Key, float]
-) -> Metrics:
+def _token_credit(stats: Tally) -> Metrics:
+    metrics = {"actor/reward_kl_penalty": stats["reward_kl"].mean} if "reward_kl" in stats else {}
+    if "returns" in stats:
+        metrics["critic/returns/mean"] = stats["returns"].mean
+    if "values" in stats:
+        metrics["critic/values/mean"] = stats["values"].mean
+        if spread := stats["returns"].variance:
+            metrics["critic/vf_explained_var"] = 1 - stats["advantage"].variance / spread
+    return metrics
+
+
+def batch_metrics(experience: Experience, credit: Credit) -> Metrics:
     rows = experience.summaries
     return {
         **_spread("critic/score", (row.score.value for row in rows)),
-        **_spread("critic/rewards", rewards.values()),
-        **_spread("critic/advantages", advantages.values()),
+        **_spread("critic/rewards", credit.rewards.values()),
+        **_spread("critic/advantages", credit.advantages.values()),
         **_spread("prompt_length", (row.prompt_length for row in rows)),
         **_spread("response_length", (row.sampled for row in rows)),
+        **_spread("num_turns", (row.turns for row in rows)),
+        **_token_credit(credit.stats),
         "response_length/clip_ratio": statistics.fmean(row.finish == "length" for row in rows),
         "partial/stale_token_ratio": sum(r.stale for r in rows) / sum(r.sampled for r in rows),
         "partial/max_age": max(row.age for row in rows),
@@ -78,14 +90,24 @@ def batch_metrics(
     }
 
 
-def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
-    means = ("pg_clipfrac", "ppo_kl", "entropy", "grad_norm")
-    losses = ("pg_loss", "kl_loss")  # micro-batches hold parts of these, which add up
+def _update_metrics(role: str, stats: Tally, updates: int, lr: float) -> Metrics:
+    means = ("pg_clipfrac", "vf_clipfrac", "ppo_kl", "entropy", "grad_norm")
+    losses = ("pg_loss", "vf_loss", "kl_loss")  # micro-batches hold parts of these, which add up
     return {
-        **{f"actor/{name}": stats[name].mean for name in means if name in stats},
-        **{f"actor/{name}": stats[name].total / updates for name in losses if name in stats},
-        "actor/skipped_updates": stats["skipped"].count if "skipped" in stats else 0,
-        "actor/lr": lr,
+        **{f"{role}/{name}": stats[name].mean for name in means if name in stats},
+        **{f"{role}/{name}": stats[name].total / updates for name in losses if name in stats},
+        f"{role}/skipped_updates": stats["skipped"].count if "skipped" in stats else 0,
+        f"{role}/lr": lr,
+    }
+
+
+def critic_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
+    return _update_metrics("critic", stats, updates, lr)
+
+
+def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
+    return {
+        **_update_metrics("actor", stats, updates, lr),
         "perf/computed_tokens": stats["computed_tokens"].total,
         "perf/update_tflop": 3 * stats["forward_flops"].total / 1e12,
         **mismatch_metrics(stats),
@@ -103,12 +125,13 @@ def performance_metrics(
 ) -> Metrics:
     if "timing_s/step" not in timings:
         return {}
-    update_rate = results["perf/update_tflop"] * 1e12 / timings["timing_s/update_actor"]
-    return {
+    metrics = {
         "perf/throughput": results["perf/total_num_tokens"] / timings["timing_s/step"] / world.size,
-        "perf/mfu/actor": update_rate / matmul_rate,
         "perf/peak_memory_gb": device.peak_memory_gib(),
     }
+    if seconds := timings.get("timing_s/update_actor"):
+        metrics["perf/mfu/actor"] = results["perf/update_tflop"] * 1e12 / seconds / matmul_rate
+    return metrics
 
 
 def validation_metrics(summaries: Sequence[Summary], prompts: Prompts) -> Metrics:

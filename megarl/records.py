@@ -1,7 +1,9 @@
 """The records that pass from rollout to training, one type for each stage."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -27,6 +29,8 @@ class Sample:
     score: Score | None = None
     # The oldest policy version in the KV cache that its latest tokens attended to.
     cache_version: int = NOT_SAMPLED
+    # With an environment: the turns that it has answered, and its replies.
+    messages: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def from_prompt(cls, prompt: list[int]) -> "Sample":
@@ -45,6 +49,15 @@ class Sample:
     def prompt_length(self) -> int:
         sampled_at = (i for i, version in enumerate(self.versions) if version != NOT_SAMPLED)
         return next(sampled_at, len(self.tokens))
+
+    @property
+    def last_turn(self) -> list[int]:
+        """The tokens sampled since the prompt, or since the latest observation."""
+        return self.tokens[len(self.tokens) - self.versions[::-1].index(NOT_SAMPLED) :]
+
+    @property
+    def turns(self) -> int:
+        return sum(a == NOT_SAMPLED != b for a, b in itertools.pairwise(self.versions))
 
     def tensor(self, name: str) -> torch.Tensor:
         return torch.tensor(getattr(self, name), dtype=FIELD_DTYPES[name])
@@ -76,6 +89,7 @@ class Summary:
     fresh_cache: bool
     finish: str
     score: Score
+    turns: int = 1
 
     @classmethod
     def of(cls, key: Key, sample: Sample, holder: int, version: int) -> "Summary":
@@ -92,6 +106,7 @@ class Summary:
             fresh_cache=sample.cache_version == version,
             finish=sample.finish,
             score=sample.score,
+            turns=sample.turns,
         )
 
     @property

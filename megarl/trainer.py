@@ -4,21 +4,18 @@ import signal
 from collections import deque
 
 from megarl import metrics
-from megarl.algo.advantages import group_advantages, shaped_rewards
-from megarl.algo.losses import PolicyLoss
-from megarl.algo.schedule import learning_rate
-from megarl.algo.tally import merge
 from megarl.checkpoint import saving
 from megarl.checkpoint.resume import Resume
-from megarl.dist.balance import cut_updates
+from megarl.credit import Estimator
 from megarl.handover import Handover
 from megarl.job import Job
 from megarl.metrics import Metrics, Stopwatch
 from megarl.models.files import write_model
 from megarl.output.folder import RunFolder
-from megarl.records import Experience, Key
+from megarl.records import Experience
+from megarl.roles import Roles
 from megarl.stopping import StopRequests
-from megarl.train.engine import TrainEngine, start_megatron
+from megarl.train.engine import start_megatron
 
 
 class Trainer:
@@ -38,27 +35,22 @@ class Trainer:
             engine.sleep()
 
         mesh = start_megatron(job.world, config.actor, config.trainer.seed)
-        model = (mesh, job.spec, config.actor, job.dtype, config.rollout.temperature)
-        self.reference = TrainEngine(*model) if config.algorithm.kl_coef else None
-        self.actor = TrainEngine(*model)
-        self.actor.make_trainable(
-            PolicyLoss(config.algorithm, job.sampling.response_limit, config.corrects_rollout)
-        )
-        others = [self.reference] if self.reference else []
+        roles = self.roles = Roles(job, mesh, self.timed)
+        own, limit = job.functions.get("algorithm.advantage"), job.sampling.response_limit
+        self.estimator = Estimator(mesh, config, limit, own)
         self.handover = Handover(
-            engine, self.actor, others, job.engine_sleeps, job.trainer_offloads
+            engine, roles.actor, roles.others, job.engine_sleeps, job.trainer_offloads
         )
 
         self.step = 0  # the number of finished steps, which is the policy's version
         self.results: Metrics = {}  # of that step
         self.is_saved = True
         if resume:
-            saving.restore(resume, self.actor, self.rollout)
+            saving.restore(resume, roles, self.rollout)
             self.step, self.results = resume.manifest.step, resume.manifest.metrics
         stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
 
     def fit(self) -> None:
-        algorithm, limit = self.config.algorithm, self.job.sampling.response_limit
         self.close_step()
         while self.step < self.job.steps and not self.stop.agreed():
             with self.timed("step"):
@@ -67,35 +59,20 @@ class Trainer:
                 if experience is None:
                     break
                 self.hand_over_to_trainer()
-                rewards = shaped_rewards(experience.summaries, algorithm, limit)
-                advantages = group_advantages(experience.summaries, rewards)
-                self.results = self.update(experience, advantages)
+                credit = self.estimator.by_sample(experience.summaries)
+                updates = self.roles.prepare(experience, credit.advantages)
+                credit = self.estimator.by_token(updates, credit)
+                self.results = self.roles.update(updates, self.step + 1)
             self.step += 1
-            self.results |= metrics.batch_metrics(experience, rewards, advantages)
+            self.results |= metrics.batch_metrics(experience, credit)
             if self.config.trainer.dump_samples:
-                self.folder.dump(self.step, experience, rewards, advantages)
+                self.folder.dump(self.step, experience, credit)
             self.close_step()
 
     def generate(self) -> Experience | None:
         self.is_saved = False
         with self.timed("gen"):
             return self.rollout.generate(version=self.step)
-
-    def update(self, experience: Experience, advantages: dict[Key, float]) -> Metrics:
-        groups = self.config.actor.mini_batch_size or self.config.data.batch_size
-        dp_size, skips = self.actor.mesh.dp_size, self.config.skips_zero_advantage
-        updates = cut_updates(experience, advantages, groups, dp_size, skips)
-        for update in updates[1:]:  # the first one meets the old policy itself
-            with self.timed("old_log_prob"):
-                self.actor.compute_log_probs(update, into="old_log_probs")
-        if self.reference:
-            with self.timed("ref"):
-                for update in updates:
-                    self.reference.compute_log_probs(update, into="ref_log_probs")
-        lr = learning_rate(self.config.actor, self.step + 1, self.job.steps)
-        with self.timed("update_actor"):
-            stats = merge(part for update in updates for part in self.actor.update(update, lr))
-        return metrics.actor_metrics(stats, len(updates), lr)
 
     def hand_over_to_engine(self) -> None:
         with self.timed("update_weights"):
@@ -139,7 +116,7 @@ class Trainer:
         if not self.is_saved:
             with self.timed("save_checkpoint"):
                 self.handover.to_trainer()
-                saving.save(self.job, self.actor, self.rollout, self.step, self.results)
+                saving.save(self.job, self.roles, self.rollout, self.step, self.results)
             self.is_saved = True
 
     def close_run(self) -> None:
@@ -151,7 +128,7 @@ class Trainer:
             )
             return
         self.handover.to_trainer()
-        tensors, target = self.actor.weights(), self.job.output_dir / "hf"
+        tensors, target = self.roles.actor.weights(), self.job.output_dir / "hf"
         with self.timed("export"):
             if self.folder.writes:
                 write_model(target, self.job.spec, self.job.text.tokenizer, tensors)

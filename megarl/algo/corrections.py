@@ -5,6 +5,8 @@ import math
 import torch
 
 from megarl.algo.tally import Tally, tally
+from megarl.algo.tokens import per_sample_sum
+from megarl.config import AlgorithmConfig
 
 MAX_LOG_RATIO = 20.0
 
@@ -13,8 +15,20 @@ def log_ratio(numerator: torch.Tensor, denominator: torch.Tensor) -> torch.Tenso
     return (numerator - denominator).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
-def token_weights(old: torch.Tensor, mu: torch.Tensor, cap: float) -> torch.Tensor:
-    return log_ratio(old, mu).exp().clamp(max=cap)
+def weights(
+    old: torch.Tensor,
+    mu: torch.Tensor,
+    lengths: torch.Tensor,
+    kind: str,
+    algorithm: AlgorithmConfig,
+) -> torch.Tensor:
+    gap, floor, cap = log_ratio(old, mu), algorithm.correction_floor, algorithm.correction_cap
+    if kind.startswith("sequence"):
+        gap = per_sample_sum(gap, lengths).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    ratio = gap.exp()
+    if kind.endswith("_mask"):
+        return ratio * ((floor <= ratio) & (ratio <= cap))
+    return ratio.clamp(max=cap)
 
 
 def compare(old: torch.Tensor, mu: torch.Tensor, fresh: torch.Tensor) -> Tally:
@@ -53,6 +67,6 @@ def mismatch_metrics(stats: Tally) -> dict[str, float]:
         metrics["rollout_corr/rollout_is_mean"] = weight.mean
         metrics["rollout_corr/rollout_is_max"] = weight.max
         metrics["rollout_corr/rollout_is_eff_sample_size"] = (
-            weight.mean * weight.total / weight.squares
+            weight.mean * weight.total / (weight.squares or 1)
         )
     return metrics

@@ -5,10 +5,10 @@ import math
 from megarl.config import ActorConfig
 
 
-def learning_rate(actor: ActorConfig, step: int, steps: int) -> float:
+def rate_factor(actor: ActorConfig, step: int, steps: int) -> float:
     """For `step` of `steps`, counted from 1. A decay would reach 0 one step after the last."""
     if step <= actor.warmup_steps:
-        return actor.lr * step / actor.warmup_steps
+        return step / actor.warmup_steps
     done = (step - 1 - actor.warmup_steps) / (steps - actor.warmup_steps)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return actor.lr * factors[actor.lr_schedule]
+    return factors[actor.lr_schedule]

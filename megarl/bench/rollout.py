@@ -8,16 +8,26 @@ from megarl.job import Job
 from megarl.records import Sample
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.engine import VllmEngine
+from megarl.rollout.episodes import Episodes
 from megarl.rollout.replica import Request
 from megarl.rollout.worker import RolloutWorker, training_rules
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
 _PARTIAL = {  # rollout.partial.mode and keep_kv
     "loop": ("none", False),
+    "turns": ("none", False),
     "stop": ("stop", False),
     "budget": ("budget", False),
     "keep_kv": ("stop", True),
 }
+
+
+class TurnByTurn(Episodes):
+    """The whole batch ends a turn, and gets all its replies, before any sample starts the next."""
+
+    def collect(self, wait_s: float | None) -> None:
+        if not self.is_decoding:
+            super().collect(None)
 
 
 class RolloutBench:
@@ -57,6 +67,8 @@ class RolloutBench:
         if name == "blocking":
             return lambda step: generate_blocking(engine, self._requests(step)) * self.is_leader
         worker = self._variant(name).rollout_worker(first.mesh, engine)
+        if name == "turns":
+            worker.episodes = TurnByTurn(self.job.prompts, self.job.task, worker.episodes.sampling)
 
         def step_loop(step: int) -> int:
             experience = worker.generate(version=step)

@@ -8,7 +8,15 @@ import torch
 from megarl.dist.world import World
 from megarl.metrics import Metrics, matmul_rate
 
-_PHASES = ("update_weights", "gen", "old_log_prob", "ref", "update_actor")
+_PHASES = (
+    "update_weights",
+    "gen",
+    "old_log_prob",
+    "ref",
+    "values",
+    "update_critic",
+    "update_actor",
+)
 
 
 class TrainBench:
@@ -38,7 +46,7 @@ class TrainBench:
         seconds["whole step"] = whole
         seconds["(dispatch, collect)"] = self._mean("timing_s/dispatch")
         tokens, computed = self._mean("perf/total_num_tokens"), self._mean("perf/computed_tokens")
-        rate = self._mean("perf/update_tflop") * 1e12 / seconds["update_actor"]
+        rate = self._mean("perf/update_tflop") * 1e12 / seconds.get("update_actor", 1)
         peak = max(self.world.all_gather(self.steps[-1]["perf/peak_memory_gb"]))
         return "\n".join(
             [

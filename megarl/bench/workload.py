@@ -7,20 +7,27 @@ from dataclasses import asdict, dataclass, replace
 from megarl.data.prompts import Prompts
 from megarl.job import Job
 from megarl.records import Key, Sample
-from megarl.rollout.episodes import Sampling
+from megarl.rollout.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class ForcedLengths(Sampling):
-    """Each sample runs to a length of its own, drawn from a log-normal distribution."""
+    """Each turn runs to a length of its own, drawn from a log-normal distribution."""
 
     median: float = 0.0
     sigma: float = 0.0
 
+    def _left_in_turn(self, key: Key, sample: Sample) -> int:
+        rng, so_far = random.Random(repr((self.seed, key))), len(sample.last_turn)
+        turn = sample.turns + (not so_far)
+        lengths = [rng.lognormvariate(math.log(self.median), self.sigma) for _ in range(turn)]
+        return max(1, round(lengths[-1])) - so_far
+
     def remaining(self, key: Key, sample: Sample) -> int:
-        rng = random.Random(repr((self.seed, key)))
-        length = max(1, round(rng.lognormvariate(math.log(self.median), self.sigma)))
-        return min(length - sample.sampled, super().remaining(key, sample))
+        return min(self._left_in_turn(key, sample), super().remaining(key, sample))
+
+    def has_ended_turn(self, key: Key, sample: Sample) -> bool:
+        return self._left_in_turn(key, sample) <= 0
 
 
 class CutPrompts(Prompts):

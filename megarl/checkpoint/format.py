@@ -51,6 +51,7 @@ class Manifest:
     config: dict[str, Any]
     metrics: dict[str, float]  # this step's line, in case the job dies before it is written
     pool: PoolState
+    critic: dict[str, int] | None = None  # its own adam_steps and skipped_in_a_row
     files: dict[str, int] = field(default_factory=dict)  # sizes in bytes
     format: int = FORMAT
 

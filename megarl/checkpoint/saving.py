@@ -18,19 +18,22 @@ from megarl.job import Job
 from megarl.metrics import Metrics
 from megarl.models.files import WeightReader, write_description
 from megarl.records import NOT_SAMPLED
+from megarl.roles import Roles
 from megarl.rollout.pool import Entry, Pool, State
 from megarl.rollout.worker import RolloutWorker
 from megarl.train import state
-from megarl.train.engine import TrainEngine
+
+_COUNTERS = ("adam_steps", "skipped_in_a_row")
 
 
-def save(job: Job, actor: TrainEngine, rollout: RolloutWorker, step: int, metrics: Metrics) -> Path:
-    world, shelf = job.world, shelf_of(job)
+def save(job: Job, roles: Roles, rollout: RolloutWorker, step: int, metrics: Metrics) -> Path:
+    world, shelf, actor, critic = job.world, shelf_of(job), roles.actor, roles.critic
+    rollout.episodes.await_replies()  # or their tools would run again after a resume
     with _together(job, shelf):
         if world.rank == 0:
             (shelf.draft / files.TENSORS).mkdir(parents=True)
     try:
-        state.save(actor, shelf.draft / files.TENSORS)
+        state.save([actor, critic] if critic else [actor], shelf.draft / files.TENSORS)
     except CheckpointException as error:  # torch tells all ranks of a failed write
         _fail_together(job, shelf, _root_cause(next(iter(error.failures.values()))[0]))
     except (OSError, RuntimeError) as error:
@@ -54,6 +57,7 @@ def save(job: Job, actor: TrainEngine, rollout: RolloutWorker, step: int, metric
                 config=flatten(job.config),
                 metrics=metrics,
                 pool=_pool_state(rollout.pool),
+                critic={name: getattr(critic, name) for name in _COUNTERS} if critic else None,
             )
             write_description(shelf.draft / files.MODEL, job.spec, job.text.tokenizer)
             files.write_manifest(shelf.draft, manifest)
@@ -109,10 +113,14 @@ def _pool_state(pool: Pool) -> PoolState:
     return PoolState(pool.cursor, pool.trained, pool.dropped, pool.replicas, groups)
 
 
-def restore(resume: Resume, actor: TrainEngine, rollout: RolloutWorker) -> None:
+def restore(resume: Resume, roles: Roles, rollout: RolloutWorker) -> None:
     manifest, saved, pool = resume.manifest, resume.manifest.pool, rollout.pool
-    actor.adam_steps, actor.skipped_in_a_row = manifest.adam_steps, manifest.skipped_in_a_row
-    state.load(actor, resume.folder / files.TENSORS)
+    for model, counters in ((roles.actor, vars(manifest)), (roles.critic, manifest.critic)):
+        if model and counters:
+            model.adam_steps, model.skipped_in_a_row = (counters[name] for name in _COUNTERS)
+            state.load(model, resume.folder / files.TENSORS)
+        elif model:
+            rollout.mesh.world.say("note: the checkpoint has no critic, so a new one starts")
     if not rollout.mesh.seat.is_collector:
         return
     pool.cursor, pool.trained, pool.dropped = saved.cursor, saved.trained, saved.dropped

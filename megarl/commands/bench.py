@@ -33,7 +33,7 @@ def rollout(
     from megarl.bench.rollout import RolloutBench
 
     RolloutBench(workload.shape(job), config.trainer.steps or DEFAULT_STEPS, backends).run()
-    job.scorer.close()
+    job.task.close()
 
 
 def train(config: Config, world: World, workload: Workload) -> None:
@@ -68,4 +68,4 @@ def train(config: Config, world: World, workload: Workload) -> None:
         world.say(bench.table())
     if world.rank == 0:
         shutil.rmtree(scratch)
-    job.scorer.close()
+    job.task.close()

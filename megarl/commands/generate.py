@@ -34,6 +34,7 @@ def run(config: Config, world: World, output: Path) -> None:
     file = SampleFile(output) if world.rank == 0 else None
     _, worker = job.start_rollout(from_files=True)
 
+    left_out = ("group", "score") + (() if config.has_environment else ("versions", "turns"))
     summaries: list[Summary] = []
     for first in range(0, len(job.prompts), per_round):
         positions = range(first, min(first + per_round, len(job.prompts)))
@@ -42,7 +43,7 @@ def run(config: Config, world: World, output: Path) -> None:
         )
         assert answers is not None
         mine = [
-            {k: v for k, v in record.items() if k not in ("group", "versions", "score")}
+            {k: v for k, v in record.items() if k not in left_out}
             | {"data_source": job.prompts.row(summary.group).data_source}
             for summary, record in sample_records(job, answers)
         ]
@@ -55,8 +56,8 @@ def run(config: Config, world: World, output: Path) -> None:
     if file:
         file.close()
     if failures := sum(summary.score.failure is not None for summary in summaries):
-        world.say(f"reward.function failed on {failures} samples, which count as 0")
+        world.say(f"{job.task.scorer.key} failed on {failures} samples, which count as 0")
     for name, value in validation_metrics(summaries, job.prompts).items():
         world.say(f"{name.partition('/')[2]} {value:.4f}")
     world.say(f"wrote {len(summaries)} samples to {output}")
-    job.scorer.close()
+    job.task.close()

@@ -27,7 +27,7 @@ def run(config: Config, world: World) -> None:
     trainer.fit()
     trainer.close_run()
     folder.close()
-    job.scorer.close()
+    job.task.close()
 
 
 def banner(job: Job) -> str:

@@ -3,7 +3,7 @@
 import importlib.util
 
 from megarl.config.loading import flatten
-from megarl.config.schema import Config
+from megarl.config.schema import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, Config
 from megarl.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -18,7 +18,7 @@ AROUND_THE_STEPS = (
     "trainer.trackers",
     "trainer.project",
 )
-TRAINING_ONLY = ("actor.", "algorithm.", "rollout.sleep", *AROUND_THE_STEPS)
+TRAINING_ONLY = ("actor.", "critic.", "algorithm.", "rollout.sleep", *AROUND_THE_STEPS)
 MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, which the trainer would not know of
 
 
@@ -34,6 +34,10 @@ def check_rollout(config: Config, world_size: int) -> None:
     for key in ("temperature", "val_temperature"):
         if 0 < getattr(rollout, key) < MIN_TEMPERATURE:
             raise UserError(f"rollout.{key} must be 0 (greedy) or at least {MIN_TEMPERATURE}")
+    if rollout.environment and rollout.tools:
+        raise UserError("rollout.tools is an environment itself. Drop it or rollout.environment.")
+    if config.reward.model and config.reward.function != "math":
+        raise UserError("reward.model and reward.function are both set. Drop one of them.")
     if partial.keep_kv:
         if partial.mode == "none":
             raise UserError("rollout.partial.keep_kv needs rollout.partial.mode=stop or budget")
@@ -56,7 +60,7 @@ def check_rollout(config: Config, world_size: int) -> None:
 
 def check_training(config: Config, world_size: int) -> None:
     check_rollout(config, world_size)
-    actor, rollout = config.actor, config.rollout
+    actor, rollout, algorithm = config.actor, config.rollout, config.algorithm
     if not config.data.train_files:
         raise UserError("data.train_files is not set. Give a parquet or JSONL file.")
     if world_size % (actor.tensor_parallel * actor.pipeline_parallel):
@@ -65,8 +69,14 @@ def check_training(config: Config, world_size: int) -> None:
             f"{actor.pipeline_parallel} does not divide the number of ranks, {world_size}. "
             "Change them or torchrun's --nproc_per_node."
         )
-    if rollout.n < 2:
-        raise UserError("rollout.n must be at least 2: GRPO compares the samples of one prompt")
+    if rollout.n < 2 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.filter_groups):
+        who = "algorithm.filter_groups" if algorithm.filter_groups else algorithm.advantage
+        raise UserError(f"rollout.n must be at least 2: {who} compares the samples of one prompt")
+    if (
+        config.correction.endswith("_mask")
+        and algorithm.correction_floor >= algorithm.correction_cap
+    ):
+        raise UserError("algorithm.correction_floor must be below algorithm.correction_cap")
     if rollout.temperature == 0:
         raise UserError("rollout.temperature must be above 0: greedy samples give no gradient")
     if config.data.batch_size % (actor.mini_batch_size or 1):
@@ -74,10 +84,10 @@ def check_training(config: Config, world_size: int) -> None:
             f"actor.mini_batch_size={actor.mini_batch_size} does not divide "
             f"data.batch_size={config.data.batch_size}. Both count prompts."
         )
-    if config.corrects_rollout and not rollout.calculate_log_probs:
+    if config.correction != "none" and not rollout.calculate_log_probs:
         raise UserError(
-            "importance weights (algorithm.correction, on by default with rollout.partial.mode) "
-            "need rollout.calculate_log_probs=true. Set that, or algorithm.correction=none."
+            "algorithm.correction, which is on by default with rollout.partial.mode, "
+            "needs rollout.calculate_log_probs=true. Set that, or algorithm.correction=none."
         )
     for name in config.trainer.trackers:
         if name not in TRACKERS:
@@ -97,27 +107,50 @@ def unused_keys(config: Config, command: str, prefixes: tuple[str, ...]) -> list
 def idle_keys(config: Config) -> list[str]:
     """A note for each key that the user changed although another key leaves it without effect."""
     partial, algorithm = config.rollout.partial, config.algorithm
-    needs = {
-        "rollout.partial.max_age": ("rollout.partial.mode", partial.mode != "none"),
-        "rollout.partial.oversample": (
+    has_files, is_partial = config.data.val_files, partial.mode != "none"
+    needs: list[tuple[str, str, object]] = [  # keys, what they need, and whether it is there
+        ("rollout.partial.max_age", "rollout.partial.mode", is_partial),
+        (
+            "rollout.partial.oversample",
             "rollout.partial.mode and a max_age above 0",
-            partial.mode != "none" and partial.max_age > 0,
+            is_partial and partial.max_age,
         ),
-        "rollout.val_n": ("data.val_files", config.data.val_files),
-        "rollout.val_temperature": ("data.val_files", config.data.val_files),
-        "trainer.eval_every": ("data.val_files", config.data.val_files),
-        "actor.skip_zero_advantage": (
-            "algorithm.kl_coef and algorithm.entropy_coef at 0",
-            not (algorithm.kl_coef or algorithm.entropy_coef),
+        ("rollout.val_n rollout.val_temperature trainer.eval_every", "data.val_files", has_files),
+        (
+            "rollout.max_turns rollout.max_observation_length rollout.tool_workers "
+            "rollout.tool_timeout_s rollout.max_tool_failure_rate",
+            "rollout.environment or rollout.tools",
+            config.has_environment,
         ),
-        "trainer.project": ("trainer.trackers", config.trainer.trackers),
-        "algorithm.correction_cap": ("algorithm.correction", config.corrects_rollout),
-        "algorithm.max_dropped_batches": ("algorithm.filter_groups", algorithm.filter_groups),
-        "algorithm.overlong_buffer": ("algorithm.overlong_penalty", algorithm.overlong_penalty),
-    }
+        (
+            "actor.skip_zero_advantage",
+            "a loss in which such samples have no gradient",
+            config.may_skip_samples,
+        ),
+        (
+            "critic.lr critic.warmup_steps critic.clip_value algorithm.lam",
+            "algorithm.advantage=gae",
+            config.has_critic,
+        ),
+        ("algorithm.gamma", "algorithm.advantage=gae or reinforce_pp", config.has_token_advantages),
+        (
+            "algorithm.clip_low algorithm.clip_high",
+            "a built-in algorithm.loss",
+            algorithm.loss in LOSSES,
+        ),
+        ("algorithm.clip_dual", "algorithm.loss=clipped", algorithm.loss == "clipped"),
+        ("algorithm.kl_in algorithm.kl_estimator", "algorithm.kl_coef", algorithm.kl_coef),
+        ("algorithm.correction_cap", "importance weights", config.correction in IMPORTANCE_WEIGHTS),
+        ("algorithm.correction_floor", "a masking correction", config.correction.endswith("_mask")),
+        ("algorithm.max_dropped_batches", "algorithm.filter_groups", algorithm.filter_groups),
+        ("algorithm.overlong_buffer", "algorithm.overlong_penalty", algorithm.overlong_penalty),
+        ("reward.label reward.device", "reward.model", config.reward.model),
+        ("trainer.project", "trainer.trackers", config.trainer.trackers),
+    ]
     values, defaults = flatten(config), flatten(Config())
     return [
         f"{key} has no effect without {needed}"
-        for key, (needed, is_on) in needs.items()
+        for keys, needed, is_on in needs
+        for key in keys.split()
         if not is_on and values[key] != defaults[key]
     ]

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -31,6 +32,14 @@ FIELDS = dict(_leaves(Config))
 
 def flatten(config: Config) -> dict[str, Any]:
     return {key: operator.attrgetter(key)(config) for key in FIELDS}
+
+
+def user_functions(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key that names a FILE.py:NAME, with that reference."""
+    for key, value in flatten(config).items():
+        if (built_in := FIELDS[key].metadata.get("built_in")) is not None and value:
+            names = value if isinstance(value, list) else [value]
+            yield from ((key, name) for name in names if name not in built_in)
 
 
 def to_yaml(config: Config) -> str:
@@ -137,5 +146,10 @@ def _check_range(key: str, value: Any) -> None:
         if rule == "one_of":
             if value not in bound:
                 raise UserError(f"{key} must be one of {', '.join(bound)}, not {value!r}")
+        elif rule == "built_in":
+            for name in value if isinstance(value, list) else [value]:
+                if name not in bound and not re.fullmatch(r".+\.py:.+", name):
+                    choices = ", ".join(bound) + " or " * bool(bound)
+                    raise UserError(f"{key} must be {choices}FILE.py:NAME, not {name!r}")
         elif not _COMPARISONS[rule](value, bound):
             raise UserError(f"{key} must be {rule.replace('_', ' ')} {bound}, not {value}")

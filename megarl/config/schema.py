@@ -14,11 +14,28 @@ AGGREGATIONS = (
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dapo": {"clip_high": 0.28, "clip_dual": 10.0, "filter_groups": True, "overlong_penalty": 1.0},
+    "dr_grpo": {"advantage": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
+    "rloo": {"advantage": "rloo"},
+    "reinforce_pp": {"advantage": "reinforce_pp"},
+    "gspo": {
+        "loss": "gspo",
+        "clip_low": 3e-4,
+        "clip_high": 4e-4,
+        "aggregation": "seq-mean-token-mean",
+    },
+    "cispo": {"loss": "cispo", "clip_low": 1.0},
+    "ppo": {"advantage": "gae"},
 }
+GROUP_ADVANTAGES, TOKEN_ADVANTAGES = ("grpo", "dr_grpo", "rloo"), ("reinforce_pp", "gae")
+LOSSES = ("clipped", "gspo", "cispo")
+IMPORTANCE_WEIGHTS = ("token", "sequence", "token_mask", "sequence_mask")
 
 
 def limited(default: Any, **limits: Any) -> Any:
-    """A field whose value must be `at_least`, `above`, `at_most` or `one_of` something."""
+    """A field whose value must be `at_least`, `above`, `at_most` or `one_of` something.
+
+    With `built_in` it must be one of those, or name a user's function.
+    """
     return field(default=default, metadata=limits)
 
 
@@ -61,6 +78,13 @@ class RolloutConfig:
     sleep: bool | None = None
     cuda_graphs: bool | None = None
     deterministic: bool = False
+    environment: str | None = limited(None, built_in=())
+    tools: list[str] = field(default_factory=list, metadata={"built_in": ("calculator",)})
+    max_turns: int = limited(8, at_least=1)
+    max_observation_length: int = limited(1024, at_least=1)
+    tool_workers: int = limited(16, at_least=1)
+    tool_timeout_s: float = limited(60.0, above=0)
+    max_tool_failure_rate: float = limited(0.5, at_least=0, at_most=1)
     partial: PartialConfig = field(default_factory=PartialConfig)
 
 
@@ -75,6 +99,7 @@ class ActorConfig:
     grad_clip: float = limited(1.0, at_least=0)
     max_skipped_updates: int = limited(3, at_least=1)
     mini_batch_size: int | None = limited(None, at_least=1)
+    epochs: int = limited(1, at_least=1)
     max_tokens_per_microbatch: int | None = limited(None, at_least=1)
     skip_zero_advantage: bool = True
     recompute: bool = False
@@ -83,16 +108,30 @@ class ActorConfig:
 
 
 @dataclass
+class CriticConfig:
+    lr: float = limited(1e-5, at_least=0)
+    warmup_steps: int = limited(0, at_least=0)
+    clip_value: float = limited(0.5, above=0)
+
+
+@dataclass
 class AlgorithmConfig:
     name: str = limited("grpo", one_of=tuple(PRESETS))
+    advantage: str = limited("grpo", built_in=GROUP_ADVANTAGES + TOKEN_ADVANTAGES)
+    gamma: float = limited(1.0, at_least=0, at_most=1)
+    lam: float = limited(1.0, at_least=0, at_most=1)
+    loss: str = limited("clipped", built_in=LOSSES)
     clip_low: float = limited(0.2, at_least=0, at_most=1)
     clip_high: float = limited(0.2, at_least=0)
     clip_dual: float = limited(3.0, above=1)
     aggregation: str = limited("token-mean", one_of=AGGREGATIONS)
     entropy_coef: float = 0.0
     kl_coef: float = limited(0.0, at_least=0)
-    correction: str = limited("auto", one_of=("auto", "none", "token"))
+    kl_in: str = limited("loss", one_of=("loss", "reward"))
+    kl_estimator: str = limited("auto", one_of=("auto", "k1", "k2", "k3"))
+    correction: str = limited("auto", one_of=("auto", "none", *IMPORTANCE_WEIGHTS, "bypass"))
     correction_cap: float = limited(2.0, above=0)
+    correction_floor: float = limited(0.5, at_least=0)
     filter_groups: bool = False
     max_dropped_batches: int = limited(10, at_least=1)
     overlong_penalty: float = limited(0.0, at_least=0)
@@ -101,7 +140,10 @@ class AlgorithmConfig:
 
 @dataclass
 class RewardConfig:
-    function: str = "math"
+    function: str = limited("math", built_in=("math",))
+    model: str | None = None
+    label: str | None = None
+    device: str = limited("cpu", one_of=("cpu", "cuda"))
     workers: int = limited(2, at_least=1)
     timeout_s: float = limited(30.0, above=0)
     max_failure_rate: float = limited(0.5, at_least=0, at_most=1)
@@ -129,19 +171,49 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     actor: ActorConfig = field(default_factory=ActorConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
 
     @property
-    def corrects_rollout(self) -> bool:
-        """Whether tokens get truncated importance weights."""
-        if self.algorithm.correction == "auto":
-            return self.rollout.partial.mode != "none"
-        return self.algorithm.correction == "token"
+    def correction(self) -> str:
+        automatic = "none" if self.rollout.partial.mode == "none" else "token"
+        return automatic if self.algorithm.correction == "auto" else self.algorithm.correction
+
+    @property
+    def kl_estimator(self) -> str:
+        automatic = "k3" if self.algorithm.kl_in == "loss" else "k1"
+        return automatic if self.algorithm.kl_estimator == "auto" else self.algorithm.kl_estimator
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.algorithm.kl_coef > 0 and self.algorithm.kl_in == "reward"
+
+    @property
+    def has_token_advantages(self) -> bool:
+        return self.algorithm.advantage in TOKEN_ADVANTAGES
+
+    @property
+    def credits_tokens(self) -> bool:
+        """Whether the advantages depend on more than the scores."""
+        return self.has_token_advantages or self.has_kl_in_reward
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae"
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.rollout.environment or self.rollout.tools)
+
+    @property
+    def may_skip_samples(self) -> bool:
+        """Whether a sample can be known to have no gradient before any model has seen it."""
+        algorithm = self.algorithm
+        has_other_terms = algorithm.kl_coef or algorithm.entropy_coef
+        return algorithm.loss in LOSSES and not (has_other_terms or self.credits_tokens)
 
     @property
     def skips_zero_advantage(self) -> bool:
-        """A KL or entropy term gives a gradient to every sample."""
-        algorithm = self.algorithm
-        return self.actor.skip_zero_advantage and not (algorithm.kl_coef or algorithm.entropy_coef)
+        return self.actor.skip_zero_advantage and self.may_skip_samples

@@ -47,6 +47,7 @@ EMBEDDING = Link(
 )
 FINAL_NORM = _norm("decoder.final_layernorm", "model.norm")
 HEAD = Link("output_layer.weight", Cut.VOCAB, {"lm_head.weight": ("vocab", "hidden")})
+VALUE_HEAD = Link(HEAD.megatron, Cut.WHOLE, {"score.weight": ("values", "hidden")})
 
 QKV_BIAS = _qkv("bias")
 QK_NORMS = (

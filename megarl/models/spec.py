@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from megarl.errors import UserError
-from megarl.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, Family, Link
+from megarl.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, VALUE_HEAD, Family, Link
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Settings that change the computation, and the one value of each that the trainer computes.
@@ -46,6 +46,7 @@ class ModelSpec:
     vocab: int
     context: int
     tied: bool
+    values: int = 0  # a critic has these outputs, in place of the vocabulary's
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
@@ -84,6 +85,9 @@ class ModelSpec:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    def with_value_head(self) -> "ModelSpec":
+        return replace(self, tied=False, values=1)
+
     def weight(self, link: Link, layer: int | None = None) -> Weight:
         prefix = "" if layer is None else f"model.layers.{layer}."
         shapes = {
@@ -99,7 +103,7 @@ class ModelSpec:
             yield from (self.weight(link, layer) for link in self.family.layer)
         yield self.weight(FINAL_NORM)
         if not self.tied:
-            yield self.weight(HEAD)
+            yield self.weight(VALUE_HEAD if self.values else HEAD)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for weight in self.weights() for name, shape in weight.shapes.items()}
@@ -108,7 +112,9 @@ class ModelSpec:
         """The matrix products of a forward pass. A backward pass has twice as many."""
         per_token = self.hidden * (2 * self.query_width + 2 * self.kv_width + 3 * self.ffn)
         per_layer = tokens * per_token + 2 * attended_pairs * self.query_width
-        return 2 * (self.layers * per_layer + logit_tokens * self.hidden * self.vocab)
+        return 2 * (
+            self.layers * per_layer + logit_tokens * self.hidden * (self.values or self.vocab)
+        )
 
     def rope(self) -> tuple[torch.Tensor, float]:
         """The rotary frequencies and the factor on their cosines and sines."""

@@ -22,6 +22,15 @@ class Text:
             raise UserError(f"model.path: cannot load the tokenizer: {error}") from None
         self._known_ids = len(self.tokenizer)
         self.stop_ids = self._stop_ids(spec)
+        self._tools: list[dict[str, Any]] | None = None
+        self._note = ""
+
+    def present_tools(self, schemas: list[dict[str, Any]], note: str) -> None:
+        """Through the chat template, or if that ignores tools, as a note in the system message."""
+        probe = [{"role": "user", "content": "?"}]
+        without, self._tools = self.render(probe), schemas
+        if self.render(probe) == without:
+            self._tools, self._note = None, note
 
     def _stop_ids(self, spec: ModelSpec) -> tuple[int, ...]:
         file = spec.folder / "generation_config.json"
@@ -31,10 +40,16 @@ class Text:
         return tuple(sorted(i for i in found if i is not None and i < spec.vocab))
 
     def render(self, messages: Messages) -> str:
+        if self._note:
+            own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
+            system = {"role": "system", "content": "\n\n".join([*own, self._note])}
+            messages = [system, *messages[len(own) :]]
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         return str(
-            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            self.tokenizer.apply_chat_template(
+                messages, tools=self._tools, add_generation_prompt=True, tokenize=False
+            )
         )
 
     def encode(self, rendered: list[str]) -> list[list[int]]:

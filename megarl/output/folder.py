@@ -8,13 +8,14 @@ from pathlib import Path
 from megarl.checkpoint.resume import Resume, shelf_of
 from megarl.checkpoint.shelf import step_of
 from megarl.config import to_yaml
+from megarl.credit import Credit
 from megarl.errors import UserError
 from megarl.job import Job
 from megarl.metrics import Metrics
 from megarl.output.progress import Progress
 from megarl.output.samples import json_lines, sample_records
 from megarl.output.trackers import Trackers
-from megarl.records import Experience, Key
+from megarl.records import Experience
 
 _RESULTS = ("checkpoints", "metrics.jsonl", "config.yaml", "samples", "hf", "tensorboard")
 
@@ -74,16 +75,10 @@ class RunFolder:
         for line in self._progress.lines(step, metrics):
             self.job.world.say(line)
 
-    def dump(
-        self,
-        step: int,
-        experience: Experience,
-        rewards: dict[Key, float],
-        advantages: dict[Key, float],
-    ) -> None:
+    def dump(self, step: int, experience: Experience, credit: Credit) -> None:
         mine = [
-            record | {"reward": rewards[summary.key], "advantage": advantages[summary.key]}
-            for summary, record in sample_records(self.job, experience)
+            record | {"reward": credit.rewards[row.key], "advantage": credit.advantages[row.key]}
+            for row, record in sample_records(self.job, experience)
         ]
         records = itertools.chain.from_iterable(self.job.world.gather(mine))
         if self.writes:

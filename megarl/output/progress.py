@@ -9,6 +9,7 @@ from megarl.metrics import Metrics
 _COLUMNS = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.0f}",
+    "critic/vf_explained_var": "explained {:.2f}",
     "actor/entropy": "entropy {:.2f}",
     "actor/grad_norm": "grad {:.2f}",
     "training/rollout_probs_diff_max": "mismatch {:.0e}",
@@ -19,6 +20,8 @@ _WHEN_NOT_ZERO = {
     "filter/dropped_groups": "dropped {:.0f}",
     "filter/score_before_filter": "reward before filter {:.3f}",
     "reward/failures": "REWARD FAILURES {:.0f}",
+    "tools/failures": "TOOL FAILURES {:.0f}",
+    "critic/skipped_updates": "SKIPPED CRITIC UPDATES {:.0f}",
     "actor/skipped_updates": "SKIPPED UPDATES {:.0f}",
 }
 

@@ -25,6 +25,7 @@ def sample_records(job: Job, experience: Experience) -> list[tuple[Summary, Reco
                 "score": summary.score.value,
                 "reward": summary.score.value,
                 "finish": summary.finish,
+                "turns": summary.turns,
                 "prompt": job.text.decode(prompt, skip_special=False),
                 "response": job.text.decode(sample.tokens[len(prompt) :]),
                 **{name: getattr(sample, name) for name in experience.fields},

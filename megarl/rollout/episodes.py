@@ -1,65 +1,52 @@
-"""A leader's own groups: turns samples into requests, tokens into samples, and scores them."""
+"""A leader's own groups: gives each sample its next tokens, reply or score."""
 
 import concurrent.futures
-import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from megarl.data.prompts import Prompts
 from megarl.models.text import Text
-from megarl.records import Group, Key, Sample, Score
+from megarl.models.turns import Turns
+from megarl.records import NOT_SAMPLED, Group, Key, Sample, Score
 from megarl.rollout.pool import Event, State
 from megarl.rollout.replica import Delta, Request
+from megarl.rollout.sampling import Sampling
+from megarl.tasks.environment import Environment, Reply
 from megarl.tasks.scorer import Scorer
-
-_request_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Sampling:
-    n: int
-    temperature: float
-    response_limit: int
-    total_limit: int
-    stop_ids: tuple[int, ...]
-    seed: int
-    step_budget: int | None = None  # new tokens of a capped sample in one step
-    keep_kv: bool = False
-    filter_groups: bool = False
+class Task:
+    """What answers the model: the reward, and between its turns perhaps an environment."""
 
-    def remaining(self, key: Key, sample: Sample) -> int:
-        return min(self.response_limit - sample.sampled, self.total_limit - len(sample.tokens))
+    text: Text
+    scorer: Scorer
+    environment: Environment | None = None
+    turns: Turns | None = None
 
-    def request(self, key: Key, sample: Sample, max_tokens: int) -> Request:
-        return Request(
-            f"{next(_request_numbers):012d}",  # fixed width, so that all ranks sort them alike
-            list(sample.tokens),
-            max_tokens,
-            self.temperature,
-            self.stop_ids,
-            self.request_seed(key, sample),
-            sample.cache_version,
-        )
+    @property
+    def workers(self) -> list[Scorer | Environment]:
+        return [self.scorer, self.environment] if self.environment else [self.scorer]
 
-    def request_seed(self, key: Key, sample: Sample) -> int:
-        identity = repr((self.seed, *key, len(sample.tokens))).encode()
-        return int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())
+    def close(self) -> None:
+        for workers in self.workers:
+            workers.close()
 
 
 class Episodes:
-    def __init__(self, prompts: Prompts, text: Text, scorer: Scorer, sampling: Sampling) -> None:
-        self.prompts, self.text, self.scorer, self.sampling = prompts, text, scorer, sampling
+    def __init__(self, prompts: Prompts, task: Task, sampling: Sampling) -> None:
+        self.prompts, self.task, self.sampling = prompts, task, sampling
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()  # of this step
         self.scores: list[float] = []  # likewise, whatever becomes of their groups
         self._decoding: dict[Key, str] = {}
         self._key_of: dict[str, Key] = {}
-        self._scoring: dict[Key, Future[Score]] = {}
-        self._scored: SimpleQueue[Key] = SimpleQueue()
+        self._waiting: dict[Key, Future[Any]] = {}  # for a score or a reply
+        self._arrived: SimpleQueue[Key] = SimpleQueue()
         self._prefill: dict[str, int] = {}  # prompt lengths of continuations not yet started
         self._requests: list[Request] = []
         self._events: list[Event] = []
@@ -102,23 +89,24 @@ class Episodes:
                 self.counts["reprefill"] += self._prefill.pop(delta.id) - delta.cached_tokens
             if delta.finish is not None:
                 del self._key_of[delta.id], self._decoding[key]
-                if delta.finish == "stop":
-                    sample.finish = "stop"
                 self._advance(key)
                 self._settle(key[0])
 
-    def collect_scores(self, wait_s: float | None) -> None:
-        """Take the scores that have come. Waits that long for one, or with None for all."""
+    def collect(self, wait_s: float | None) -> None:
+        """Take in scores and replies. Waits that long for one, or with None for all."""
         if wait_s is None:
-            concurrent.futures.wait(self._scoring.values())
+            concurrent.futures.wait(self._waiting.values())
         arrived = list(self._arrivals(wait_s or 0))
-        for key in sorted(self._scoring) if wait_s is None else arrived:
-            if key in self._scoring:
-                score = self._sample(key).score = self._scoring.pop(key).result()
-                self.scores.append(score.value)
-                self.counts["failures"] += score.failure is not None
-                self.scorer.failure_rate.record(score, self._expected_samples)
+        for key in sorted(self._waiting) if wait_s is None else arrived:
+            if key in self._waiting and self._waiting[key].done():
+                self._receive(key)
+                self._advance(key)
                 self._settle(key[0])
+
+    def await_replies(self) -> None:
+        """Between rollouts: let the environment's running calls end, and keep what they say."""
+        for key in [key for key in self._waiting if self._sample(key).finish is None]:
+            self._receive(key)
 
     def release(self) -> list[str]:
         """Give up the requests in the engine, and name them. Their samples keep every token."""
@@ -128,9 +116,9 @@ class Episodes:
 
     def _arrivals(self, wait_s: float) -> Iterator[Key]:
         try:
-            yield self._scored.get(timeout=wait_s if self._scoring else 0)
+            yield self._arrived.get(timeout=wait_s if self._waiting else 0)
             while True:
-                yield self._scored.get_nowait()
+                yield self._arrived.get_nowait()
         except Empty:
             return
 
@@ -141,11 +129,18 @@ class Episodes:
         return self.groups[key[0]].samples[key[1]]
 
     def _advance(self, key: Key) -> None:
-        """Give the sample whatever it needs next: tokens, a score or nothing."""
+        """Give the sample whatever it needs next: a reply, tokens, a score or nothing."""
         sample, sampling = self._sample(key), self.sampling
-        if key in self._decoding or key in self._scoring or sample.score is not None:
+        if key in self._decoding or key in self._waiting or sample.score is not None:
             return
         allowed = sampling.remaining(key, sample)
+        if sample.finish is None and sampling.has_ended_turn(key, sample):
+            if environment := self.task.environment:
+                row = self.prompts.row(key[0])
+                messages = [*row.messages, *sample.messages, self._last_message(sample)]
+                self._wait(key, environment.submit(messages, row.extra_info))
+                return
+            sample.finish = "stop"
         if sample.finish is None and allowed <= 0:
             sample.finish = "length"
         if sample.finish is not None:
@@ -158,29 +153,63 @@ class Episodes:
 
     def _request(self, key: Key, max_tokens: int) -> None:
         sample, sampling = self._sample(key), self.sampling
-        # A paused sample has left the engine; it finds its kept blocks under their old version.
-        finds_kept_blocks = sampling.keep_kv and sampling.step_budget is not None
-        if not (finds_kept_blocks and sample.cache_version >= 0):
+        ran_in_this_step = self._version in sample.versions
+        # A sample that has left the engine finds its kept blocks under their old version.
+        finds_kept_blocks = sampling.step_budget is not None or ran_in_this_step
+        if not (sampling.keep_kv and finds_kept_blocks and sample.cache_version >= 0):
             sample.cache_version = self._version
         request = sampling.request(key, sample, max_tokens)
         self._requests.append(request)
         self._decoding[key], self._key_of[request.id] = request.id, key
-        if sample.sampled:
+        if sample.last_turn or (sample.sampled and not ran_in_this_step):
             self._prefill[request.id] = len(sample.tokens)
+
+    def _last_message(self, sample: Sample) -> dict[str, str]:
+        said = self.task.turns.said if self.task.turns else self.task.text.decode
+        return {"role": "assistant", "content": said(sample.last_turn)}
 
     def _score(self, key: Key) -> None:
         sample, row = self._sample(key), self.prompts.row(key[0])
-        future = self._scoring[key] = self.scorer.submit(
+        future = self.task.scorer.submit(
             data_source=row.data_source,
-            solution_str=self.text.decode(sample.tokens[sample.prompt_length :]),
+            solution_str=self.task.text.decode(sample.tokens[sample.prompt_length :]),
             ground_truth=row.ground_truth,
             extra_info=row.extra_info,
+            messages=[*row.messages, *sample.messages, self._last_message(sample)],
         )
-        future.add_done_callback(lambda _: self._scored.put(key))
+        self._wait(key, future)
+
+    def _wait(self, key: Key, future: Future[Any]) -> None:
+        self._waiting[key] = future
+        future.add_done_callback(lambda _: self._arrived.put(key))
+
+    def _receive(self, key: Key) -> None:
+        sample, result = self._sample(key), self._waiting.pop(key).result()
+        if isinstance(result, Score):
+            sample.score = result
+            self.scores.append(result.value)
+            self.counts["failures"] += result.failure is not None
+            self.task.scorer.failure_rate.record(result.failure, self._expected_samples)
+        else:
+            self._observe(sample, result)
+
+    def _observe(self, sample: Sample, reply: Reply) -> None:
+        """Append the reply, or end the episode without it: no sample ends in an observation."""
+        assert self.task.environment and self.task.turns
+        self.counts.update(tool_errors=reply.errors, tool_failures=reply.failure is not None)
+        self.task.environment.failure_rate.record(reply.failure, self._expected_samples)
+        if reply.messages is None:
+            sample.finish = "failure" if reply.failure else "stop"
+            return
+        tokens = self.task.turns.observation(reply.messages, sample.tokens[-1])
+        sample.finish = self.sampling.limit_met(sample, len(tokens))
+        if sample.finish is None:
+            sample.messages += [self._last_message(sample), *reply.messages]
+            sample.extend(tokens, [0.0] * len(tokens), NOT_SAMPLED)
 
     def _settle(self, group_id: int) -> None:
         """Report the group once nothing is under way for it."""
-        under_way = (k in self._decoding or k in self._scoring for k in self._keys(group_id))
+        under_way = (k in self._decoding or k in self._waiting for k in self._keys(group_id))
         if group_id not in self._open or any(under_way):
             return
         del self._open[group_id]

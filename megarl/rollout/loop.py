@@ -1,4 +1,4 @@
-"""The step loop. One loop serves plain rollout, evaluation, refill and partial rollout."""
+"""The step loop. One loop serves plain rollout, evaluation, refill, partial rollout and tools."""
 
 from collections.abc import Callable
 
@@ -37,7 +37,7 @@ def lead(
         plan = Plan()
         episodes.absorb(replica.command(Command(add=episodes.take_requests(), steps=steps)))
         idle = not episodes.is_decoding
-        episodes.collect_scores(None if lockstep else _IDLE_WAIT_S if idle else 0)
+        episodes.collect(None if lockstep else _IDLE_WAIT_S if idle else 0)
         if not ballot.is_open:
             ballot.cast(episodes.take_events(EVENTS_PER_VOTE), wants_halt())
         if lockstep or idle or ballot.is_complete:

@@ -10,14 +10,13 @@ from megarl.config import Config
 from megarl.data.prompts import Prompts
 from megarl.dist.mesh import Local, Mesh, Seat, one_to_all
 from megarl.dist.world import World
-from megarl.models.text import Text
 from megarl.records import FIELD_DTYPES, Experience, Key, Sample, Summary
 from megarl.rollout.ballot import Ballot
-from megarl.rollout.episodes import Episodes, Sampling
+from megarl.rollout.episodes import Episodes, Task
 from megarl.rollout.loop import lead
 from megarl.rollout.pool import Pool, Rules
 from megarl.rollout.replica import Command, Engine, Replica
-from megarl.tasks.scorer import Scorer
+from megarl.rollout.sampling import Sampling
 
 
 def replica_mesh(world: World, replica_ranks: list[int]) -> Mesh:
@@ -61,8 +60,7 @@ class RolloutWorker:
         engine: Engine,
         config: Config,
         prompts: Prompts,
-        text: Text,
-        scorer: Scorer,
+        task: Task,
         sampling: Sampling,
     ) -> None:
         self.mesh, self.config = mesh, config
@@ -77,11 +75,12 @@ class RolloutWorker:
             keep_kv=config.rollout.partial.keep_kv,
             filter_groups=config.algorithm.filter_groups,
         )
-        self.episodes = Episodes(prompts, text, scorer, sampling)
+        self.episodes = Episodes(prompts, task, sampling)
 
     def generate(self, version: int) -> Experience | None:
         """The next training batch, or None if the run was asked to end before it was full."""
-        repeats = self.config.rollout.deterministic
+        # Going back would run finished tool calls again.
+        repeats = self.config.rollout.deterministic and not self.config.has_environment
         before = pickle.dumps((self.pool, self.episodes.groups)) if repeats else None
         experience = self._join(self._run(self.pool, self.episodes, version), version)
         if experience is None and before:
@@ -95,7 +94,7 @@ class RolloutWorker:
         """Whole, scored answers to the prompts at these positions."""
         pool = Pool(Rules(len(positions), len(positions)), self.mesh.dp_size, positions.start)
         sampling = replace(self._plain, n=n, temperature=temperature)
-        episodes = Episodes(prompts, self.episodes.text, self.episodes.scorer, sampling)
+        episodes = Episodes(prompts, self.episodes.task, sampling)
         return self._join(self._run(pool, episodes, version), version)
 
     @one_to_all
@@ -105,7 +104,7 @@ class RolloutWorker:
             return None
         if episodes is not self.episodes:  # kept requests would decode along with these
             self.replica.command(Command(abort=self.episodes.release()))
-        reward_s, lockstep = episodes.scorer.seconds, self.config.rollout.deterministic
+        reward_s, lockstep = episodes.task.scorer.seconds, self.config.rollout.deterministic
         ballot = Ballot(self.mesh.collectors)
         is_full = lead(pool, episodes, self.replica, ballot, version, lockstep, self.wants_halt)
         sampling = episodes.sampling
@@ -114,7 +113,8 @@ class RolloutWorker:
         clear_cache = not self.episodes.sampling.keep_kv
         self.replica.command(Command(abort, clear_cache, stop=True))
         if self.mesh.seat.dp_rank == 0:
-            episodes.scorer.failure_rate.warn_once()
+            for workers in episodes.task.workers:
+                workers.failure_rate.warn_once()
         if not is_full:
             return _Share(halted=True)
 
@@ -127,7 +127,7 @@ class RolloutWorker:
         )
         if self.mesh.seat.dp_rank == 0:  # every leader knows the whole number
             counts["dropped"] = pool.dropped_this_step
-        reward_s = episodes.scorer.seconds - reward_s
+        reward_s = episodes.task.scorer.seconds - reward_s
         return _Share(summaries, Local(samples), counts, reward_s, math.fsum(episodes.scores))
 
     def _join(self, shares: list[_Share], version: int) -> Experience | None:
@@ -141,6 +141,8 @@ class RolloutWorker:
             "partial/carried_groups": counts["carried"],
             "partial/reprefill_tokens": counts["reprefill"],
         }
+        if self.config.has_environment:
+            metrics |= {f"tools/{name}": counts[f"tool_{name}"] for name in ("errors", "failures")}
         if self.config.algorithm.filter_groups and counts["scored"]:
             total = sum(share.score_total for share in shares)
             metrics["filter/score_before_filter"] = total / counts["scored"]

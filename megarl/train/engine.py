@@ -14,8 +14,8 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megarl.algo.losses import Trained
 from megarl.algo.tally import Tally, merge, tally
+from megarl.algo.tokens import Trained
 from megarl.config import ActorConfig
 from megarl.dist import balance, device
 from megarl.dist.mesh import Mesh, Seat, split_by_dp
@@ -50,7 +50,7 @@ def start_megatron(world: World, config: ActorConfig, seed: int) -> Mesh:
 
 
 class TrainEngine:
-    """Without `make_trainable` it is a frozen model, such as the reference."""
+    """The actor, the critic, or without `make_trainable` the reference."""
 
     def __init__(
         self,
@@ -121,25 +121,17 @@ class TrainEngine:
         self._offload.restore()
 
     @split_by_dp(first_stage=["tokens"], last_stage=["tokens", "versions"])
-    def compute_log_probs(self, batch: Batch, into: str) -> None:
-        """Add a field of log-probs. It stays on the last stage, where the loss will read it."""
-        field = [torch.zeros(row.length) for row in batch.rows]
-
-        def keep(micro: MicroBatch, trained: Trained) -> tuple[torch.Tensor, Tally]:
-            micro.scatter(trained.log_probs, field)
-            return trained.log_probs.sum(), {}
-
+    def infer(self, batch: Batch, into: str) -> None:
+        """Add a field of outputs. It stays on the last stage, where the loss will read it."""
         with torch.no_grad():
-            self._run(batch, keep, forward_only=True)
-        if self.model.post_process:
-            batch.fields[into] = field
+            self._run(batch, None, keep_as=into)
 
     @split_by_dp(first_stage=["tokens"], last_stage=["tokens", "versions", "logprobs"])
-    def update(self, batch: Batch, lr: float) -> Tally:
-        """One optimizer step."""
+    def update(self, batch: Batch, lr: float, keep_as: str | None = None) -> Tally:
+        """One optimizer step. On its way it can add a field, as `infer` would have before it."""
         self._wrapped.zero_grad_buffer()
         self.optimizer.zero_grad()
-        stats = self._run(batch, lambda _, trained: self.loss(trained, batch), forward_only=False)
+        stats = self._run(batch, self.loss, keep_as)
         grad_norm = self._apply_gradients(lr)
         if self.mesh.seat.dp_rank == 0:  # it is the same on all
             stats |= tally(grad_norm=grad_norm) if math.isfinite(grad_norm) else tally(skipped=1)
@@ -162,20 +154,22 @@ class TrainEngine:
         if self.skipped_in_a_row >= self.config.max_skipped_updates:
             raise UserError(
                 f"the gradient was not finite in {self.skipped_in_a_row} updates in a row "
-                "(actor.max_skipped_updates). None of them changed the weights. Lower actor.lr, "
-                "or check the model and the rewards."
+                "(actor.max_skipped_updates). None of them changed the weights. Lower "
+                f"{'critic' if self.model.spec.values else 'actor'}.lr, or check model and rewards."
             )
         return norm
 
     def _run(
         self,
         batch: Batch,
-        finish: Callable[[MicroBatch, Trained], tuple[torch.Tensor, Tally]],
-        forward_only: bool,
+        loss: Loss | None,
+        keep_as: str | None,
     ) -> Tally:
         budget = self.config.max_tokens_per_microbatch or device.default_microbatch_tokens()
         parts = balance.micro_batches(batch.rows, budget, self.config.pipeline_parallel)
         numbers = {row.key: number for number, row in enumerate(batch.rows)}
+        if keep_as and self.model.post_process:
+            batch.fields[keep_as] = [torch.zeros(row.length) for row in batch.rows]
 
         def forward_step(parts_left: Iterator[list[balance.Bundle]], model: Any) -> Any:
             self.mesh.world.note_progress()
@@ -184,12 +178,16 @@ class TrainEngine:
             )
 
             def last_stage(hidden: torch.Tensor) -> tuple[torch.Tensor, int, Tally]:
-                log_probs, entropy = self.model.token_log_probs(hidden, micro, self.temperature)
+                outputs, entropy = self.model.head(hidden, micro, self.temperature)
+                if keep_as:
+                    micro.scatter(outputs.detach(), batch.fields[keep_as])
+                if loss is None:
+                    return outputs.sum(), 0, {}
                 fields = {name: micro.gather(name) for name in batch.fields}
-                loss, stats = finish(micro, Trained(log_probs, entropy, fields, micro.rows))
+                part, stats = loss(Trained(outputs, entropy, fields, micro.rows), batch)
                 tokens, pairs = micro.layout.work
-                flops = self.model.spec.forward_flops(tokens, pairs, len(log_probs))
-                return loss, 0, stats | tally(computed_tokens=tokens, forward_flops=flops)
+                flops = self.model.spec.forward_flops(tokens, pairs, len(outputs))
+                return part, 0, stats | tally(computed_tokens=tokens, forward_flops=flops)
 
             return model(**self.model.inputs(micro)), last_stage
 
@@ -201,6 +199,6 @@ class TrainEngine:
                 num_microbatches=len(parts),
                 seq_length=budget,  # unused: the stages tell each other their shapes
                 micro_batch_size=1,
-                forward_only=forward_only,
+                forward_only=loss is None,
             )
         )

@@ -12,7 +12,7 @@ class RmsNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
         scale = (length.square() / len(weight) + eps).rsqrt()
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight)
+        return torch.mul(hidden, scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

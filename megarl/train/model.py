@@ -77,7 +77,7 @@ def _layer_specs(config: TransformerConfig, layers: int, with_te: bool) -> Any:
 
 
 class Policy(GPTModel):
-    """A GPTModel whose last stage ends at the hidden states. `token_log_probs` is its head."""
+    """A GPTModel whose last stage ends at the hidden states. `head` does the rest."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig) -> None:
         config = _transformer_config(spec, dtype, actor.recompute)
@@ -96,6 +96,8 @@ class Policy(GPTModel):
             share_embeddings_and_output_weights=spec.tied,
             position_embedding_type="none",
         )
+        if spec.values and self.post_process:
+            self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
         self.to(device.current())
         self.spec = spec
         start = tp.rank() * rows
@@ -120,15 +122,21 @@ class Policy(GPTModel):
             "packed_seq_params": Packed(qkv_format="thd", layout=micro.layout, cos=cos, sin=sin),
         }
 
-    def token_log_probs(
+    def head(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The log-prob of each trained token, and the entropy where it was drawn."""
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each trained token's log-prob and the entropy where it was drawn, or the value there."""
         if self.config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+            # A shard of the vocabulary gives a part of the gradient; a value head gives it all.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=not self.spec.values
+            )
+        hidden = hidden.squeeze(1).index_select(0, micro.predicting_positions())
+        if self.spec.values:
+            return hidden.float() @ self.output_layer.weight[0].float(), None
         tied = self.share_embeddings_and_output_weights
         return log_probs_and_entropy(
-            hidden.squeeze(1).index_select(0, micro.predicting_positions()),
+            hidden,
             self.shared_embedding_or_output_weight() if tied else self.output_layer.weight,
             micro.gather("tokens"),
             self.vocabulary,

@@ -5,7 +5,7 @@ writes and reads views of its own part of the optimizer: nothing is gathered or 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,11 @@ class _WriteInProcess(TorchDistSaveShardedStrategy):
         dcp.save(mcore_to_pyt_state_dict(shards), storage_writer=writer, planner=planner)
 
 
-def save(engine: TrainEngine, folder: Path) -> None:
+def save(engines: Sequence[TrainEngine], folder: Path) -> None:
+    shards = {k: v for engine in engines for k, v in _shards(engine, with_copies=False).items()}
     strategy = _WriteInProcess("torch_dist", 1)
     # torch's planner checks that the shards cover each tensor exactly once.
-    dist_checkpointing.save(
-        _shards(engine, with_copies=False), str(folder), strategy, validate_access_integrity=False
-    )
+    dist_checkpointing.save(shards, str(folder), strategy, validate_access_integrity=False)
 
 
 @torch.no_grad()
@@ -57,6 +56,7 @@ def load(engine: TrainEngine, folder: Path) -> None:
 def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTensor]]:
     model, tp = engine.model, parallel_state.get_tensor_model_parallel_group()
     shards: dict[str, list[ShardedTensor]] = {}
+    owner = "critic/" if model.spec.values else ""
     for name, parameter, weight in local_weights(model):
         is_tied_copy = name == HEAD.megatron and model.spec.tied
         is_copy = is_tied_copy or (weight.link.cut is Cut.WHOLE and tp.rank() > 0)
@@ -67,7 +67,7 @@ def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTen
             for source, offset, view in boxes(
                 model.spec, weight, tp.rank(), tp.size(), flat.detach(), start, width
             ):
-                key, whole = f"{kind}/{source}", weight.shapes[source]
+                key, whole = f"{owner}{kind}/{source}", weight.shapes[source]
                 shard = ShardedTensor(key, view, view.dtype, tuple(view.shape), whole, offset, None)
                 shards.setdefault(key, []).append(shard)
     return shards

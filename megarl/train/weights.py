@@ -9,10 +9,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megarl.dist import device
-from megarl.models.families import EMBEDDING, HEAD, Cut
+from megarl.models.families import EMBEDDING, HEAD, VALUE_HEAD, Cut
 from megarl.models.files import WeightReader
 from megarl.models.sharding import fill_shard, join_shards, shard_shape
-from megarl.models.spec import Weight
+from megarl.models.spec import ModelSpec, Weight
 from megarl.train.model import Policy
 
 
@@ -39,10 +39,16 @@ def local_weights(model: Policy) -> Iterator[tuple[str, torch.nn.Parameter, Weig
 
 @torch.no_grad()
 def load_weights(model: Policy) -> None:
-    """Fill every parameter, reading only this rank's shard of it."""
-    reader, tp = WeightReader(model.spec), parallel_state.get_tensor_model_parallel_group()
+    """Fill every parameter, reading only this rank's shard of it. A value head starts at 0."""
+    reader, tp = (
+        WeightReader(ModelSpec.read(model.spec.folder)),
+        parallel_state.get_tensor_model_parallel_group(),
+    )
     for _, parameter, weight in local_weights(model):
-        fill_shard(model.spec, weight, parameter, tp.rank(), tp.size(), reader.read)
+        if weight.link is VALUE_HEAD:
+            parameter.zero_()
+        else:
+            fill_shard(model.spec, weight, parameter, tp.rank(), tp.size(), reader.read)
         # Megatron marks shards only where it initialises them. Unmarked, the gradient norm would
         # take them for copies and count one rank's alone.
         is_shard = weight.link.cut is not Cut.WHOLE

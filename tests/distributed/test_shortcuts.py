@@ -73,7 +73,7 @@ def memory_of_an_update(world, folder, layout, samples, overrides=()):
     model.register_forward_pre_hook(lambda *_: hooks.__enter__())
     model.register_forward_hook(lambda *_: hooks.__exit__())
     with mock.patch.object(device, "logits_per_chunk", lambda: 2**16), Sizes() as sizes:
-        engine.update(update, lr=0.0)
+        cases.take_step(engine, update, lr=0.0)
     return sizes.largest, sum(kept)
 
 

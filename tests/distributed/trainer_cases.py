@@ -7,6 +7,7 @@ import torch
 from megatron.core import parallel_state
 
 from megarl.algo.losses import PolicyLoss
+from megarl.algo.objectives import OBJECTIVES
 from megarl.algo.tally import merge
 from megarl.config import load_config
 from megarl.dist import device
@@ -22,22 +23,32 @@ RESPONSE_LIMIT = 32
 _current = {}
 
 
-def _key(layout):
-    return layout, parallel_state.get_data_parallel_group()
-
-
-def build(world, folder, layout, overrides=(), dtype=torch.float32):
+def mesh_and_config(world, layout, overrides):
     tp, pp = layout
     config = load_config(
         None, [f"actor.tensor_parallel={tp}", f"actor.pipeline_parallel={pp}", *overrides]
     )
-    if not parallel_state.is_initialized() or _current.get("key") != _key(layout):
+
+    def key():
+        return layout, parallel_state.get_data_parallel_group()
+
+    if not parallel_state.is_initialized() or _current.get("key") != key():
         parallel_state.destroy_model_parallel()
-        _current.update(mesh=start_megatron(world, config.actor, seed=0), key=_key(layout))
+        _current.update(mesh=start_megatron(world, config.actor, seed=0), key=key())
+    return _current["mesh"], config
+
+
+def build(world, folder, layout, overrides=(), dtype=torch.float32):
+    mesh, config = mesh_and_config(world, layout, overrides)
     spec = find_model(str(folder))
-    engine = TrainEngine(_current["mesh"], spec, config.actor, dtype, config.rollout.temperature)
-    engine.make_trainable(PolicyLoss(config.algorithm, RESPONSE_LIMIT, config.corrects_rollout))
+    engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature)
+    engine.make_trainable(PolicyLoss(config, RESPONSE_LIMIT, OBJECTIVES["clipped"]))
     return engine, config
+
+
+def take_step(engine, update, lr):
+    keep_as = None if "old_log_probs" in update.fields else "old_log_probs"
+    return actor_metrics(merge(engine.update(update, lr, keep_as)), 1, lr)
 
 
 def updates_of(world, engine, samples, skips=False):
@@ -49,7 +60,7 @@ def weights_of(engine):
     return {name: tensor.to("cpu", copy=True) for name, tensor in engine.weights()}
 
 
-def _whole_gradients(engine):
+def whole_gradients(engine):
     """The gradients that the optimizer holds, put together from all ranks' shards."""
     (optimizer,) = engine.optimizer.chained_optimizers
 
@@ -69,7 +80,7 @@ def _whole_gradients(engine):
 def log_probs(world, folder, layout, samples, overrides=()):
     engine, _ = build(world, folder, layout, overrides)
     (update,) = updates_of(world, engine, samples)
-    engine.compute_log_probs(update, into="probe")
+    engine.infer(update, into="probe")
     if "probe" not in update.fields:
         return {}
     rows = update.shares[engine.mesh.seat.dp_rank]
@@ -85,9 +96,9 @@ def gradients(world, folder, layout, samples, overrides=(), old=None, reference=
             frozen = TrainEngine(
                 engine.mesh, find_model(str(other)), config.actor, torch.float32, engine.temperature
             )
-            frozen.compute_log_probs(update, into=field)
-    metrics = actor_metrics(merge(engine.update(update, lr=0.0)), 1, 0.0)
-    return _whole_gradients(engine), metrics, sorted(update.fields)
+            frozen.infer(update, into=field)
+    metrics = take_step(engine, update, 0.0)
+    return whole_gradients(engine), metrics, sorted(update.fields)
 
 
 def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype=torch.float32):
@@ -99,8 +110,8 @@ def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype
             engine.offload(weights=True)
             engine.reload()
             (update,) = updates_of(world, engine, samples, skips=True)
-            metrics = actor_metrics(merge(engine.update(update, lr=0.0)), 1, 0.0)
-        return _whole_gradients(engine), metrics, None
+            metrics = take_step(engine, update, 0.0)
+        return whole_gradients(engine), metrics, None
 
 
 def _bytes_held(engine):
@@ -121,7 +132,7 @@ def train_with_offload(world, folder, layout, samples, dtype):
             engine.offload(weights)
             held.append(_bytes_held(engine))
         engine.reload()
-        engine.update(*updates_of(world, engine, samples), 1e-3)
+        take_step(engine, *updates_of(world, engine, samples), 1e-3)
     return plain, weights_of(engine), held
 
 
@@ -131,7 +142,7 @@ def train(world, folder, layout, samples, steps, lr, overrides=(), dtype=torch.f
     before = weights_of(engine)
     for _ in range(steps):
         (update,) = updates_of(world, engine, samples)
-        metrics = actor_metrics(merge(engine.update(update, lr)), 1, lr)
+        metrics = take_step(engine, update, lr)
     copy = engine.model.shared_embedding_or_output_weight()
     return before, weights_of(engine), None if copy is None else copy.detach().clone(), metrics
 

@@ -33,7 +33,9 @@ def experience_of(samples, rank=0, ranks=1):
     summaries, held, advantages = [], {}, {}
     for s in samples:
         key, holder = (s["group"], s["sample"]), (s["group"] + 1) % ranks
-        sample = Sample(s["tokens"], s["logprobs"], s["versions"], "stop", Score(0.0), 0)
+        sample = Sample(
+            s["tokens"], s["logprobs"], s["versions"], "stop", Score(s.get("score", 0)), 0
+        )
         summaries.append(Summary.of(key, sample, holder, version=0))
         advantages[key] = s["advantage"]
         if holder == rank:

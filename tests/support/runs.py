@@ -157,7 +157,9 @@ def assert_same_run(run, other):
     assert (run / weights).read_bytes() == (other / weights).read_bytes()
 
 
-def assert_replays(model_folder, run, groups_per_update=None, kl_coef=0.0, kept_kv=False, **loss):
+def assert_replays(
+    model_folder, run, groups_per_update=None, epochs=1, kl_coef=0.0, kept_kv=False, **loss
+):
     """Train again from the dumps. Log-probs, advantages, gradient norms and weights must agree."""
     model, base = load_model(model_folder), load_model(model_folder)
     optimizer, versions = oracle.adamw(model, LR), []
@@ -172,7 +174,7 @@ def assert_replays(model_folder, run, groups_per_update=None, kl_coef=0.0, kept_
             _assert_sampled_by_its_versions(sample, versions, kept_kv)
 
         norms, size = [], groups_per_update or len(groups)
-        for first in range(0, len(groups), size):
+        for first in list(range(0, len(groups), size)) * epochs:
             part = [sample for group in groups[first : first + size] for sample in group]
             others = {"old_model": versions[-1], "reference": base if kl_coef else None}
             total = oracle.grpo_loss(model, part, TEMPERATURE, kl_coef=kl_coef, **others, **loss)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from megarl.config import load_config
 from megarl.data.rows import Row
 from megarl.records import Score
-from megarl.rollout.episodes import Sampling
+from megarl.rollout.episodes import Task
 from megarl.rollout.replica import Delta
+from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.tasks.failures import FailureRate
 
@@ -83,8 +84,8 @@ class ScriptedData:
 
     seconds = 0.0
 
-    def __init__(self, config, constant):
-        self.failure_rate, self.constant = FailureRate(config.reward.max_failure_rate), constant
+    def __init__(self, constant):
+        self.failure_rate, self.constant = FailureRate("", "", 0, ""), constant
 
     def tokens(self, position):
         return [STOP, position]  # a stop id in a prompt must not count
@@ -104,9 +105,9 @@ class ScriptedData:
 
 def scripted_worker(mesh, engine, overrides, constant=(False,)):
     config = load_config(None, overrides)
-    data = ScriptedData(config, constant)
+    data = ScriptedData(constant)
     sampling = ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0)
-    return RolloutWorker(mesh, engine, config, data, data, data, sampling)
+    return RolloutWorker(mesh, engine, config, data, Task(data, data), sampling)
 
 
 _meshes = {}

@@ -39,7 +39,7 @@ def test_the_written_config_loads_as_it_is(tmp_path):
     ("arguments", "message"),
     [
         ("actor.lrr=1", "unknown key actor.lrr. Did you mean actor.lr?"),
-        ("lr=1", "Did you mean actor.lr?"),
+        ("lr=1", "Did you mean actor.lr or critic.lr?"),
         ("rollout.partial=stop", "rollout.partial is a section"),
         ("actor.lr", "write key=value"),
         ("rollout.n=many", "rollout.n must be a whole number, not 'many'"),
@@ -66,6 +66,12 @@ def test_the_written_config_loads_as_it_is(tmp_path):
         (f"{KEEP_KV} rollout.sleep=true", "cannot be combined with rollout.sleep"),
         (f"{KEEP_KV} rollout.deterministic=true", "cannot be combined with rollout.deterministic"),
         ("rollout.partial.oversample=3.5", "at or below max_age + 1"),
+        ("algorithm.loss=mine", "must be clipped, gspo, cispo or FILE.py:NAME, not 'mine'"),
+        ("rollout.environment=chat", "must be FILE.py:NAME"),
+        ("rollout.environment=a.py:b rollout.tools=calculator", "is an environment itself"),
+        ("reward.model=m reward.function=a.py:b", "are both set"),
+        ("algorithm.name=ppo algorithm.filter_groups=true rollout.n=1", "filter_groups compares"),
+        ("algorithm.correction=token_mask algorithm.correction_floor=2", "must be below"),
         ("trainer.trackers=csv", "'csv' is not one of"),
     ],
 )

@@ -5,7 +5,6 @@ import pytest
 
 from megarl.config import RewardConfig
 from megarl.errors import UserError
-from megarl.records import Score
 from megarl.tasks.failures import FailureRate
 from megarl.tasks.math import compute_score
 from megarl.tasks.scorer import Scorer
@@ -136,12 +135,12 @@ def test_a_function_that_cannot_be_called_is_refused_at_once(rewards_file, name,
 
 
 def test_the_failure_rate_follows_the_latest_samples():
-    rate = FailureRate(limit=0.25)
+    rate = FailureRate("key", "scores 0", 0.25, "limit")
     for number in range(1000):  # one in five, for ever
-        rate.record(Score(0.0, failure=f"cause {number}" if number % 5 == 4 else None), per_step=8)
-    with pytest.raises(UserError, match=r"9 of the last 32 samples(.|\n)*cause 4$"):
+        rate.record(f"cause {number}" if number % 5 == 4 else None, per_step=8)
+    with pytest.raises(UserError, match=r"9 of the last 32 calls(.|\n)*cause 4$"):
         for _ in range(4):
-            rate.record(Score(0.0, failure="later"), per_step=8)
+            rate.record("later", per_step=8)
 
 
 def test_workers_score_side_by_side(rewards_file, tmp_path):

@@ -1,0 +1,153 @@
+"""Each algorithm's gradients, from the scores on, against its definition in plain autograd."""
+
+import functools
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megarl.credit import Estimator
+from megarl.metrics import Stopwatch
+from megarl.models.files import find_model
+from tests.distributed import trainer_cases as cases
+from tests.distributed.layouts import TOLERANCE, at
+from tests.support import algorithm_oracle as plain
+from tests.support import oracle, user_code
+from tests.support.batches import experience_of, random_samples
+from tests.support.models import MODELS, load_model, write_model
+
+RNG = random.Random(0)
+SAMPLES = [sample | {"score": RNG.random()} for sample in random_samples()]
+for interrupted in (SAMPLES[3], SAMPLES[4]):  # by an observation
+    interrupted["versions"][-12:-5] = [-1] * 7
+MINE = user_code.__file__
+
+
+def grpo(reward, group):
+    return (reward - group.mean()) / (group.std() + 1e-6)
+
+
+def masked(ratio):
+    return ratio * (ratio >= 0.1) * (ratio <= 4)
+
+
+MASK = "correction_floor=0.1 correction_cap=4 correction"
+# The keys under `algorithm`, and the same in the oracle's words.
+ALGORITHMS = {
+    "name=dr_grpo": {
+        "advantage": lambda reward, group: reward - group.mean(),
+        "aggregate": lambda parts: torch.cat(parts).sum() / len(parts) / cases.RESPONSE_LIMIT,
+    },
+    "name=rloo kl_coef=0.1 kl_in=reward": {
+        "advantage": lambda reward, group: reward - (group.sum() - reward) / (len(group) - 1),
+        "kl_in_reward": 0.1,
+    },
+    "name=reinforce_pp gamma=0.9 kl_coef=0.1 kl_in=reward kl_estimator=k3": {
+        "advantage": "return",
+        "gamma": 0.9,
+        "kl_in_reward": 0.1,
+        "kl": "k3",
+    },
+    "name=ppo gamma=0.95 lam=0.8": {"advantage": "gae", "gamma": 0.95, "lam": 0.8},
+    "name=gspo": {
+        "loss": "gspo",
+        "clip": (1 - 3e-4, 1 + 4e-4),
+        "aggregate": lambda parts: torch.stack([part.mean() for part in parts]).mean(),
+    },
+    "name=cispo kl_coef=0.3 kl_estimator=k2": {
+        "loss": "cispo",
+        "clip": (0, 1.2),
+        "kl_in_loss": 0.3,
+        "kl": "k2",
+    },
+    "correction=sequence": {"weight": lambda gap: gap.sum().exp().clamp(max=2)},
+    f"{MASK}=token_mask": {"weight": lambda gap: masked(gap.exp())},
+    f"{MASK}=sequence_mask": {"weight": lambda gap: masked(gap.sum().exp())},
+    "correction=bypass": {"bypass": True},
+    "advantage=MINE:above_the_worst loss=MINE:squared": {
+        "advantage": lambda reward, group: reward - group.min(),
+        "loss": lambda new, old, advantage: (new - old - advantage) ** 2,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """The policy, the old policy and the reference: all different, so that the clips take hold."""
+    return tuple(
+        write_model(tmp_path_factory.mktemp("model"), **MODELS["qwen3"], seed=seed)
+        for seed in range(3)
+    )
+
+
+def value_head(seed):
+    return torch.randn(1, 48, generator=torch.Generator().manual_seed(seed)) / 7
+
+
+def step_gradients(world, folders, layout, overrides):
+    from megarl.roles import Roles
+
+    mesh, config = cases.mesh_and_config(world, layout, overrides)
+    named = {
+        "algorithm.advantage": config.algorithm.advantage,
+        "algorithm.loss": config.algorithm.loss,
+    }
+    functions = {k: getattr(user_code, v.split(":")[1]) for k, v in named.items() if ":" in v}
+    sampling = SimpleNamespace(response_limit=cases.RESPONSE_LIMIT)
+    job = {"config": config, "sampling": sampling, "dtype": torch.float32, "functions": functions}
+    now, before, base = (
+        Roles(SimpleNamespace(**job, spec=find_model(str(folder))), mesh, Stopwatch(world))
+        for folder in folders
+    )
+    before.reference = base.reference
+    for seed, critic in enumerate([now.critic, before.critic]):
+        if critic and critic.model.post_process:
+            critic.model.output_layer.weight.data.copy_(value_head(seed))
+
+    experience, _ = experience_of(SAMPLES, world.rank, world.size)
+    estimator = Estimator(mesh, config, cases.RESPONSE_LIMIT, functions.get("algorithm.advantage"))
+    credit = estimator.by_sample(experience.summaries)
+    (update,) = before.prepare(experience, credit.advantages)
+    before.actor.infer(update, into="old_log_probs")
+    estimator.by_token([update], credit)
+    trained = [model for model in (now.actor, now.critic) if model]
+    norms = [model.update(update, lr=0.0)[0]["grad_norm"].mean for model in trained]
+    return list(zip(map(cases.whole_gradients, trained), norms, strict=True))
+
+
+def plain_critic(folder, seed):
+    critic = load_model(folder)
+    critic.lm_head.weight = torch.nn.Parameter(value_head(seed))
+    return critic
+
+
+@functools.cache
+def plain_gradients(folders, keys):
+    settings = {"advantage": grpo} | ALGORITHMS[keys]
+    model, old, reference = map(load_model, folders)
+    critic, old_critic = plain_critic(folders[0], 0), plain_critic(folders[1], 1)
+    advantages, returns = plain.advantages_and_returns(
+        settings, SAMPLES, old, reference, old_critic
+    )
+    loss = plain.policy_loss(settings, SAMPLES, advantages, model, old, reference)
+    expected = [oracle.gradients(model, loss)]
+    if settings["advantage"] == "gae":
+        loss = plain.value_loss(SAMPLES, returns, critic, old_critic, clip=0.3)
+        expected.append(oracle.gradients(critic, loss))
+        expected[1]["score.weight"] = expected[1].pop("lm_head.weight")
+    return expected
+
+
+@pytest.mark.parametrize("keys", ALGORITHMS)
+@at("one", "TP2xPP2", "PP2xDP2")
+def test_gradients(run, layout, folders, keys, record_property):
+    overrides = [f"algorithm.{key}".replace("MINE", MINE) for key in keys.split()]
+    overrides += ["rollout.temperature=0.8", "actor.grad_clip=0", "critic.clip_value=0.3"]
+    overrides += [f"actor.max_tokens_per_microbatch={4096 if layout[0] == 1 else 48}"]
+    found = run(step_gradients, folders, overrides)[0]
+    for (gradients, norm), expected in zip(found, plain_gradients(folders, keys), strict=True):
+        error = oracle.worst_relative_error(gradients, expected)
+        record_property("gradient_error", error)
+        assert error < TOLERANCE
+        assert norm == pytest.approx(oracle.norm(expected), rel=TOLERANCE)

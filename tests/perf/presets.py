@@ -1,0 +1,46 @@
+"""Trains a small random model with each preset to write capital letters, and prints a table.
+
+python -m tests.perf.presets
+"""
+
+import contextlib
+import io
+import statistics
+import tempfile
+from pathlib import Path
+
+from megarl import environment
+from megarl.config.schema import PRESETS
+from megarl.errors import exit_now
+
+SETTINGS = [
+    "trainer.steps=40",
+    "trainer.save_every=0",
+    "data.batch_size=4",
+    "actor.mini_batch_size=2",
+    "rollout.n=8",
+    "rollout.max_response_length=12",
+    "critic.lr=1e-3",
+]
+
+if __name__ == "__main__":
+    environment.configure_libraries()
+    from megarl.dist.world import World
+    from tests.support.models import MODELS, write_model
+    from tests.support.runs import arguments, step_metrics, train_in_place
+
+    world = World(timeout_s=600)
+    world.connect()
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_model(Path(scratch, "model"), **MODELS["llama"])
+        for name in PRESETS:
+            options = [*SETTINGS, f"algorithm.name={name}", "trainer.resume=never"]
+            with contextlib.redirect_stdout(io.StringIO()):
+                train_in_place(world, arguments(model, Path(scratch), *options))
+            lines = step_metrics(Path(scratch, "run"))
+            for key in sorted({"critic/score/mean", "critic/vf_explained_var"} & lines[0].keys()):
+                first, last = (
+                    statistics.fmean(m[key] for m in part) for part in (lines[:5], lines[-5:])
+                )
+                print(f"{name:<14}{key:<26}{first:>6.2f}{last:>6.2f}", flush=True)
+    exit_now(0)

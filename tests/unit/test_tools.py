@@ -1,0 +1,181 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from megarl.config import RewardConfig, RolloutConfig
+from megarl.errors import UserError
+from megarl.models.text import Text
+from megarl.models.turns import Turns
+from megarl.tasks import tools
+from megarl.tasks.calculator import calculator
+from megarl.tasks.environment import Environment
+from megarl.tasks.scorer import Scorer
+from tests.support import user_code
+
+MINE = user_code.__file__
+TOOLS = tools.load(["calculator", f"{MINE}:TOOLS"])
+CHAT = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.role == 'tool' %}<reply>{{ m.content | trim }}</reply>{% else %}{{ m.content }}"
+    "{% endif %}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def tagged(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def test_a_schema_comes_from_the_signature_and_the_docstring():
+    assert tools.schema(user_code.add)["function"] == {
+        "name": "add",
+        "description": "Adds two numbers.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "a": {"type": "integer", "description": "The first."},
+                "b": {"type": "number", "default": 1},
+            },
+            "required": ["a"],
+        },
+    }
+    assert tools.schema(user_code.shout)["function"]["parameters"]["properties"] == {"text": {}}
+
+
+@pytest.mark.parametrize(
+    ("turn", "replies", "errors"),
+    [
+        (
+            f"So {tagged('add', a=2)} {tagged('shout', text='</tool_call>')}",
+            ['{"sum": 3}', "</TOOL"],
+            0,
+        ),
+        ('<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>', ['{"sum": 2}'], 0),
+        (f"<think>{tagged('crash')}</think>{tagged('calculator', expression='6*7')}", ["42"], 0),
+        (tagged("add", c=2), ["Error: TypeError: add() got an unexpected"], 1),
+        (tagged("sub"), ["Error: there is no tool sub. There are: calculator, add"], 1),
+        (tagged("add", a=2).removesuffix("</tool_call>"), ["Error: cannot read the call"], 1),
+        ("<tool_call>[1]</tool_call><tool_call>{", ["Error: cannot read"] * 2, 2),
+        ("<tool_call>" + "[" * 100_000, ["Error: cannot read"], 1),
+        (tagged("calculator", expression="1/0"), ["Error: ZeroDivisionError"], 1),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_each_call_gets_a_message(turn, replies, errors):
+    messages, counted = tools.answer(TOOLS, turn)
+    assert counted == errors
+    assert all(m["content"].startswith(start) for m, start in zip(messages, replies, strict=True))
+
+
+def test_a_tool_that_crashes_becomes_a_message_and_a_turn_without_calls_ends():
+    environment = Environment(RolloutConfig(tools=[f"{MINE}:TOOLS"]))
+    turns = [[{"role": "assistant", "content": text}] for text in (tagged("crash"), "It is 4.")]
+    crashed, ended = (environment.submit(turn, None).result() for turn in turns)
+    environment.close()
+    assert "exit code 3" in crashed.failure and crashed.messages[0]["content"].startswith("Error")
+    assert ended.messages is None and ended.failure is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tools": [f"{MINE}:os"]}, "is no function or list of functions"),
+        ({"environment": f"{MINE}:add"}, "must take the keywords messages, extra_info"),
+    ],
+)
+def test_code_that_cannot_be_called_is_refused_at_once(settings, message):
+    with pytest.raises(UserError, match=message):
+        Environment(RolloutConfig(**settings)).check()
+
+
+def test_a_language_model_is_no_reward_model(model_folder):
+    with pytest.raises(UserError, match=r"is no classifier: it lacks score\.weight"):
+        Scorer(RewardConfig(model=str(model_folder("llama")))).check()
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        (" (3 + 4.5) * 2", "15"),
+        ("-2^10 // 3 % 5", "3"),
+        ("0.1 + 0.2", "0.3"),
+        ("10**20", "1" + "0" * 20),
+    ],
+)
+def test_the_calculator(expression, value):
+    assert calculator(expression) == value
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "__import__('os')",
+        "(1).real",
+        "'a' * 3",
+        "9**9**9",
+        "1e999",
+        "(-1)**0.5",
+        "True",
+        "1+" * 999,
+    ],
+    ids=lambda expression: expression[:20],
+)
+def test_the_calculator_refuses(expression):
+    with pytest.raises(ValueError, match=r"allowed|too large|longer than"):
+        calculator(expression)
+
+
+def chat_text(folder, template=CHAT):
+    """A byte-level tokenizer with special tokens, and others that are merely added, as Qwen's."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate([*alphabet, "ab"])}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_tokens(["<reply>", "</reply>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|end|>",
+        extra_special_tokens=["<|start|>"],
+        chat_template=template,
+    ).save_pretrained(folder)
+    return Text(
+        SimpleNamespace(folder=folder, hf_config=SimpleNamespace(eos_token_id=None), vocab=300)
+    )
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return chat_text(tmp_path_factory.mktemp("chat"))
+
+
+def test_an_observation_continues_the_chat_templates_own_tokens(text):
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Lo"}]
+    reply = [{"role": "tool", "content": " ab é "}, {"role": "user", "content": "Go on"}]
+    so_far = text.encode([text.render(history[:1]) + "Lo<|end|>"])[0]
+    whole = text.encode([text.render(history + reply)])[0]
+    assert so_far + Turns(text).observation(reply, so_far[-1]) == whole
+
+
+@given(st.lists(st.sampled_from(["<|end|>", "<|start|>", "</reply>", "<|", "end|>", "y", "é"])))
+def test_no_text_forges_a_turn(text, parts):
+    content = "".join(parts)
+    tokens = Turns(text).observation([{"role": "tool", "content": content}], text.stop_ids[0])
+    added = [text.decode([token], False) for token in tokens if token > 256]
+    assert added == ["<|start|>", "<reply>", "</reply>", "<|end|>", "<|start|>"]
+    assert f"<reply>{content}</reply>" in text.decode(tokens, False)
+
+
+@pytest.mark.parametrize("knows_tools", [True, False])
+def test_the_model_is_shown_its_tools(tmp_path, knows_tools):
+    text = chat_text(tmp_path, "{{ tools | tojson }}" * knows_tools + CHAT)
+    schemas = [tools.schema(calculator)]
+    text.present_tools(schemas, tools.describe(schemas))
+    shown = text.render(
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "?"}]
+    )
+    assert shown.count("Evaluates an arithmetic expression.") == shown.count("Be brief.") == 1
+    assert ("<tool_call>" in shown) != knows_tools and shown.count("<|start|>system") == 1
