@@ -1,6 +1,9 @@
 """The commands: parse, validate, build, run. Mistakes show before torch is imported."""
 
 import argparse
+import os
+import signal
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +12,8 @@ from megarl import __version__, environment
 from megarl.config import Config, load_config
 from megarl.config.checks import check_rollout, check_training
 from megarl.config.loading import user_functions
-from megarl.data.readers import find_files
-from megarl.errors import UserError, exit_before_start, exit_now
+from megarl.data.readers import find_sources
+from megarl.errors import UserError, exit_before_start, exit_now, printable
 from megarl.tasks.functions import locate
 
 if TYPE_CHECKING:
@@ -34,7 +37,9 @@ def _parser() -> _Parser:
 
     def configured(owner: Any, name: str, summary: str, action: Callable[..., None]) -> Any:
         keys = "Further arguments are key=value; docs/configuration.md lists the keys."
-        command = owner.add_parser(name, help=summary, description=summary, epilog=keys)
+        command = owner.add_parser(
+            name, help=summary, description=summary, epilog=keys, allow_abbrev=False
+        )
         command.add_argument("--config", metavar="FILE_OR_NAME", help="a YAML file or a recipe")
         command.set_defaults(action=action)
         return command
@@ -46,6 +51,19 @@ def _parser() -> _Parser:
         type=Path,
         help="a .jsonl or .parquet file (generations.jsonl in trainer.output_dir)",
     )
+    configured(commands, "data", "print the rows as the trainer reads them", _data)
+    doctor = configured(commands, "doctor", "check a job without training", _doctor)
+    doctor.add_argument("--ranks", type=_positive, help="the job's ranks (those of this launch)")
+    doctor.add_argument(
+        "--gpu-memory", type=_positive, metavar="GIB", help="plan for GPUs that are not here"
+    )
+    doctor.add_argument(
+        "--parity", action="store_true", help="compare trainer, engine and transformers by layer"
+    )
+    report = commands.add_parser("report", help="write an HTML page about some runs")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a trainer.output_dir")
+    report.add_argument("--output", type=Path, help="the page (report.html in the first run)")
+    report.set_defaults(action=_report)
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest one")
     export.add_argument("target", type=Path, help="the folder to write")
@@ -84,15 +102,23 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _load(arguments: argparse.Namespace, overrides: list[str]) -> Config:
+    def note(text: str) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            print(printable(f"note: {text}"), file=sys.stderr)
+
+    return load_config(arguments.config, overrides, note)
+
+
 def _check_files(config: Config) -> None:
-    find_files("data.train_files", config.data.train_files)
-    find_files("data.val_files", config.data.val_files)
+    find_sources("data.train_files", config.data.train_files)
+    find_sources("data.val_files", config.data.val_files)
     for key, reference in user_functions(config):
         locate(key, reference)
 
 
 def _training_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
-    config = load_config(arguments.config, overrides)
+    config = _load(arguments, overrides)
     check_training(config, environment.world_size())
     _check_files(config)
     return config
@@ -108,7 +134,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _rollout_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
-    config = load_config(arguments.config, overrides)
+    config = _load(arguments, overrides)
     check_rollout(config, environment.world_size())
     if not config.data.train_files and not config.data.val_files:
         raise UserError("there is no data. Set data.train_files or data.val_files.")
@@ -129,6 +155,39 @@ def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
     with joined(config.trainer.timeout_s) as world:
         generate.run(config, world, output)
+
+
+def _data(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _load(arguments, overrides)
+    if not config.data.train_files:
+        raise UserError("there is no data. Set data.train_files.")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `megarl data | head`
+    from megarl.commands import data
+
+    data.run(config)
+
+
+def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    if arguments.parity and (arguments.ranks or arguments.gpu_memory):
+        raise UserError(
+            "--parity runs the job's real ranks: use torchrun, not --ranks or --gpu-memory"
+        )
+    config, ranks = _load(arguments, overrides), arguments.ranks or environment.world_size()
+    check_training(config, ranks)
+    _check_files(config)
+    from megarl.commands import doctor
+    from megarl.dist.watch import joined
+
+    with joined(config.trainer.timeout_s) as world:
+        doctor.run(config, world, ranks, arguments.gpu_memory, arguments.parity)
+
+
+def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
+    if surplus:
+        raise UserError(f"cannot understand {surplus[0]}. See: megarl report --help")
+    from megarl.commands import report
+
+    report.run(arguments.runs, arguments.output)
 
 
 def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:

@@ -1,13 +1,24 @@
 """Settings that the libraries read when they are imported."""
 
+import contextlib
 import gc
 import logging
 import os
+import sys
 import warnings
+from importlib import metadata
 
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _hide_media_libraries() -> None:
+    """Their CUDA builds break on import beside a CPU torch, and text models need none of them."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if metadata.version("torch").endswith("+cpu"):
+            for name in ("torchvision", "torchaudio", "torchcodec"):
+                sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def configure_libraries() -> None:
@@ -15,6 +26,7 @@ def configure_libraries() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's host tensors
+    _hide_media_libraries()
     if os.environ.get("MEGARL_VERBOSE"):
         return
     quiet = {

@@ -1,21 +1,29 @@
 """The error that reaches the user as a message instead of a traceback."""
 
 import os
+import re
 import sys
 import time
 import traceback
 from typing import NoReturn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
     """Something that the user can mend. The text names the cause and the mend."""
 
 
+def printable(text: str) -> str:
+    """Data and models write parts of our messages, and must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, UserError):
-        return f"megarl: error: {error}"
+        return printable(f"megarl: error: {error}")
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return f"megarl: rank {os.environ.get('RANK', '0')} failed:\n{trace}"
+    return printable(f"megarl: rank {os.environ.get('RANK', '0')} failed:\n{trace}")
 
 
 def exit_now(code: int, message: str = "") -> NoReturn:

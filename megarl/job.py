@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from megarl.algo import custom
 from megarl.config import Config
 from megarl.config.loading import user_functions
-from megarl.data.prompts import Prompts
-from megarl.data.rows import read_rows
+from megarl.data.prompts import Prompts, fitting_prompts, measure
+from megarl.data.rows import read_data
 from megarl.dist import device
 from megarl.dist.mesh import Mesh
 from megarl.dist.world import World
@@ -60,8 +61,8 @@ class Job:
 
     @property
     def steps(self) -> int:
-        one_epoch = math.ceil(len(self.prompts) / self.config.data.batch_size)
-        return self.config.trainer.steps or one_epoch
+        trainer, batch_size = self.config.trainer, self.config.data.batch_size
+        return trainer.steps or math.ceil(trainer.epochs * len(self.prompts) / batch_size)
 
     @property
     def engine_sleeps(self) -> bool:
@@ -105,7 +106,7 @@ class Job:
 
 def prepare(config: Config, world: World) -> Job:
     """All ranks call this together."""
-    data, rollout = config.data, config.rollout
+    rollout = config.rollout
     scorer = Scorer(config.reward)
     environment = Environment(rollout) if config.has_environment else None
     for workers in (scorer, environment):
@@ -116,20 +117,15 @@ def prepare(config: Config, world: World) -> Job:
         for key, reference in user_functions(config)
         if key in custom.ARGUMENTS
     }
-    files = {"data.train_files": data.train_files, "data.val_files": data.val_files}
-    needs_label = config.reward.function == "math" and not config.reward.model
-    rows = {key: read_rows(key, files[key], data, needs_label) for key in files if files[key]}
+    rows = read_data(config)
 
     spec = find_model(config.model.path)
     _check_layout(config, spec)
     _check_device(config)
     WeightReader(spec)
-    text = Text(spec)
+    text = load_text(config, spec)
     task = Task(text, scorer, environment, Turns(text) if environment else None)
-    if rollout.tools:
-        schemas = list(map(tools.schema, tools.load(rollout.tools).values()))
-        text.present_tools(schemas, tools.describe(schemas))
-    total, response, prompt = _length_limits(config, spec)
+    total, response, prompt = length_limits(config, spec)
     sampling = Sampling(
         rollout.n,
         rollout.temperature,
@@ -143,14 +139,23 @@ def prepare(config: Config, world: World) -> Job:
 
     prompts = {}
     for key in rows:
-        shuffled = data.shuffle and key == "data.train_files"
-        seed = config.trainer.seed if shuffled else None
-        prompts[key] = Prompts(key, rows[key], text, prompt, seed)
+        lengths = world.all_gather(measure(rows[key], text, world.rank, world.size))
+        prompts[key] = fitting_prompts(
+            config, key, rows[key], text, prompt, np.concatenate(lengths)
+        )
         if dropped := prompts[key].too_long:
             world.say(f"{key}: dropped {dropped} of {len(rows[key])} prompts over {prompt} tokens")
     world.barrier()  # no rank loads a model while another has found a mistake
     training, validation = prompts["data.train_files"], prompts.get("data.val_files")
     return Job(config, world, spec, task, sampling, training, validation, functions)
+
+
+def load_text(config: Config, spec: ModelSpec) -> Text:
+    text = Text(spec)
+    if config.rollout.tools:
+        schemas = list(map(tools.schema, tools.load(config.rollout.tools).values()))
+        text.present_tools(schemas, tools.describe(schemas))
+    return text
 
 
 def _check_layout(config: Config, spec: ModelSpec) -> None:
@@ -175,7 +180,7 @@ def _check_device(config: Config) -> None:
         )
 
 
-def _length_limits(config: Config, spec: ModelSpec) -> tuple[int, int, int]:
+def length_limits(config: Config, spec: ModelSpec) -> tuple[int, int, int]:
     """Of the whole sequence, the response and the prompt."""
     total = config.rollout.max_total_length or spec.context
     if total > spec.context:

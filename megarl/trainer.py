@@ -65,8 +65,7 @@ class Trainer:
                 self.results = self.roles.update(updates, self.step + 1)
             self.step += 1
             self.results |= metrics.batch_metrics(experience, credit)
-            if self.config.trainer.dump_samples:
-                self.folder.dump(self.step, experience, credit)
+            self.folder.keep_samples(self.step, experience, credit)
             self.close_step()
 
     def generate(self) -> Experience | None:
@@ -86,9 +85,8 @@ class Trainer:
         """Evaluate and save where due, and log. A resumed run does this again for its last step."""
         trainer = self.config.trainer
         is_evaluated = any(name.startswith("val-core/") for name in self.results)
-        if not is_evaluated and (
-            self.step in (0, self.job.steps) or self.is_at(trainer.eval_every)
-        ):
+        is_due = self.step == self.job.steps or self.is_at(trainer.eval_every)
+        if not is_evaluated and (is_due if self.step else trainer.eval_at_start):
             self.results |= self.evaluate()
         timings = self.timed.take()
         self.results |= timings | metrics.performance_metrics(

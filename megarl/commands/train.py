@@ -30,8 +30,8 @@ def run(config: Config, world: World) -> None:
     job.task.close()
 
 
-def banner(job: Job) -> str:
-    config, ranks = job.config, job.world.size
+def banner(job: Job, ranks: int | None = None) -> str:
+    config, ranks = job.config, ranks or job.world.size
     tp, pp = config.actor.tensor_parallel, config.actor.pipeline_parallel
     engine_tp = config.rollout.tensor_parallel
     return (

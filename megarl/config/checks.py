@@ -13,7 +13,8 @@ AROUND_THE_STEPS = (
     "trainer.keep_checkpoints",
     "trainer.resume",
     "trainer.time_limit_s",
-    "trainer.eval_every",
+    "trainer.eval_",
+    "trainer.epochs",
     "trainer.dump_samples",
     "trainer.trackers",
     "trainer.project",
@@ -38,6 +39,10 @@ def check_rollout(config: Config, world_size: int) -> None:
         raise UserError("rollout.tools is an environment itself. Drop it or rollout.environment.")
     if config.reward.model and config.reward.function != "math":
         raise UserError("reward.model and reward.function are both set. Drop one of them.")
+    if config.reward.strict and not config.has_math_reward:
+        raise UserError("reward.strict is an option of the math reward alone")
+    if config.reward.kwargs and config.reward.function == "math":
+        raise UserError("reward.kwargs go to a function of your own. Set reward.function.")
     if partial.keep_kv:
         if partial.mode == "none":
             raise UserError("rollout.partial.keep_kv needs rollout.partial.mode=stop or budget")
@@ -62,7 +67,7 @@ def check_training(config: Config, world_size: int) -> None:
     check_rollout(config, world_size)
     actor, rollout, algorithm = config.actor, config.rollout, config.algorithm
     if not config.data.train_files:
-        raise UserError("data.train_files is not set. Give a parquet or JSONL file.")
+        raise UserError("data.train_files is not set. Give a file or a data set's name.")
     if world_size % (actor.tensor_parallel * actor.pipeline_parallel):
         raise UserError(
             f"actor.tensor_parallel={actor.tensor_parallel} x actor.pipeline_parallel="
@@ -115,7 +120,12 @@ def idle_keys(config: Config) -> list[str]:
             "rollout.partial.mode and a max_age above 0",
             is_partial and partial.max_age,
         ),
-        ("rollout.val_n rollout.val_temperature trainer.eval_every", "data.val_files", has_files),
+        (
+            "rollout.val_n rollout.val_temperature trainer.eval_every trainer.eval_at_start",
+            "data.val_files",
+            has_files,
+        ),
+        ("trainer.epochs", "trainer.steps left unset", not config.trainer.steps),
         (
             "rollout.max_turns rollout.max_observation_length rollout.tool_workers "
             "rollout.tool_timeout_s rollout.max_tool_failure_rate",

@@ -5,7 +5,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +13,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megarl.config import verl
 from megarl.config.schema import PRESETS, Config
 from megarl.errors import UserError
+from megarl.textfile import open_text
 
+_FREE = "reward.kwargs."  # the names under it are the user's
 _COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -53,13 +56,15 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(file: str | None = None, overrides: Sequence[str] = ()) -> Config:
-    given = _read_file(file) if file else {}
-    given.update(_parse_override(text) for text in overrides)
+def load_config(
+    file: str | None = None, overrides: Sequence[str] = (), note: Callable[[str], None] = print
+) -> Config:
+    given = (_read_file(file) if file else {}) | _parse_overrides(overrides, note)
+    given = verl.translate(given, [key for key in given if _is_ours(key)], note)
     preset = PRESETS.get(str(given.get("algorithm.name")), {})
     merged = OmegaConf.structured(Config)
     for key, value in ({f"algorithm.{k}": v for k, v in preset.items()} | given).items():
-        if FIELDS[key].type == list[str] and not isinstance(value, list):
+        if _type_of(key) == list[str] and not isinstance(value, list):
             value = [] if value in (None, "") else [value]
         try:
             OmegaConf.update(merged, key, value, merge=False)
@@ -82,9 +87,9 @@ def _read_file(name: str) -> dict[str, Any]:
             raise UserError(f"--config {name}: no such file or recipe. Recipes: {', '.join(known)}")
         path = known[name.removesuffix(".yaml")]
     try:
-        with path.open("rb") as stream:  # as bytes, so that YAML finds the encoding by itself
+        with open_text(path) as stream:
             tree = OmegaConf.to_container(OmegaConf.load(stream))
-    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"cannot read {path} as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections of keys, such as 'model:' and 'data:'")
@@ -94,19 +99,29 @@ def _read_file(name: str) -> dict[str, Any]:
 def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if key not in FIELDS and isinstance(value, dict):
+        if isinstance(value, dict) and not key.startswith(_FREE):
             yield from _flatten_tree(value, f"{key}.", where)
-        elif value is not None or not _keys_under(key):  # a section may be empty
+        elif value is not None or not (_keys_under(key) or key + "." == _FREE):  # may be empty
             _require_known(key, where)
             yield key, value
 
 
+def _parse_overrides(texts: Sequence[str], note: Callable[[str], None]) -> dict[str, Any]:
+    given, remaining = {}, iter(texts)
+    for text in remaining:
+        if (flag := text.partition("=")[0]) in verl.HYDRA_FLAGS:
+            note(f"ignored {text if flag != text else f'{flag} {next(remaining, flag)}'}: no Hydra")
+        else:
+            given.update([_parse_override(text)])
+    return given
+
+
 def _parse_override(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
+    key, equals, value = text.lstrip("+").partition("=")  # Hydra marks a new key with a plus
     if not equals:
         raise UserError(f"cannot understand the argument {text!r}: write key=value")
     _require_known(key, "")
-    is_text = FIELDS[key].type in (str, str | None, list[str])
+    is_text = _type_of(key) in (str, str | None, list[str])
     if is_text and value != "null" and not value.startswith(("[", "'", '"')):
         return key, value  # YAML would turn a folder named 007 into 7
     try:
@@ -120,20 +135,33 @@ def _keys_under(section: str) -> list[str]:
     return [key for key in FIELDS if key.startswith(f"{section}.")]
 
 
+def _is_ours(key: str) -> bool:
+    return key in FIELDS or key.startswith(_FREE)
+
+
+def _type_of(key: str) -> Any:
+    field = FIELDS.get(verl.RENAMED.get(key, key))
+    return field.type if field else None
+
+
 def _require_known(key: str, where: str) -> None:
-    if key in FIELDS:
+    if _is_ours(key) or verl.knows(key):
         return
+    if key.startswith(verl.SECTIONS):
+        raise UserError(verl.unknown(key + where, key))
     if inside := _keys_under(key):
         raise UserError(f"{key}{where} is a section. Set one of its keys: {', '.join(inside)}")
     same_name = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
-    close = same_name or difflib.get_close_matches(key, FIELDS, n=1)
+    close = same_name or difflib.get_close_matches(key, [*FIELDS, *verl.RENAMED], n=1)
     hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
     raise UserError(f"unknown key {key}{where}. {hint}")
 
 
 def _type_in_words(key: str) -> str:
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    kind = FIELDS[key].type
+    kind = _type_of(key)
+    if kind in (None, dict[str, Any]):
+        return "valid YAML" if kind is None else "names with values"
     return next((words[t] for t in words if kind in (t, t | None)), "a name or a list of names")
 
 

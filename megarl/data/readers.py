@@ -1,13 +1,15 @@
-"""Reads data files into plain records."""
+"""Finds data files, and reads each into plain records."""
 
 import glob
+import gzip
 import io
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.data import arithmetic
+from megarl.data import arithmetic, hub
+from megarl.data.json_file import read_json
+from megarl.data.table_file import read_table
 from megarl.errors import UserError
 
 Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
@@ -15,14 +17,28 @@ BUILTIN = {
     "builtin:arithmetic-train": arithmetic.training_rows,
     "builtin:arithmetic-val": arithmetic.validation_rows,
 }
+_ENDINGS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 
-def find_files(key: str, patterns: Sequence[str]) -> list[str]:
-    files = []
+def _unzipped(file: str) -> Path:
+    return Path(file[:-3] if file.lower().endswith(".gz") else file)
+
+
+def _ending(file: str) -> str:
+    return _unzipped(file).suffix.lower()
+
+
+def _is_on_hub(pattern: str) -> bool:
+    return _ending(pattern) not in _ENDINGS and hub.is_name(pattern)
+
+
+def find_sources(key: str, patterns: Sequence[str]) -> list[str]:
+    """Files and names of data sets. Nothing is read or fetched yet."""
+    sources = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
-        if pattern in BUILTIN:
-            files.append(pattern)
+        if pattern in BUILTIN or _is_on_hub(pattern):
+            sources.append(pattern)
             continue
         if path.is_dir():
             raise UserError(f"{key}: {pattern} is a folder. Name files, as in {path}/*.parquet")
@@ -30,40 +46,33 @@ def find_files(key: str, patterns: Sequence[str]) -> list[str]:
         if not matches:
             raise UserError(f"{key}: there is no file {pattern}")
         for match in matches:
-            if Path(match).suffix.lower() not in _READERS:
-                raise UserError(f"{key}: cannot read {match}. Use {' or '.join(_READERS)} files.")
-        files += matches
-    return files
+            if _ending(match) not in _ENDINGS:
+                raise UserError(
+                    f"{key}: cannot read {match}. Use {', '.join(_ENDINGS)} files, zipped or not."
+                )
+        sources += matches
+    return sources
 
 
-def default_source(file: str) -> str:
-    return "arithmetic" if file in BUILTIN else Path(file).stem
+def find_files(key: str, patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each file, with the `data_source` of the rows that name none."""
+    for source in find_sources(key, patterns):
+        if source in BUILTIN:
+            yield source, "arithmetic"
+        elif _is_on_hub(source):
+            yield from ((file, source.partition(":")[0]) for file in hub.download(key, source))
+        else:
+            yield source, _unzipped(source).stem
 
 
-def read_records(file: str) -> Records:
+def read_records(file: str, prompt_keys: Sequence[str]) -> Records:
     if file in BUILTIN:
-        yield from ((f"row {number}", row) for number, row in enumerate(BUILTIN[file](), 1))
-        return
-    try:
-        yield from _READERS[Path(file).suffix.lower()](Path(file))
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error}") from None
-
-
-def _read_jsonl(path: Path) -> Records:
-    with path.open("rb") as stream:
-        encoding = json.detect_encoding(stream.peek(4)[:4])
-        try:
-            for number, line in enumerate(io.TextIOWrapper(stream, encoding), 1):
-                if line.strip():
-                    yield f"line {number}", json.loads(line)
-        except UnicodeError:
-            raise UserError(f"{path} is not {encoding.upper()} text. Save it as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise UserError(
-                f"{path}, line {number}: not valid JSON ({reason}). Write one object on each line."
-            ) from None
+        return ((f"row {number}", row) for number, row in enumerate(BUILTIN[file](), 1))
+    if _ending(file) == ".parquet":
+        return _read_parquet(Path(file))
+    if _ending(file) in (".csv", ".tsv"):
+        return read_table(Path(file), prompt_keys)
+    return read_json(Path(file))
 
 
 def _read_parquet(path: Path) -> Records:
@@ -71,10 +80,10 @@ def _read_parquet(path: Path) -> Records:
     from pyarrow.parquet import ParquetFile
 
     try:
-        rows = (row for batch in ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        is_zipped = path.suffix.lower() == ".gz"
+        source = io.BytesIO(gzip.decompress(path.read_bytes())) if is_zipped else path
+        batches = ParquetFile(source).iter_batches(batch_size=256)
+        rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
+    except (OSError, EOFError, pyarrow.ArrowException) as error:
         raise UserError(f"cannot read {path} as parquet: {error}") from None
-
-
-_READERS: dict[str, Callable[[Path], Records]] = {".parquet": _read_parquet, ".jsonl": _read_jsonl}

@@ -1,80 +1,78 @@
 """Finds the prompt and the label in each record."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from megarl.config import DataConfig
-from megarl.data.readers import default_source, find_files, read_records
+from megarl.config import Config, DataConfig
+from megarl.data import limits
+from megarl.data.columns import first_present, structured
+from megarl.data.readers import find_files, read_records
+from megarl.data.store import Row, Rows
 from megarl.errors import UserError
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    number: int  # 0-based, over all files, counting rows that are later dropped
-    messages: list[dict[str, Any]]
-    ground_truth: Any
-    data_source: str
-    extra_info: Any
+def read_data(config: Config) -> dict[str, Rows]:
+    """By the key that names the files."""
+    data = config.data
+    files = {"data.train_files": data.train_files, "data.val_files": data.val_files}
+    return {k: read_rows(k, files[k], data, config.has_math_reward) for k in files if files[k]}
 
 
-def read_rows(key: str, patterns: Sequence[str], data: DataConfig, needs_label: bool) -> list[Row]:
-    rows: list[Row] = []
-    for file in find_files(key, patterns):
-        rows += _rows_of(file, len(rows), data, needs_label)
+def read_rows(key: str, patterns: Sequence[str], data: DataConfig, needs_label: bool) -> Rows:
+    prompt_keys = (data.prompt_key,) if data.prompt_key else PROMPT_KEYS
+    answer_keys = (data.answer_key,) if data.answer_key else ANSWER_KEYS
+    rows = Rows()
+    for file, default_source in find_files(key, patterns):
+        for place, record in read_records(file, prompt_keys):
+            where = f"{file}, {place}"
+            if not isinstance(record, dict):
+                raise UserError(f"{where}: expected an object with a prompt, not {record!r:.60}")
+            if all(value is None for value in record.values()):
+                continue
+            prompt, label, source, extra = (
+                first_present(record, keys, where)
+                for keys in (prompt_keys, answer_keys, ["data_source"], ["extra_info"])
+            )
+            if prompt is None:
+                raise _missing(where, record, prompt_keys, "data.prompt_key")
+            if label is None and (needs_label or data.answer_key):
+                raise _missing(where, record, answer_keys, "data.answer_key")
+            extra = record.get("extra_info", {}) if extra is None else structured(extra)
+            messages = _messages(prompt, where)
+            limits.check_depth([messages, label, extra], where)
+            source = str(source or default_source)
+            rows.append(Row(len(rows), messages, label, source, extra, where))
     if not rows:
         raise UserError(f"{key}: there are no rows in {', '.join(patterns)}")
     return rows
 
 
-def _rows_of(file: str, first: int, data: DataConfig, needs_label: bool) -> Iterator[Row]:
-    prompt_keys = (data.prompt_key,) if data.prompt_key else PROMPT_KEYS
-    answer_keys = (data.answer_key,) if data.answer_key else ANSWER_KEYS
-    source = default_source(file)
-    for number, (place, record) in enumerate(read_records(file), first):
-        where = f"{file}, {place}"
-        if not isinstance(record, dict):
-            raise UserError(f"{where}: expected an object with a prompt, not {record!r:.60}")
-        prompt, label = _first_present(record, prompt_keys), _first_present(record, answer_keys)
-        if prompt is None:
-            raise _missing(where, record, prompt_keys, "data.prompt_key")
-        if label is None and (needs_label or data.answer_key):
-            raise _missing(where, record, answer_keys, "data.answer_key")
-        data_source = str(record.get("data_source") or source)
-        yield Row(
-            number, _messages(prompt, where), label, data_source, record.get("extra_info", {})
-        )
-
-
-def _first_present(record: dict[str, Any], keys: Sequence[str]) -> Any:
-    for key in keys:
-        value: Any = record
-        for part in [key] if key in record else key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        if value is not None:
-            return value
-    return None
-
-
 def _missing(where: str, record: dict[str, Any], keys: Sequence[str], setting: str) -> UserError:
     return UserError(
-        f"{where}: no value under {' or '.join(keys)}. The row has: {', '.join(record)}. "
+        f"{where}: no value under {' or '.join(keys)}. The row has: {', '.join(record):.300}. "
         f"Mend the row, or set {setting}."
     )
 
 
 def _messages(prompt: Any, where: str) -> list[dict[str, Any]]:
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}]
-    if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-        return prompt
-    raise UserError(
-        f"{where}: a prompt is text, or a list of messages with a role and a text content, "
-        f"not {prompt!r:.60}"
-    )
+    messages = structured(prompt)
+    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
+        texts = [message["content"] for message in messages]
+    elif isinstance(prompt, str) and prompt.strip():
+        texts, messages = [prompt], [{"role": "user", "content": prompt}]
+    else:
+        raise UserError(
+            f"{where}: a prompt is text, or a list of messages with a role and a text content, "
+            f"not {prompt!r:.60}"
+        )
+    try:
+        "".join(texts).encode()
+    except UnicodeError as error:
+        raise UserError(f"{where}: the prompt is not valid Unicode ({error})") from None
+    return list(messages)
 
 
 def _is_message(item: Any) -> bool:

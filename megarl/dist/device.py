@@ -1,21 +1,46 @@
 """The one place that tells a CPU from a GPU."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 GIB = 2**30
 
 
+_is_planning_for_gpu = False
+
+
 def is_gpu() -> bool:
-    return torch.cuda.is_available()
+    return _is_planning_for_gpu or torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
+    """Give a GPU's defaults, as on a login node that has none. Nothing may be computed inside."""
+    global _is_planning_for_gpu
+    _is_planning_for_gpu = is_wanted
+    try:
+        yield
+    finally:
+        _is_planning_for_gpu = False
+
+
+def describe() -> tuple[str, float]:
+    """This node's devices in words, and the GiB of one."""
+    if is_gpu():
+        first = torch.cuda.get_device_properties(0)
+        return f"{count()} x {first.name}", first.total_memory / GIB
+    return f"a CPU with {psutil.cpu_count()} cores", psutil.virtual_memory().total / GIB
 
 
 def current() -> torch.device:
@@ -137,9 +162,6 @@ def prepare_libraries() -> None:
     else:
         # Compiling takes longer than it saves.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-        # CUDA builds of these break on import beside a CPU torch, and text models need none.
-        for name in ("torchvision", "torchaudio", "torchcodec"):
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def subprocess_environment(local_ranks: range) -> dict[str, str]:
@@ -160,6 +182,11 @@ def default_cache_bytes(request_bytes: int, requests: int) -> int | None:
     return None if is_gpu() else max(request_bytes, min(request_bytes * requests, 2 * GIB))
 
 
+def engine_share(sleeps: bool, offloads: bool) -> float:
+    """Of a GPU's memory."""
+    return 0.3 if not sleeps else 0.8 if offloads else 0.5
+
+
 def engine_options(
     sleeps: bool, offloads: bool, cuda_graphs: bool | None, max_length: int
 ) -> dict[str, Any]:
@@ -168,7 +195,7 @@ def engine_options(
         return {
             "enable_sleep_mode": sleeps,
             "enforce_eager": cuda_graphs is False,
-            "gpu_memory_utilization": 0.3 if not sleeps else 0.8 if offloads else 0.5,
+            "gpu_memory_utilization": engine_share(sleeps, offloads),
         }
     return {
         "enforce_eager": True,

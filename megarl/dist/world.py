@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from megarl.dist import device
-from megarl.errors import UserError, describe, exit_now
+from megarl.errors import UserError, printable
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class World:
 
     def say(self, text: str) -> None:
         if self.rank == 0:
-            print(text, flush=True)
+            print(printable(text), flush=True)
 
     def note_progress(self) -> None:
         """From the first call on, a rank that makes none for `timeout` counts as stalled."""

@@ -1,8 +1,8 @@
 """The run's folder: its config, metrics and sample dumps."""
 
 import itertools
-import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from megarl.checkpoint.resume import Resume, shelf_of
@@ -16,8 +16,10 @@ from megarl.output.progress import Progress
 from megarl.output.samples import json_lines, sample_records
 from megarl.output.trackers import Trackers
 from megarl.records import Experience
+from megarl.report.runs import EXAMPLES, read_records
 
-_RESULTS = ("checkpoints", "metrics.jsonl", "config.yaml", "samples", "hf", "tensorboard")
+_RESULTS = ("checkpoints", "metrics.jsonl", "config.yaml", "samples", "hf", "tensorboard", EXAMPLES)
+_STEPS_WITH_EXAMPLES, _EXAMPLES_A_STEP = 20, 8
 
 
 class RunFolder:
@@ -54,13 +56,10 @@ class RunFolder:
     def _go_back_to(self, step: int) -> None:
         """Forget what happened after the checkpoint. Its own step is logged again from it."""
         file = self.path / "metrics.jsonl"
-        text = file.read_text() if file.exists() else ""
         if later := [p for p in shelf_of(self.job).published() if (step_of(p) or 0) > step]:
-            (self._set_aside(later) / file.name).write_text(text)
-        whole_lines = text.split("\n")[:-1]  # a kill may have torn the last
-        draft = file.with_suffix(".draft")
-        draft.write_text(json_lines(m for m in map(json.loads, whole_lines) if m["step"] < step))
-        draft.replace(file)
+            (self._set_aside(later) / file.name).write_text(json_lines(read_records(file)))
+        _keep_lines_before(file, step)
+        _keep_lines_before(self.path / EXAMPLES, step + 1)
         for dump in self.path.glob("samples/step_*.jsonl"):
             if (step_of(dump.with_suffix("")) or 0) > step:
                 dump.unlink()
@@ -75,7 +74,25 @@ class RunFolder:
         for line in self._progress.lines(step, metrics):
             self.job.world.say(line)
 
-    def dump(self, step: int, experience: Experience, credit: Credit) -> None:
+    def keep_samples(self, step: int, experience: Experience, credit: Credit) -> None:
+        if self.job.config.trainer.dump_samples:
+            self._dump(step, experience, credit)
+        every = math.ceil(self.job.steps / _STEPS_WITH_EXAMPLES)
+        if self.writes and (step in (1, self.job.steps) or step % every == 0):
+            self._add_examples(step, experience)
+
+    def _add_examples(self, step: int, experience: Experience) -> None:
+        """One group that lies on this rank, for `megarl report`."""
+        keys = sorted(experience.held)
+        held = {
+            key: experience.held[key] for key in keys[:_EXAMPLES_A_STEP] if key[0] == keys[0][0]
+        }
+        shown = ("prompt", "response", "score", "finish")
+        records = sample_records(self.job, replace(experience, held=held))
+        with (self.path / EXAMPLES).open("a") as file:
+            file.write(json_lines({"step": step} | {k: r[k] for k in shown} for _, r in records))
+
+    def _dump(self, step: int, experience: Experience, credit: Credit) -> None:
         mine = [
             record | {"reward": credit.rewards[row.key], "advantage": credit.advantages[row.key]}
             for row, record in sample_records(self.job, experience)
@@ -89,3 +106,9 @@ class RunFolder:
     def close(self) -> None:
         if self.writes:
             self._trackers.close()
+
+
+def _keep_lines_before(file: Path, step: int) -> None:
+    draft = file.with_suffix(".draft")
+    draft.write_text(json_lines(line for line in read_records(file) if line["step"] < step))
+    draft.replace(file)

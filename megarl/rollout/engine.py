@@ -1,6 +1,7 @@
 """vLLM inside this process."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from megarl.config import RolloutConfig
 from megarl.dist import device
 from megarl.errors import UserError
+from megarl.models import traces
 from megarl.models.files import NamedTensors
 from megarl.models.spec import ModelSpec
 from megarl.rollout.replica import Delta, Request
@@ -142,6 +144,13 @@ class VllmEngine:
             raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")
         if self.spec.tied:
             self.vllm.apply_model(_refresh_tied_head)
+
+    def recording(self) -> AbstractContextManager[traces.Trace]:
+        def hidden(output: Any) -> Any:  # a layer leaves its residual for the next one to add
+            return output[0].float() + output[1] if isinstance(output, tuple) else output
+
+        (body,) = self.vllm.apply_model(lambda model: model.model)
+        return traces.recording(traces.places(body.embed_tokens, body.layers), hidden)
 
     def sleep(self) -> None:
         self.vllm.sleep(level=2)

@@ -169,15 +169,21 @@ class Episodes:
         return {"role": "assistant", "content": said(sample.last_turn)}
 
     def _score(self, key: Key) -> None:
-        sample, row = self._sample(key), self.prompts.row(key[0])
-        future = self.task.scorer.submit(
-            data_source=row.data_source,
-            solution_str=self.task.text.decode(sample.tokens[sample.prompt_length :]),
-            ground_truth=row.ground_truth,
-            extra_info=row.extra_info,
-            messages=[*row.messages, *sample.messages, self._last_message(sample)],
-        )
-        self._wait(key, future)
+        scorer, row = self.task.scorer, self.prompts.row(key[0])
+        keys = self._keys(key[0]) if scorer.takes_groups else [key]
+        samples = list(map(self._sample, keys))
+        if not all(sample.finish for sample in samples):
+            return  # the group's last sample will bring this one along
+        arguments = [
+            row.reward_arguments(
+                self.task.text.decode(sample.tokens[sample.prompt_length :]),
+                [*sample.messages, self._last_message(sample)],
+            )
+            for sample in samples
+        ]
+        for each, sample, future in zip(keys, samples, scorer.submit_group(arguments), strict=True):
+            if sample.score is None:
+                self._wait(each, future)
 
     def _wait(self, key: Key, future: Future[Any]) -> None:
         self._waiting[key] = future

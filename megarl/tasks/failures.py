@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 
-from megarl.errors import UserError
+from megarl.errors import UserError, printable
 
 _MIN_WINDOW = 32  # so that one bad prompt is not most of what a small replica has seen
 
@@ -37,6 +37,6 @@ class FailureRate:
         if self._first and not self._has_warned:
             self._has_warned = True
             print(
-                f"warning: {self._key} failed, which {self._outcome}:\n{self._first}",
+                f"warning: {self._key} failed, which {self._outcome}:\n{printable(self._first)}",
                 file=sys.stderr,
             )

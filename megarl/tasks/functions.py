@@ -14,6 +14,7 @@ from megarl.errors import UserError
 from megarl.tasks import math
 
 REWARD_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+BATCH_ARGUMENTS = tuple(f"{name}s" for name in REWARD_ARGUMENTS)
 
 
 def locate(key: str, reference: str) -> tuple[Path, str]:
@@ -56,10 +57,17 @@ def load_function(key: str, reference: str, keywords: Sequence[str]) -> Callable
     return function
 
 
-def load_reward(reference: str) -> Callable[..., Any]:
+def load_reward(reference: str, keywords: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
+    """The function with its further keywords, and whether it takes lists, as a batch one does."""
     if reference == "math":
-        return math.compute_score
-    return load_function("reward.function", reference, REWARD_ARGUMENTS)
+        return functools.partial(math.compute_score, **keywords), False
+    key = "reward.function"
+    found = load_object(key, reference)
+    parameters = list(inspect.signature(found).parameters) if callable(found) else []
+    takes_lists = "solution_strs" in parameters and "solution_str" not in parameters
+    arguments = BATCH_ARGUMENTS if takes_lists else REWARD_ARGUMENTS
+    function = load_function(key, reference, [*arguments, *keywords])
+    return functools.partial(function, **keywords), takes_lists
 
 
 def call(function: Callable[..., Any], /, **arguments: Any) -> Any:

@@ -4,13 +4,21 @@ import re
 from fractions import Fraction
 from typing import Any
 
-_MAX_ANSWER_CHARS = 1000
+from megarl.tasks import algebra
+
+_MAX_ANSWER_CHARS, _MAX_PROSE_CHARS, _MAX_RESPONSE_CHARS = 1000, 20_000, 1_000_000
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus between two terms, as in 10-4, is no sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
 _STATED = re.compile(r"(?:final answer(?: is)?|the answer is|answer:)[:\s]*", re.IGNORECASE)
+# Unlike two prices, a formula has no space inside its dollars, and no digit after them.
+_FORMULA = re.compile(
+    r"\$\$([^$]{1,500})\$\$|\$(?!\s)([^$\n]{1,500})(?<![\s\\])\$(?![\d<])"
+    r"|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]",
+    re.DOTALL,
+)
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
 _DECORATION = re.compile(r"\\left|\\right|\\[,;! ()\[\]]|\\?[$%]|\^\{?\\circ\}?|\*\*|\s")
 
@@ -20,26 +28,72 @@ def compute_score(
     solution_str: str = "",
     ground_truth: Any = None,
     extra_info: Any = None,
+    strict: bool = False,
 ) -> float:
-    """Takes the last boxed answer, else the last `####`, else the final answer or number."""
+    """Takes the last boxed answer, else the last `####`, else the final answer or number.
+
+    With `strict`, only the first two count.
+    """
     labels = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
-    return float(any(_matches(solution_str, str(label)) for label in labels if label is not None))
+    response = solution_str[-_MAX_RESPONSE_CHARS:]
+    return float(any(_matches(response, str(x), strict) for x in labels if x is not None))
 
 
-def _matches(response: str, label: str) -> bool:
-    marked_label = _marked(label)
-    expected = _value(label if marked_label is None else marked_label)
-    if expected == "":
-        return False
+def as_answer(label: Any) -> str:
+    """A response that gives this label."""
+    text = str(label[0] if isinstance(label, list | tuple) and label else label)
+    return text if _marked(text) is not None else f"\\boxed{{{text}}}\n#### {text}"
+
+
+def _matches(response: str, label: str, strict: bool) -> bool:
+    label = label if (marked_label := _marked(label)) is None else marked_label
     answer = _marked(response)
-    if answer is None and (stated := list(_STATED.finditer(response))):
-        answer = response[stated[-1].end() :].partition("\n")[0]
-        if _value(answer) != expected and not _NUMBER.search(answer):
-            answer = None  # as in "the answer is below"
-    if answer is None:
-        numbers = _NUMBER.findall(_plain(response))
-        return _value(response) == expected or (bool(numbers) and _value(numbers[-1]) == expected)
-    return _value(answer) == expected or _number_in(answer) == expected
+    if _value(label) == "" or (strict and answer is None):
+        return False
+    if answer is not None:
+        return _is_same(answer, label)
+    return _value(response) == _value(label) or _is_same(_in_prose(response, label), label)
+
+
+def _in_prose(response: str, label: str) -> str:
+    """A stated answer, else the last formula or number, whichever comes later."""
+    if stated := list(_STATED.finditer(response)):
+        line = response[stated[-1].end() :].partition("\n")[0]
+        if formula := _FORMULA.match(line):
+            return formula[0]
+        if _value(line) == _value(label) or _NUMBER.search(line):  # not "the answer is below"
+            return line
+    response = response[-_MAX_PROSE_CHARS:]
+    if formulas := list(_FORMULA.finditer(response)):
+        last = formulas[-1]
+        is_value = _NUMBER.search(last[0]) or isinstance(_value(label), str)  # not "for all $x$"
+        if is_value and not _NUMBER.search(response, last.end()):
+            return last[0]
+    return str((_NUMBER.findall(_plain(response)) or [""])[-1])
+
+
+def _is_same(answer: str, label: str) -> bool:
+    """Most answers are plain numbers, which need no algebra."""
+    answer, label = _bare(answer), _bare(label)
+    expected, value, number = _value(label), _value(answer), _number_in(answer)
+    if expected in (value, number):
+        return True
+    if value == "" or max(len(answer), len(label)) > _MAX_ANSWER_CHARS:
+        return False
+    if isinstance(expected, Fraction):
+        if isinstance(number, Fraction):
+            if abs(number - expected) * 10**5 > 1 and "%" not in answer + label:
+                return False
+        elif not re.search(r"[\d\\]", answer):
+            return False
+    return algebra.are_equal(answer, label)
+
+
+def _bare(text: str) -> str:
+    """One line of LaTeX, without the marks around it."""
+    text = " ".join(text.split()).rstrip(".")
+    formula = _FORMULA.fullmatch(text)
+    return str(formula[formula.lastindex or 0]) if formula else text
 
 
 def _marked(text: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 from megarl import environment
 from megarl.errors import UserError
 from megarl.tasks import tools
-from megarl.tasks.functions import call, load_function, load_reward
+from megarl.tasks.functions import REWARD_ARGUMENTS, call, load_function, load_reward
 
 Handler = Callable[..., Any]  # text that it returns is the reason why there is no result
 
@@ -36,8 +36,25 @@ def _numbers(result: Any) -> dict[str, float] | str:
     return numbers
 
 
-def _reward_function(reference: str) -> Handler:
-    function = load_reward(reference)
+class _ForGroups:
+    """A batch reward, which gets the samples of one group."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, samples: list[dict[str, Any]]) -> list[dict[str, float] | str] | str:
+        lists = {f"{name}s": [sample[name] for sample in samples] for name in REWARD_ARGUMENTS}
+        results = call(self.function, **lists)
+        is_list = hasattr(results, "__len__") and not isinstance(results, str | Mapping)
+        if not is_list or len(results) != len(samples):
+            return f"it returned {results!r:.200}, not a list of {len(samples)} scores"
+        return list(map(_numbers, results))
+
+
+def _reward_function(setting: tuple[str, dict[str, Any]]) -> Handler:
+    function, takes_lists = load_reward(*setting)
+    if takes_lists:
+        return _ForGroups(function)
     return lambda messages=None, **arguments: _numbers(call(function, **arguments))
 
 
@@ -99,7 +116,7 @@ def serve(connection: Connection) -> None:
     try:
         key, setting = connection.recv()
         handler = _LOADERS[key](setting)
-        connection.send(None)
+        connection.send(isinstance(handler, _ForGroups))
         while True:
             connection.send(_result(handler, connection.recv()))
     except UserError as error:

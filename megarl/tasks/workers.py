@@ -28,11 +28,11 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         theirs.close()
-        if problem := self.call((key, setting), _IMPORT_TIMEOUT_S, "the limit for loading"):
+        reply = self.call((key, setting), _IMPORT_TIMEOUT_S, "the limit for loading")
+        if isinstance(reply, str):
             self.kill()
-            raise UserError(
-                problem if problem.startswith(key) else f"{key}: importing failed: {problem}"
-            )
+            raise UserError(reply if reply.startswith(key) else f"{key}: importing failed: {reply}")
+        self.takes_groups: bool = reply
 
     def call(self, message: Any, timeout_s: float, limit_name: str) -> Any:
         with contextlib.suppress(OSError):  # it has died, which is reported below

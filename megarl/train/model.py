@@ -1,6 +1,7 @@
 """Builds this rank's part of Megatron's GPTModel from a Hugging Face model's shape."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megarl.config import ActorConfig
 from megarl.dist import device
+from megarl.models import traces
 from megarl.models.families import QK_NORMS, QKV_BIAS
 from megarl.models.spec import ModelSpec
 from megarl.train import cpu, transformer_engine
@@ -121,6 +123,17 @@ class Policy(GPTModel):
             "attention_mask": None,
             "packed_seq_params": Packed(qkv_format="thd", layout=micro.layout, cos=cos, sin=sin),
         }
+
+    def recording(self) -> AbstractContextManager[traces.Trace]:
+        def hidden(output: Any) -> Any:
+            part = output[0] if isinstance(output, tuple) else output
+            return tensor_parallel.gather_from_sequence_parallel_region(part)
+
+        layers = self.decoder.layers
+        embedding = self.embedding if self.pre_process else None
+        return traces.recording(
+            traces.places(embedding, layers, layers[0].layer_number - 1), hidden
+        )
 
     def head(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float

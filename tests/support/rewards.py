@@ -24,3 +24,7 @@ def raises_on_rank_one(data_source, solution_str, ground_truth, extra_info):
 
 def fails_on_one_row(data_source, solution_str, ground_truth, extra_info):
     return None if ground_truth == 2 else len(solution_str)
+
+
+def place_in_group(data_sources, solution_strs, ground_truths, extra_infos, scale=1):
+    return [scale * sum(other < text for other in solution_strs) for text in solution_strs]

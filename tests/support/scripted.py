@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from megarl.config import load_config
-from megarl.data.rows import Row
+from megarl.data.store import Row
 from megarl.records import Score
 from megarl.rollout.episodes import Task
 from megarl.rollout.replica import Delta
@@ -82,7 +82,7 @@ def log_prob(version, sampled):
 class ScriptedData:
     """Prompts, tokenizer and reward in one. A score is the length, or 0 in a `constant` group."""
 
-    seconds = 0.0
+    seconds, takes_groups = 0.0, False
 
     def __init__(self, constant):
         self.failure_rate, self.constant = FailureRate("", "", 0, ""), constant
@@ -91,10 +91,13 @@ class ScriptedData:
         return [STOP, position]  # a stop id in a prompt must not count
 
     def row(self, position):
-        return Row(position, [], position, "script", None)
+        return Row(position, [], position, "script", None, "")
 
     def decode(self, tokens):
         return "x" * len(tokens)
+
+    def submit_group(self, samples):
+        return [self.submit(**sample) for sample in samples]
 
     def submit(self, solution_str, ground_truth, **_):
         future = Future()

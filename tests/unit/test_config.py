@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -107,6 +108,7 @@ def test_recipes_are_valid(name):
     assert idle_keys(config) == []
 
 
-def test_the_manual_lists_exactly_the_keys():
+def test_the_manual_is_made_from_the_dataclasses():
     manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert manual == runpy.run_path(str(ROOT / "docs" / "make_configuration.py"))["page"]()
     assert set(re.findall(r"^\| `([a-z_]+\.[a-z_.]+)`", manual, re.MULTILINE)) == set(FIELDS)

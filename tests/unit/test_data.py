@@ -7,7 +7,7 @@ import pytest
 
 from megarl.config import DataConfig
 from megarl.data import arithmetic
-from megarl.data.prompts import Prompts
+from megarl.data.prompts import Prompts, measure
 from megarl.data.rows import read_rows
 from megarl.errors import UserError
 from megarl.models.files import find_model
@@ -81,7 +81,7 @@ def test_encodings_line_ends_and_empty_lines(tmp_path, encoding):
         ('{"question": "q", "answer": null}', "line 1: no value under reward_model.ground_truth"),
         ('{"question": 5, "answer": 1}', "a prompt is text, or a list of messages"),
         ('{"prompt": [{"role": "user"}], "answer": 1}', "a prompt is text, or a list of messages"),
-        ("[1]", "expected an object"),
+        ("[1]", "row 1 at line 1: expected an object"),
         ("\n", "there are no rows"),
     ],
 )
@@ -102,6 +102,9 @@ def test_the_length_filter_counts_the_final_ids(read, text):
     prompts = Prompts("key", rows, text, limit, None)
     assert ([row.number for row in prompts.rows], prompts.too_long) == ([1, 2], 1)
     assert len(prompts.tokens(1)) == prompts.longest == limit
+    with pytest.raises(UserError, match=f"rows.jsonl, line 1: the prompt has {limit + 1} tokens"):
+        Prompts("key", rows, text, limit, None, may_drop=False)
+    assert [n for i in range(5) for n in measure(rows, text, i, 5)] == [limit + 1, limit - 1, limit]
     with pytest.raises(UserError, match=f"all 3 prompts .* shortest has {limit - 1}"):
         Prompts("key", rows, text, limit - 2, None)
 

@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -46,10 +47,43 @@ GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
         ("9" * 5000, "9", 0),
         ("so 12", ["11", "12"], 1),
         ("None", None, 0),
+        (r"\boxed{\frac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}", 1),
+        (r"\boxed{\frac{\sqrt{2}}{3}}", r"\frac{1}{\sqrt{2}}", 0),
+        (r"\boxed{x^2 + 2x + 1}", "$(x+1)^2$", 1),
+        (r"\boxed{2^3}", 8, 1),
+        (r"\boxed{0.3333333}", "1/3", 1),
+        (r"\boxed{0.33}", "1/3", 0),
+        (r"\boxed{\{2, 1\}}", r"\{1,2\}", 1),
+        (r"\boxed{(2, 1)}", "(1,2)", 0),
+        (r"The answer is $\sqrt{8}$, after 3 steps.", r"2\sqrt{2}", 1),
+        ("So we get $2^3$.", 3, 0),
+        ("So we get $2^3$.", 8, 1),
+        ("It is 12 for all $x$.", 12, 1),
+        ("She pays $5 and gets $6.", 6, 1),
     ],
 )
 def test_math(response, label, score):
     assert compute_score(solution_str=response, ground_truth=label) == score
+
+
+def test_strict_reads_no_prose():
+    responses = [r"\boxed{4}", "#### 4", "The answer is 4", "4"]
+    assert [compute_score("", text, 4, strict=True) for text in responses] == [1, 1, 0, 0]
+    scorer = Scorer(RewardConfig(strict=True))
+    assert scorer.submit(solution_str="4", ground_truth=4).result().value == 0
+    scorer.close()
+
+
+def test_math_ends_on_any_text_and_any_thread(tmp_path):
+    texts = [
+        r"\boxed{9^{9^{9^{9}}}}",
+        r"\boxed{" + "(" * 400 + "1" + ")" * 400 + "+1}",
+        rf"\boxed{{__import__('os').mkdir('{tmp_path}/made')}}",
+        *(piece * 300_000 for piece in (r"\boxed{", r"\(", "$1", "1,000", "the answer is ")),
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(lambda text: compute_score("", text, "7"), texts)) == [0] * len(texts)
+    assert not (tmp_path / "made").exists()
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K's labelled solutions")
@@ -73,6 +107,9 @@ def score(data_source, solution_str, ground_truth, extra_info=None):
 
 async def later(**arguments):
     return 0.5
+
+def batch(data_sources, solution_strs, ground_truths, extra_infos, scale):
+    return eval(solution_strs[0])
 
 def positional(text):
     return 1
@@ -118,6 +155,23 @@ def test_a_failure_is_reported_and_the_next_call_works(score, code, reason):
     result = score(code)
     assert result.value == 0 and reason in result.failure
     assert score("2").value == 2
+
+
+def test_a_batch_reward_with_keywords(rewards_file):
+    scorer = Scorer(RewardConfig(f"{rewards_file}:batch", kwargs={"scale": 10}))
+
+    def score_two(code):
+        common = {"data_source": "s", "solution_str": code, "extra_info": None}
+        futures = scorer.submit_group([common | {"ground_truth": label} for label in (1, 2)])
+        return [future.result() for future in futures]
+
+    assert [s.value for s in score_two("np.array(ground_truths) * scale")] == [10, 20]
+    first, second = score_two("[{'score': 1, 'acc': 0}, None]")
+    assert first.extras == {"acc": 0} and "returned None" in second.failure
+    assert all("not a list of 2 scores" in s.failure for s in score_two("[1]"))
+    scorer.close()
+    with pytest.raises(UserError, match="unexpected keyword argument 'scale'"):
+        Scorer(RewardConfig(f"{rewards_file}:score", kwargs={"scale": 10})).check()
 
 
 def test_an_async_reward(rewards_file):

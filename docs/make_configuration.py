@@ -1,0 +1,40 @@
+"""Writes the tables of configuration.md from the dataclasses: python docs/make_configuration.py"""
+
+import ast
+import inspect
+import itertools
+import json
+import operator
+from pathlib import Path
+
+from megarl.config import Config
+from megarl.config.loading import flatten
+
+PAGE = Path(__file__).with_name("configuration.md")
+MARK = "<!-- The rest is written by make_configuration.py, from megarl/config/schema.py. -->\n"
+
+
+def meanings(section: object) -> dict[str, str]:
+    """The text that follows each field."""
+    (definition,) = ast.parse(inspect.getsource(type(section))).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(text.value).split())
+        for field, text in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def page() -> str:
+    lines, defaults = [], flatten(Config())
+    for section, keys in itertools.groupby(defaults, lambda key: key.rpartition(".")[0]):
+        texts = meanings(operator.attrgetter(section)(Config()))
+        lines += ["", f"## {section}", "", "| key | default | meaning |", "|---|---|---|"]
+        for key in keys:
+            value = json.dumps(defaults[key]).strip('"')
+            default = "" if value in ("", "null", "[]", "{}") else f"`{value}`"
+            lines.append(f"| `{key}` | {default} | {texts[key.rpartition('.')[2]]} |")
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,55 @@
+"""Finds a value in a record, however its column is spelled."""
+
+import ast
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from megarl.errors import UserError
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").casefold())
+
+
+@functools.lru_cache(maxsize=4096)  # a file's rows mostly have the same columns
+def _spellings(columns: tuple[Any, ...], name: str) -> list[str]:
+    if name in columns:
+        return [name]
+    return [column for column in columns if plain_name(str(column)) == plain_name(name)]
+
+
+def _value(record: Any, key: str, where: str) -> Any:
+    if not isinstance(record, dict):
+        return None
+    match _spellings(tuple(record), key):
+        case [column]:
+            value = record[column]
+            return None if value != value else value  # pandas writes NaN where there is nothing
+        case [] if "." in key:
+            outer, _, inner = key.partition(".")
+            return _value(structured(_value(record, outer, where)), inner, where)
+        case []:
+            return None
+        case several:
+            raise UserError(f"{where}: {' and '.join(several)} could both be {key}. Rename one.")
+
+
+def first_present(record: dict[str, Any], keys: Sequence[str], where: str) -> Any:
+    values = (_value(record, key, where) for key in keys)
+    return next((value for value in values if value is not None), None)
+
+
+def structured(cell: Any) -> Any:
+    """The list or object in a cell, as JSON or as pandas writes it. Other cells stay."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("{", "[{")):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(
+                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+            ):
+                if isinstance(value := parse(cell), dict | list):
+                    return value
+    return cell

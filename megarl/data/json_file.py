@@ -1,0 +1,94 @@
+"""Streams the rows of a JSON file: one on each line, one after the other, or in an array."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from megarl.data import limits
+from megarl.errors import UserError
+from megarl.textfile import open_text
+
+_BLOCK = 2**18
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joined files carry
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} stands twice")
+    return result
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+class _Scanner:
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self.path, self.stream = path, stream
+        self.text, self.position, self.line = "", 0, 1
+
+    def _read_more(self) -> bool:
+        rest = self.text[self.position :]
+        self.text, self.position = rest + self.stream.read(max(_BLOCK, len(rest))), 0
+        return len(self.text) > len(rest)
+
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def peek(self) -> str:
+        """The next character that is no space, or nothing at the end of the file."""
+        while True:
+            space = _SPACE.match(self.text, self.position)
+            self._move_to(space.end() if space else self.position)
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
+
+    def take(self, character: str) -> bool:
+        is_there = self.peek() == character
+        self.position += is_there
+        return is_there
+
+    def invalid(self, reason: object, lines_further: int = 0) -> UserError:
+        line = self.line + lines_further
+        return UserError(f"{self.path}, line {line}: not valid JSON ({reason})")
+
+    def value(self) -> Any:
+        self.peek()
+        where = f"{self.path}, line {self.line}"
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                stop = min(error.pos, len(self.text.rstrip()))
+                further = self.text.count("\n", self.position, stop)
+                # An error near the end, or an open string, may only mean that the row goes on.
+                is_cut = error.pos > len(self.text) - 10 or error.msg.startswith("Unterminated")
+                if is_cut and len(self.text) - self.position > limits.ROW_SIZE:
+                    raise limits.too_large(where) from None
+                if not (is_cut and self._read_more()):
+                    raise self.invalid(error.msg, further) from None
+            except RecursionError:
+                raise limits.too_deep(where) from None
+            except ValueError as error:
+                raise self.invalid(error) from None
+            else:
+                self._move_to(end)
+                return value
+
+
+def read_json(path: Path) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as stream:
+        scanner, number = _Scanner(path, stream), 0
+        while scanner.peek():
+            if not scanner.take("["):
+                yield f"line {scanner.line}", scanner.value()
+                continue
+            while not scanner.take("]"):
+                number += 1
+                yield f"row {number} at line {scanner.line}", scanner.value()
+                if not scanner.take(",") and scanner.peek() != "]":
+                    raise scanner.invalid("a row of the array is followed by neither , nor ]")

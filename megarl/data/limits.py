@@ -1,0 +1,26 @@
+"""What one row may be. Beyond this a file is broken, and reading on would only use up memory."""
+
+from typing import Any
+
+from megarl.errors import UserError
+
+ROW_SIZE = 8_000_000  # characters in a text file, and bytes once stored
+DEPTH = 32
+
+
+def too_large(where: str) -> UserError:
+    return UserError(f"{where}: a row may have at most {ROW_SIZE:,} characters")
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(f"{where}: lists and objects may be nested at most {DEPTH} deep")
+
+
+def check_depth(value: Any, where: str) -> None:
+    level = [value]
+    for _ in range(DEPTH):
+        inside = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [x for items in inside for x in items if isinstance(x, dict | list | tuple)]
+        if not level:
+            return
+    raise too_deep(where)

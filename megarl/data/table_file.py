@@ -1,0 +1,87 @@
+"""Reads CSV and TSV. Cells stay text, since nothing in the file says what 007 is."""
+
+import csv
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from megarl.data import limits
+from megarl.data.columns import plain_name
+from megarl.errors import UserError
+from megarl.textfile import open_text
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50  # lines
+
+
+def read_table(path: Path, prompt_keys: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(limits.ROW_SIZE)
+    with open_text(path) as stream:
+        lines = _lines(path, stream)
+        above, header, dialect = _find_header(path, lines, prompt_keys)
+        reader, names = csv.reader(lines, **dialect), [name.casefold() for name in header]
+        while True:
+            place = f"line {above + reader.line_num + 1}"
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                if "field limit" in str(error):
+                    raise limits.too_large(f"{path}, {place}") from None
+                raise UserError(
+                    f"{path}, {place}: a quote is not closed, or text follows it ({error}). "
+                    'Put the whole cell in quotes, and write a quote inside it as "".'
+                ) from None
+            if cells is None:
+                return
+            is_header_again = [cell.strip().casefold() for cell in cells] == names
+            if "".join(cells).replace("\x1a", "").strip() and not is_header_again:
+                yield place, _record(header, cells, f"{path}, {place}")
+
+
+def _lines(path: Path, stream: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_SIZE + 1), ""), 1):
+        if len(line) > limits.ROW_SIZE:
+            raise limits.too_large(f"{path}, line {number}")
+        yield line
+
+
+def _find_header(
+    path: Path, lines: Iterator[str], prompt_keys: Sequence[str]
+) -> tuple[int, list[str], dict[str, Any]]:
+    """The first line that names the prompt's column. It also tells the separator."""
+    wanted = {plain_name(name) for key in prompt_keys for name in (key, key.partition(".")[0])}
+    separators = "\t" + _SEPARATORS if ".tsv" in path.name.lower() else _SEPARATORS
+    first = ""
+    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), 1):
+        first = first or line.strip()
+        splits = {
+            s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in separators
+        }
+        fitting = [s for s in splits if wanted & set(map(plain_name, splits[s]))]
+        if fitting:
+            separator = max(fitting, key=lambda s: len(splits[s]))
+            is_spaced = f"{separator} " in line
+            dialect = {"delimiter": separator, "skipinitialspace": is_spaced, "strict": True}
+            return number, [cell.strip() for cell in splits[separator]], dialect
+    if not first:
+        raise UserError(f"there are no rows in {path}")
+    raise UserError(
+        f"{path}: no header with a column {' or '.join(prompt_keys)} in the first "
+        f"{_HEADER_WITHIN} lines. The file starts with {first!r:.100}. "
+        "Add a header, or set data.prompt_key."
+    )
+
+
+def _record(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
+    named = max(i for i, name in enumerate(header, 1) if name)
+    if any(cell.strip() for cell in cells[named:]):
+        raise UserError(
+            f"{where}: {len(cells)} cells under a header of {named} names. "
+            "Put a cell that holds the separator in quotes."
+        )
+    record: dict[str, Any] = {}
+    for name, cell in zip(header, cells, strict=False):
+        if name and cell.strip() and record.setdefault(name, cell) != cell:
+            raise UserError(f"{where}: two columns are named {name}, and differ. Rename one.")
+    return {name: record.get(name) for name in header if name}

@@ -1,0 +1,1 @@
+"""Checks of a job, before it waits in a queue."""

@@ -1,0 +1,68 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from megarl.commands import report
+from megarl.errors import UserError, describe
+from megarl.report import charts
+
+HOSTILE = "</pre><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def write_run(folder, rewards):
+    folder.mkdir()
+    lines = [{"step": 0, f"val-core/{HOSTILE}/reward/mean@1": 0.5}]
+    for step, reward in enumerate(rewards, 1):
+        times = {"timing_s/step": 3, "timing_s/gen": step, "training/rollout_probs_diff_max": 0}
+        lines.append({"step": step, "critic/score/mean": reward, "actor/grad_norm": None} | times)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(m) + "\n" for m in lines) + '{"ste')
+    example = {"step": 1, "prompt": "p", "response": HOSTILE + "\ud800", "score": 1, "finish": ""}
+    (folder / "examples.jsonl").write_text(json.dumps(example) + "\n")
+    return folder
+
+
+def test_runs_are_overlaid_and_text_stays_text(tmp_path):
+    report.run([write_run(tmp_path / "a", [0, 1, 0.5]), write_run(tmp_path / "b", [1])], None)
+    page = Page((tmp_path / "a" / "report.html").read_text())
+    assert page.text.count(HOSTILE) == 3  # the data source, and an answer of each run
+    assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
+    assert not {"src", "href", "onerror"} & {name for _, names in page.tags for name in names}
+    first, second = [names["points"] for tag, names in page.tags if tag == "polyline"][:2]
+    assert (first, second) == ("148.0,180.0 248.0,10.0 348.0,95.0", "148.0,10.0")
+    assert "2.00" in page.text  # the mean of gen
+
+
+@pytest.mark.parametrize("values", [[0], [5, 5], [-3, -1], [1e-9, 2e-9], list(range(5000))])
+@pytest.mark.parametrize("logarithmic", [False, True])
+def test_a_curve_stays_on_its_plot(values, logarithmic):
+    (points,) = charts.chart("", "", {0: list(enumerate(values))}, logarithmic).lines.values()
+    assert 1 <= len(points) <= 400
+    assert all(
+        charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points
+    )
+
+
+def test_a_folder_that_is_no_run_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"has no metrics\.jsonl"):
+        report.run([tmp_path], None)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n[]\n')
+    with pytest.raises(UserError, match="line 2: expected a JSON object"):
+        report.run([tmp_path], None)
+
+
+def test_text_cannot_steer_the_terminal():
+    assert describe(UserError("é\x1b[2J\r\x9b\n")) == "megarl: error: é\\x1b[2J\\r\\x9b\n"
