@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megarl.dist import device
+from megarl.dist import device, gloo
 from megarl.errors import UserError, printable
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ class World:
         if gpus is not None and local_rank >= gpus:
             raise UserError(f"this node has {gpus} GPUs. Lower torchrun's --nproc_per_node.")
         device.prepare_libraries()
+        gloo.share_polling_thread()
         dist.init_process_group(
             device.claim(local_rank),
             store=self.store,
