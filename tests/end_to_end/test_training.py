@@ -53,8 +53,8 @@ def test_bfloat16(train):
 
 
 def test_skipped_samples_and_no_log_probs_from_the_engine(train, model_folder):
-    options = [f"reward.function={REWARDS}:starts_with_capital", "rollout.n=2", "trainer.steps=6"]
-    run = train(1, "rollout.calculate_log_probs=false", *options)
+    options = [f"reward.function={REWARDS}:starts_with_capital", "rollout.n=2", "trainer.steps=9"]
+    run = train(1, "rollout.calculate_log_probs=false", "data.batch_size=1", *options)
     assert {m["actor/grad_norm"] == 0 for m in step_metrics(run)} == {True, False}
     assert_replays(model_folder("llama"), run)
     assert not any(key.startswith(("training/", "rollout_corr/")) for key in step_metrics(run)[0])

@@ -68,6 +68,7 @@ def test_each_limit_ends_an_episode_cleanly(train, model_folder, episodes):
         "rollout.max_turns=2",
         "rollout.max_observation_length=120",
         "rollout.max_response_length=120",
+        "rollout.n=16",
         "trainer.steps=1",
     ]
     run = train(
