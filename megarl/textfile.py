@@ -14,9 +14,10 @@ from typing import BinaryIO, TextIO, cast
 from megarl.errors import UserError
 
 _BLOCK = 2**20
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+# UTF-8's accents, punctuation and longer characters. A few of its pairs are also Western text.
+_UTF8 = rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}"
 # Western text has its accents among plain letters, and leaves these five bytes unused.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
+_NOT_WESTERN = re.compile(_UTF8 + rb"|[\xc0-\xff][\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
 
 
 def _open_bytes(path: Path) -> BinaryIO:
@@ -52,17 +53,13 @@ def _encoding(path: Path) -> str:
 def _legacy_encoding(path: Path) -> str:
     line = 1
     for block in _blocks(path):
-        if other := _NOT_WESTERN.search(block):
-            line += block.count(b"\n", 0, other.start())
-        elif unicode := _NOT_ASCII.search(text := block.decode(errors="ignore")):
-            line += text.count("\n", 0, unicode.start())
-        else:
-            line += block.count(b"\n")
-            continue
-        raise UserError(
-            f"{path}, line {line}: the file is neither all UTF-8 nor all Windows-1252. "
-            "Save it as UTF-8."
-        )
+        other = _NOT_WESTERN.search(block)
+        line += block.count(b"\n", 0, other.start() if other else None)
+        if other:
+            raise UserError(
+                f"{path}, line {line}: the file is neither all UTF-8 nor all Windows-1252. "
+                "Save it as UTF-8."
+            )
     return "cp1252"
 
 

@@ -59,8 +59,9 @@ def recipes() -> dict[str, Path]:
 def load_config(
     file: str | None = None, overrides: Sequence[str] = (), note: Callable[[str], None] = print
 ) -> Config:
-    given = (_read_file(file) if file else {}) | _parse_overrides(overrides, note)
-    given = verl.translate(given, [key for key in given if _is_ours(key)], note)
+    arguments = _parse_overrides(overrides, note)
+    given = (_read_file(file) if file else {}) | arguments
+    given = verl.translate(given, [key for key in given if _is_ours(key)], arguments, note)
     preset = PRESETS.get(str(given.get("algorithm.name")), {})
     merged = OmegaConf.structured(Config)
     for key, value in ({f"algorithm.{k}": v for k, v in preset.items()} | given).items():

@@ -256,8 +256,8 @@ class TrainerConfig:
     save_every: int = limited(50, at_least=0)
     """save a [checkpoint](checkpoints.md) after every this many steps, and after the last. 0: only
     when asked to stop"""
-    keep_checkpoints: int = limited(2, at_least=1)
-    """older ones are removed once a new one is whole"""
+    keep_checkpoints: int = limited(2, at_least=0)
+    """older ones are removed once a new one is whole. 0 keeps all"""
     resume: str = "auto"
     """the newest whole checkpoint in `output_dir`; or `never`; or a checkpoint's folder"""
     time_limit_s: float | None = limited(None, above=0)

@@ -48,8 +48,8 @@ def unknown(named: str, key: str) -> str:
     return f"verl's key {named} is not supported, and may change the result. {hint}"
 
 
-def translate(given: Settings, ours: Sequence[str], note: Callable[[str], None]) -> Settings:
-    """Where both name one setting, the later key wins."""
+def translate(given: Settings, ours: Sequence[str], arguments: Settings, note: Callable[[str], None]) -> Settings:
+    """Where both name one setting the later key wins, and over joint keys an argument does."""
     theirs = _Theirs({k: v for k, v in given.items() if k not in ours and v is not None})
     result: Settings = {}
     for key, value in given.items():
@@ -59,7 +59,7 @@ def translate(given: Settings, ours: Sequence[str], note: Callable[[str], None])
             result |= theirs.alone(key)
     for rule in _RULES:
         settings = rule(theirs, result)
-        result |= {key: value for key, value in settings.items() if key not in ours}
+        result |= {key: value for key, value in settings.items() if key not in arguments}
     for key in theirs.unread:
         theirs.ignore(key, "the keys that go with it leave it without effect")
     for reason, keys in theirs.ignored.items():
@@ -129,7 +129,7 @@ def _kl(theirs: _Theirs, _: Settings) -> Settings:
     if len(places) > 1:
         raise UserError(f"{' and '.join(switches.values())} are both on. Only one is supported.")
     if not places:
-        return {}
+        return {"algorithm.kl_coef": 0.0} if switches["loss"] in theirs.values else {}
     coef, kind, default = {
         "loss": (ACTOR + "kl_loss_coef", ACTOR + "kl_loss_type", "low_var_kl"),
         "reward": ("algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty", "kl"),

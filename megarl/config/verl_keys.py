@@ -218,5 +218,6 @@ DEFAULTS = {
     "data.overlong_prompts": "error",
     "rollout.max_response_length": 512,
     "trainer.epochs": 30,
+    "trainer.keep_checkpoints": 0,
 }
 DEFAULT_MINI_BATCH = 256

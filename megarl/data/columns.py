@@ -43,10 +43,14 @@ def first_present(record: dict[str, Any], keys: Sequence[str], where: str) -> An
     return next((value for value in values if value is not None), None)
 
 
+def _as_pandas_writes(cell: str) -> Any:
+    return ast.literal_eval(cell.replace("}\n {", "}, {"))  # NumPy puts no commas in an array
+
+
 def structured(cell: Any) -> Any:
     """The list or object in a cell, as JSON or as pandas writes it. Other cells stay."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("{", "[{")):
-        for parse in (json.loads, ast.literal_eval):
+    if isinstance(cell, str) and re.match(r"\s*(\[\s*)?\{", cell):
+        for parse in (json.loads, _as_pandas_writes):
             with contextlib.suppress(
                 ValueError, SyntaxError, TypeError, RecursionError, MemoryError
             ):

@@ -1,5 +1,6 @@
 """Finds the prompt and the label in each record."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from megarl.errors import UserError
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
+_BROKEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 def read_data(config: Config) -> dict[str, Rows]:
@@ -38,9 +40,10 @@ def read_rows(key: str, patterns: Sequence[str], data: DataConfig, needs_label: 
             )
             if prompt is None:
                 raise _missing(where, record, prompt_keys, "data.prompt_key")
-            if label is None and (needs_label or data.answer_key):
+            if (label in (None, "", []) and needs_label) or (label is None and data.answer_key):
                 raise _missing(where, record, answer_keys, "data.answer_key")
-            extra = record.get("extra_info", {}) if extra is None else structured(extra)
+            is_null = record.get("extra_info", {}) is None  # as verl, which passes it on
+            extra = {} if extra is None and not is_null else structured(extra)
             messages = _messages(prompt, where)
             limits.check_depth([messages, label, extra], where)
             source = str(source or default_source)
@@ -61,7 +64,12 @@ def _messages(prompt: Any, where: str) -> list[dict[str, Any]]:
     messages = structured(prompt)
     if isinstance(messages, list) and messages and all(map(_is_message, messages)):
         texts = [message["content"] for message in messages]
-    elif isinstance(prompt, str) and prompt.strip():
+        if messages[-1]["role"] == "assistant":
+            raise UserError(
+                f"{where}: the prompt ends with the assistant's message, so the model would read "
+                "the answer. Remove that message."
+            )
+    elif isinstance(prompt, str) and prompt.strip() and not _BROKEN_MESSAGES.match(prompt):
         texts, messages = [prompt], [{"role": "user", "content": prompt}]
     else:
         raise UserError(

@@ -43,7 +43,7 @@ def _lines(path: Path, stream: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_SIZE + 1), ""), 1):
         if len(line) > limits.ROW_SIZE:
             raise limits.too_large(f"{path}, line {number}")
-        yield line
+        yield line.removeprefix("\ufeff")  # of a file that was joined on
 
 
 def _find_header(
@@ -84,4 +84,4 @@ def _record(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
     for name, cell in zip(header, cells, strict=False):
         if name and cell.strip() and record.setdefault(name, cell) != cell:
             raise UserError(f"{where}: two columns are named {name}, and differ. Rename one.")
-    return {name: record.get(name) for name in header if name}
+    return record

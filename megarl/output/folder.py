@@ -32,13 +32,16 @@ class RunFolder:
             return
         if any(job.spec.folder.is_relative_to((self.path / name).resolve()) for name in _RESULTS):
             raise UserError("model.path lies among this run's results. Change trainer.output_dir.")
+        config, text = self.path / "config.yaml", to_yaml(job.config)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if resume and resume.folder.resolve().parent == shelf_of(job).folder.resolve():
                 self._go_back_to(resume.manifest.step)
             elif (self.path / "metrics.jsonl").exists() or shelf_of(job).published():
                 self._set_aside([self.path / name for name in _RESULTS])
-            (self.path / "config.yaml").write_text(to_yaml(job.config), encoding="utf-8")
+            elif config.exists() and config.read_bytes() != text.encode():  # the user's own
+                self._set_aside([config])
+            config.write_text(text, encoding="utf-8")
         except OSError as error:
             raise UserError(f"trainer.output_dir: cannot write there: {error}") from None
         self._trackers = Trackers(job.config, self.path)

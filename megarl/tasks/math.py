@@ -11,8 +11,11 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus between two terms, as in 10-4, is no sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
+_MIXED = re.compile(r"(?<![\d.,^_/])(\d{1,9})(?: ?\\[dt]?frac\{(\d{1,9})\}\{| (\d{1,9})/)(\d{1,9})\}?")
+_WORD = re.compile(r"(?!thousand|[mb]illion|squared|cubed)\(?[A-Za-z][A-Za-z'/-]*[).,;:]*|[.,]")
+_HEADING = re.compile(r"[ *]*(?:Step\b|\d+\. |[^\W\d_]{2})[^\n]*\n\s*\S")  # Markdown's, after ####
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
-_STATED = re.compile(r"(?:final answer(?: is)?|the answer is|answer:)[:\s]*", re.IGNORECASE)
+_STATED = re.compile(r"(?:final answer(?: is)?|the answer is|answer:)[:*\s]*", re.IGNORECASE)
 # Unlike two prices, a formula has no space inside its dollars, and no digit after them.
 _FORMULA = re.compile(
     r"\$\$([^$]{1,500})\$\$|\$(?!\s)([^$\n]{1,500})(?<![\s\\])\$(?![\d<])"
@@ -58,7 +61,7 @@ def _matches(response: str, label: str, strict: bool) -> bool:
 def _in_prose(response: str, label: str) -> str:
     """A stated answer, else the last formula or number, whichever comes later."""
     if stated := list(_STATED.finditer(response)):
-        line = response[stated[-1].end() :].partition("\n")[0]
+        line = response[stated[-1].end() :].partition("\n")[0].rstrip("! ")
         if formula := _FORMULA.match(line):
             return formula[0]
         if _value(line) == _value(label) or _NUMBER.search(line):  # not "the answer is below"
@@ -106,11 +109,12 @@ def _marked(text: str) -> str | None:
                 return text[start:end]
         return ""
     _, mark, rest = text.rpartition("####")
-    return rest.strip().partition("\n")[0] if mark else None
+    return rest.strip().partition("\n")[0] if mark and not _HEADING.match(rest) else None
 
 
 def _plain(text: str) -> str:
     text = _TEXT.sub(r" \1", text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-"))
+    text = _MIXED.sub(lambda m: f"{int(m[1]) * int(m[4]) + int(m[2] or m[3])}/{m[4]}", text)
     text = _LATEX_FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text)
     return text.replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
 
@@ -126,8 +130,8 @@ def _value(answer: str) -> Fraction | str:
 
 
 def _number_in(answer: str) -> Fraction | str | None:
-    """The number in "x = 5" or "18 dollars. Next", but none in "2\\pi", "2^3" or "3 or 4"."""
-    sentence = re.split(r"[.!]\s", _plain(answer[:_MAX_ANSWER_CHARS]))[0].rpartition("=")[2]
-    numbers = _NUMBER.findall(sentence)
-    is_formula = re.search(r"\\[a-z]|[\^+]|\d[a-z]\b", _DECORATION.sub(" ", sentence))
-    return _value(numbers[0]) if len(numbers) == 1 and not is_formula else None
+    """The number in "x = 5" or "18 dollars. Next", but none in "2\\pi", "x > 5" or "3 or 4"."""
+    sentence = re.split(r"[.!]\s", _plain(answer[:_MAX_ANSWER_CHARS]))[0]
+    words = _DECORATION.sub(" ", re.split(r"(?<![<>!])=", sentence)[-1]).split()
+    others = [word.strip(".,;:\"'*€£¥") for word in words if not _WORD.fullmatch(word)]
+    return _value(others[0]) if len(others) == 1 and _NUMBER.fullmatch(others[0]) else None

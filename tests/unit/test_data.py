@@ -50,7 +50,7 @@ def test_verl_rows_from_several_parquet_files(tmp_path):
 
 
 def test_labels_keep_their_types_and_zero_is_a_label(read):
-    labels = ["007", 42, 42.0, 0, ["a", 1], "", False, "work\n#### 5"]
+    labels = ["007", 42, 42.0, 0, ["a", 1], False, "work\n#### 5"]
     rows = read([{"question": "q", "answer": label} for label in labels])
     assert [repr(row.ground_truth) for row in rows] == list(map(repr, labels))
     assert (rows[0].data_source, rows[0].messages) == ("rows", [{"role": "user", "content": "q"}])
@@ -81,6 +81,9 @@ def test_encodings_line_ends_and_empty_lines(tmp_path, encoding):
         ('{"question": "q", "answer": null}', "line 1: no value under reward_model.ground_truth"),
         ('{"question": 5, "answer": 1}', "a prompt is text, or a list of messages"),
         ('{"prompt": [{"role": "user"}], "answer": 1}', "a prompt is text, or a list of messages"),
+        ('{"question": "q", "answer": ""}', "line 1: no value under"),
+        ('{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "read the answer"),
+        ('{"prompt": "[{\'role\': \'user", "answer": 2}', "a prompt is text, or a list"),
         ("[1]", "row 1 at line 1: expected an object"),
         ("\n", "there are no rows"),
     ],

@@ -77,12 +77,18 @@ def test_a_row_may_lie_across_blocks(read, monkeypatch, name):
         assert pairs(read(name, LAYOUTS[name])) == PAIRS
 
 
-@pytest.mark.parametrize("write", [json.dumps, repr])
+@pytest.mark.parametrize("write", [json.dumps, repr, lambda x: repr(x).replace("}, {", "}\n {")])
 def test_verl_rows_saved_as_a_table(read, write):
     messages = [{"role": "system", "content": "It's a sum."}, {"role": "user", "content": "1+1"}]
     cells = [write(x) for x in (messages, {"ground_truth": "02"}, {"index": 0})]
     (row,) = read("verl.csv", table(("prompt", "reward_model", "extra_info"), [cells]))
     assert (row.messages, row.ground_truth, row.extra_info) == (messages, "02", {"index": 0})
+
+
+def test_joined_files_and_bytes_that_look_like_utf8(read):
+    assert pairs(read("joined.csv", table().encode("utf-8-sig") * 2)) == PAIRS * 2
+    rows = [("“CAFÉ”, „Spaß“", "1")]
+    assert pairs(read("legacy.csv", table(rows=rows).encode("cp1252"))) == rows
 
 
 def test_files_with_different_schemas(tmp_path):

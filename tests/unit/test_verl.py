@@ -129,6 +129,8 @@ def test_a_verl_job_has_verls_defaults_and_its_config_runs_again(tmp_path):
     assert config.has_critic and (config.rollout.n, config.actor.mini_batch_size) == (1, 256)
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load_config(str(tmp_path / "config.yaml")) == config
+    changed = load_config(str(tmp_path / "config.yaml"), [f"{ACTOR}use_kl_loss=True"])
+    assert changed.algorithm.kl_coef == 0.001
 
 
 def test_the_table_names_only_real_keys():
