@@ -1,6 +1,7 @@
 """The commands: parse, validate, build, run. Mistakes show before torch is imported."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -67,6 +68,7 @@ def _parser() -> _Parser:
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest one")
     export.add_argument("target", type=Path, help="the folder to write")
+    export.add_argument("--adapter", action="store_true", help="LoRA for PEFT, not a merged model")
     export.set_defaults(action=_export)
     bench = commands.add_parser("bench", help="measure speed").add_subparsers(required=True)
     rollout = configured(bench, "rollout", "compare ways of generating", _bench_rollout)
@@ -195,7 +197,7 @@ def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
         raise UserError("export runs in one process, and takes a checkpoint and a target alone")
     from megarl.commands import export
 
-    export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser())
+    export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser(), arguments.adapter)
 
 
 def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
@@ -237,6 +239,8 @@ def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     environment.configure_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments, overrides = _parser().parse_known_args(argv)
         arguments.action(arguments, overrides)

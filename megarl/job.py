@@ -52,6 +52,10 @@ class Job:
         return self.task.text
 
     @property
+    def actor_spec(self) -> ModelSpec:
+        return self.spec.with_adapters(self.config.model.lora.rank, self.config.model.lora.alpha)
+
+    @property
     def dtype(self) -> torch.dtype:
         return device.dtype(self.config.model.dtype)
 
@@ -104,7 +108,7 @@ class Job:
         return RolloutWorker(mesh, engine, self.config, self.prompts, self.task, self.sampling)
 
 
-def prepare(config: Config, world: World) -> Job:
+def prepare(config: Config, world: World, needs_weights: bool = True) -> Job:
     """All ranks call this together."""
     rollout = config.rollout
     scorer = Scorer(config.reward)
@@ -119,10 +123,11 @@ def prepare(config: Config, world: World) -> Job:
     }
     rows = read_data(config)
 
-    spec = find_model(config.model.path)
+    spec = find_model(config.model.path, needs_weights)
     _check_layout(config, spec)
     _check_device(config)
-    WeightReader(spec)
+    if needs_weights:
+        WeightReader(spec)
     text = load_text(config, spec)
     task = Task(text, scorer, environment, Turns(text) if environment else None)
     total, response, prompt = length_limits(config, spec)
@@ -161,7 +166,21 @@ def load_text(config: Config, spec: ModelSpec) -> Text:
 def _check_layout(config: Config, spec: ModelSpec) -> None:
     spec.check_tensor_parallel("actor.tensor_parallel", config.actor.tensor_parallel)
     spec.check_tensor_parallel("rollout.tensor_parallel", config.rollout.tensor_parallel)
-    spec.stage_sizes(config.actor.pipeline_parallel)
+    actor = config.actor
+    spec.stage_sizes(actor.stages)
+    if spec.heads % (actor.tensor_parallel * actor.context_parallel):
+        raise UserError(
+            f"actor.tensor_parallel={actor.tensor_parallel} x actor.context_parallel="
+            f"{actor.context_parallel} does not divide this model's {spec.heads} attention heads"
+        )
+    if not spec.experts and (actor.expert_parallel > 1 or actor.moe_balance_coef):
+        key = "expert_parallel" if actor.expert_parallel > 1 else "moe_balance_coef"
+        raise UserError(f"actor.{key} needs a model with experts, and this one is dense")
+    if spec.experts % actor.expert_parallel:
+        raise UserError(
+            f"actor.expert_parallel={actor.expert_parallel} does not divide this model's "
+            f"{spec.experts} experts"
+        )
     if (sizes := device.engine_head_sizes()) and spec.head_dim not in sizes:
         raise UserError(
             f"model.path: vLLM has no attention kernel for head_dim={spec.head_dim} on this "

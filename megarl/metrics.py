@@ -17,6 +17,7 @@ from megarl.dist.world import World
 from megarl.records import Experience, Summary, by_group
 
 Metrics = dict[str, float]
+_EXPERT_STATS = ("expert_load_max", "expert_load_min", "idle_experts")
 
 
 class Stopwatch:
@@ -110,6 +111,7 @@ def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
         **_update_metrics("actor", stats, updates, lr),
         "perf/computed_tokens": stats["computed_tokens"].total,
         "perf/update_tflop": 3 * stats["forward_flops"].total / 1e12,
+        **{f"moe/{name}": stats[name].mean for name in _EXPERT_STATS if name in stats},
         **mismatch_metrics(stats),
     }
 

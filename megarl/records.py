@@ -131,6 +131,7 @@ class Experience:
     held: dict[Key, Sample]
     fields: tuple[str, ...] = tuple(FIELD_DTYPES)  # those that hold real values
     metrics: dict[str, float] = field(default_factory=dict)
+    engine_cost: tuple[float, ...] = ()  # as this rank has measured it so far
 
 
 @dataclass

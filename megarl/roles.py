@@ -25,17 +25,20 @@ class Roles:
         config, limit = job.config, job.sampling.response_limit
 
         def model(spec: ModelSpec) -> TrainEngine:
-            return TrainEngine(mesh, spec, config.actor, job.dtype, config.rollout.temperature)
+            temperature, seed = config.rollout.temperature, config.trainer.seed
+            return TrainEngine(mesh, spec, config.actor, job.dtype, temperature, seed)
 
-        self.reference = model(job.spec) if config.algorithm.kl_coef else None
-        self.actor = model(job.spec)
+        self.actor = model(job.actor_spec)
+        self.reference = None
+        if config.algorithm.kl_coef:  # under its adapters the actor is still the base model
+            self.reference = self.actor if config.model.lora.rank else model(job.spec)
         own = job.functions.get("algorithm.loss")
         objective = custom.objective(own) if own else OBJECTIVES[config.algorithm.loss]
         self.actor.make_trainable(PolicyLoss(config, limit, objective))
         self.critic = model(job.spec.with_value_head()) if config.has_critic else None
         if self.critic:
             self.critic.make_trainable(ValueLoss(config, limit))
-        self.others = [other for other in (self.reference, self.critic) if other]
+        self.others = [m for m in (self.reference, self.critic) if m and m is not self.actor]
 
     def prepare(self, experience: Experience, advantages: dict[Key, float]) -> list[Update]:
         """Cut the batch into optimizer steps, and add what the models say before any of them."""
@@ -59,7 +62,7 @@ class Roles:
             if model and chosen:
                 with self.timed(phase):
                     for update in chosen:
-                        model.infer(update, into=field)
+                        model.infer(update, into=field, as_base=phase == "ref")
         return updates
 
     def update(self, updates: Sequence[Update], step: int) -> Metrics:
@@ -75,6 +78,8 @@ class Roles:
             with self.timed("update_actor"):
                 stats = _train(self.actor, updates, actor.lr * factor, "old_log_probs")
             results |= metrics.actor_metrics(stats, len(updates), actor.lr * factor)
+            if self.config.model.lora.rank:  # frozen weights need no gradient of their own
+                results["perf/update_tflop"] *= 2 / 3
         return results
 
 

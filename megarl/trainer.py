@@ -1,7 +1,6 @@
 """The training loop."""
 
 import signal
-from collections import deque
 
 from megarl import metrics
 from megarl.checkpoint import saving
@@ -10,7 +9,6 @@ from megarl.credit import Estimator
 from megarl.handover import Handover
 from megarl.job import Job
 from megarl.metrics import Metrics, Stopwatch
-from megarl.models.files import write_model
 from megarl.output.folder import RunFolder
 from megarl.records import Experience
 from megarl.roles import Roles
@@ -126,9 +124,7 @@ class Trainer:
             )
             return
         self.handover.to_trainer()
-        tensors, target = self.roles.actor.weights(), self.job.output_dir / "hf"
         with self.timed("export"):
-            if self.folder.writes:
-                write_model(target, self.job.spec, self.job.text.tokenizer, tensors)
-            deque(tensors, maxlen=0)  # the other ranks take part in gathering them
-        self.job.world.say(f"wrote the trained model to {target}")
+            self.folder.write_model(self.roles.actor.weights())
+            if self.config.model.lora.rank:
+                self.folder.write_adapter(self.roles.actor.unmerged_weights())

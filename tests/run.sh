@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh
-exec .venv/bin/python -m pytest "$@"
+exec "${MEGARL_VENV:-.venv}/bin/python" -m pytest "$@"

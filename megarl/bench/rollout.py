@@ -9,7 +9,9 @@ from megarl.records import Sample
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.engine import VllmEngine
 from megarl.rollout.episodes import Episodes
+from megarl.rollout.meter import Cost
 from megarl.rollout.replica import Request
+from megarl.rollout.simulation import Simulation, lengths_of
 from megarl.rollout.worker import RolloutWorker, training_rules
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
@@ -36,6 +38,8 @@ class RolloutBench:
         self.backends = backends
         self.job, self.steps, self.tp = job, steps, job.config.rollout.tensor_parallel
         self.is_leader = job.world.rank % self.tp == 0
+        self.lengths: list[list[int]] = []  # these two come from the plain step loop alone
+        self.cost: Cost | None = None
         self.timings: dict[str, list[tuple[float, int]]] = {}
 
     def run(self) -> None:
@@ -73,6 +77,9 @@ class RolloutBench:
         def step_loop(step: int) -> int:
             experience = worker.generate(version=step)
             assert experience is not None
+            if name == "loop":
+                self.lengths += lengths_of(experience.summaries)
+                self.cost = Cost(*experience.engine_cost)
             return sum(sample.sampled for sample in experience.held.values())
 
         return step_loop
@@ -110,6 +117,16 @@ class RolloutBench:
                 self.timings.setdefault(name, []).append((seconds, tokens))
                 world.say(f"{name} step {step + 1}/{self.steps}: {tokens} tokens, {seconds:.2f} s")
 
+    def _simulated_gains(self, backends: Sequence[str]) -> dict[str, float]:
+        if self.cost is None or self.job.config.has_environment:
+            return {}
+        replicas, rates = self.job.world.size // self.tp, {}
+        for name in {"loop", "stop", "keep_kv"}.intersection(backends):
+            rules, keep_kv = training_rules(self._variant(name).config), name == "keep_kv"
+            simulation = Simulation(rules, replicas, self.lengths, self.cost, keep_kv)
+            rates[name] = simulation.outcome(self.steps)[0]
+        return {name: rate / rates["loop"] for name, rate in rates.items() if name != "loop"}
+
     def _table(self, backends: Sequence[str]) -> str:
         totals = {
             name: [sum(column) for column in zip(*self.timings[name][1:], strict=True)]
@@ -117,11 +134,16 @@ class RolloutBench:
         }
         rates = {name: tokens / seconds for name, (seconds, tokens) in totals.items()}
         base = "loop" if "loop" in rates else backends[0]
+        simulated = self._simulated_gains(backends)
         lines = [
             f"\nTokens of the groups that a step would train on, over steps 2 to {self.steps}:",
-            f"{'back end':<10}{'s/step':>10}{'tokens/s':>12}{'vs ' + base:>14}",
+            f"{'back end':<10}{'s/step':>10}{'tokens/s':>12}{'vs ' + base:>14}"
+            + f"{'simulated':>12}" * bool(simulated),
         ]
         for name, (seconds, _) in totals.items():
             per_step, ratio = seconds / (self.steps - 1), rates[name] / rates[base]
-            lines.append(f"{name:<10}{per_step:>10.2f}{rates[name]:>12.1f}{ratio:>13.3f}x")
+            forecast = f"{simulated[name]:>11.3f}x" if name in simulated else ""
+            lines.append(
+                f"{name:<10}{per_step:>10.2f}{rates[name]:>12.1f}{ratio:>13.3f}x{forecast}"
+            )
         return "\n".join(lines)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megarl.checkpoint.format import Manifest, read_manifest
 from megarl.checkpoint.shelf import Shelf
+from megarl.config import Config
 from megarl.config.loading import flatten
 from megarl.errors import UserError
 from megarl.job import Job
@@ -54,11 +55,13 @@ def _find(job: Job) -> Resume | None:
 
 def _check_belongs(job: Job, resume: Resume) -> None:
     manifest, config = resume.manifest, flatten(job.config)
-    fixed = _ORDER_KEYS + (_POOL_KEYS if manifest.pool.groups else ())
+    saved = flatten(Config()) | manifest.config  # an older run had a newer key's default
+    fixed = (*_ORDER_KEYS, "model.lora.rank") + (_POOL_KEYS if manifest.pool.groups else ())
+    fixed += ("model.lora.alpha",) if saved["model.lora.rank"] else ()
     comparisons = {
         "the model (model.path)": (manifest.model, WeightReader(job.spec).fingerprint()),
         "the data (data.train_files, less overlong rows)": (manifest.data, job.prompts.fingerprint),
-        **{key: (manifest.config[key], config[key]) for key in fixed},
+        **{key: (saved[key], config[key]) for key in fixed},
     }
     for what, (then, now) in comparisons.items():
         if then != now:

@@ -11,6 +11,7 @@ from megarl.doctor import checks
 from megarl.doctor.checks import Finding
 from megarl.errors import UserError
 from megarl.job import prepare
+from megarl.models.files import find_model
 
 
 def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: bool) -> None:
@@ -29,11 +30,14 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
     show(checks.versions())
     show(checks.devices(is_planned=bool(gpu_gib)))
     stop_if_failed()
+    if parity:
+        find_model(config.model.path)  # fetches the weights
     gib = gpu_gib or device.describe()[1]
     with device.planning_for_gpu(bool(gpu_gib)):
-        job = prepare(config, world)
+        job = prepare(config, world, needs_weights=False)
         show([Finding("ok", banner(job, ranks))])
         show(Finding("warn", note) for note in idle_keys(config))
+        show(checks.weights(job))
         show(checks.data(job))
         show(checks.reward(job))
         show(checks.memory_estimate(job, ranks, gib))

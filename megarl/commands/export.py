@@ -1,5 +1,6 @@
 """`megarl export`: a checkpoint as a Hugging Face folder, in one process."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,20 +10,37 @@ import torch.distributed.checkpoint as dcp
 from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_manifest
 from megarl.checkpoint.shelf import Shelf, step_of
 from megarl.errors import UserError
-from megarl.models import files
+from megarl.models import adapters, files
 from megarl.models.spec import ModelSpec
 from megarl.models.text import Text
 
 
-def run(source: Path, target: Path) -> None:
+def run(source: Path, target: Path, as_adapter: bool = False) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Remove it, or choose another folder.")
     folder, manifest = _find(source)
     spec = ModelSpec.read(folder / MODEL)
-    dtype = getattr(torch, manifest.dtype)
-    tensors = ((name, tensor.to(dtype)) for name, tensor in read_tensors(folder, spec, "weight"))
-    files.write_model(target.resolve(), spec, Text(spec).tokenizer, tensors)
+    if rank := manifest.config.get("model.lora.rank"):
+        spec = spec.with_adapters(rank, manifest.config["model.lora.alpha"])
+    elif as_adapter:
+        raise UserError(f"--adapter: {folder} was trained without model.lora.rank")
+    dtype, tensors = getattr(torch, manifest.dtype), read_tensors(folder, spec, "weight")
+    if as_adapter:
+        adapters.write_adapter(target.resolve(), spec, manifest.config["model.path"], tensors)
+    else:
+        if rank:
+            tensors = adapters.merged(spec, itertools.chain(tensors, _base_tensors(manifest)))
+        cast = ((name, tensor.to(dtype)) for name, tensor in tensors)
+        files.write_model(target.resolve(), spec, Text(spec).tokenizer, cast)
     print(f"wrote step {manifest.step} to {target}")
+
+
+def _base_tensors(manifest: Manifest) -> Iterator[tuple[str, torch.Tensor]]:
+    """A checkpoint of adapters does not hold the frozen weights."""
+    spec = files.find_model(path := manifest.config["model.path"])
+    if (reader := files.WeightReader(spec)).fingerprint() != manifest.model:
+        raise UserError(f"{path} is no longer the model that these adapters were trained on")
+    return ((name, reader.read(name, (slice(None),))) for name in spec.tensor_shapes())
 
 
 def _find(source: Path) -> tuple[Path, Manifest]:

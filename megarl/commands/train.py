@@ -32,11 +32,16 @@ def run(config: Config, world: World) -> None:
 
 def banner(job: Job, ranks: int | None = None) -> str:
     config, ranks = job.config, ranks or job.world.size
-    tp, pp = config.actor.tensor_parallel, config.actor.pipeline_parallel
-    engine_tp = config.rollout.tensor_parallel
+    actor, engine_tp = config.actor, config.rollout.tensor_parallel
+    layout = f"TP{actor.tensor_parallel} x PP{actor.pipeline_parallel}"
+    layout += f" x CP{actor.context_parallel}" * (actor.context_parallel > 1)
+    layout += f" x DP{ranks // actor.ranks_per_replica}"
+    layout += f", EP{actor.expert_parallel}" * (actor.expert_parallel > 1)
+    layout += f", {actor.stages} interleaved stages" * (actor.virtual_pipeline > 1)
+    layout += f", LoRA of rank {config.model.lora.rank}" * (config.model.lora.rank > 0)
     return (
         f"{config.algorithm.name} on {config.model.path} ({str(job.dtype).split('.')[-1]}): "
         f"{job.steps} steps of {config.data.batch_size} prompts x {config.rollout.n} samples\n"
-        f"trainer TP{tp} x PP{pp} x DP{ranks // (tp * pp)}, "
+        f"trainer {layout}, "
         f"engine TP{engine_tp} x DP{ranks // engine_tp}, output in {config.trainer.output_dir}"
     )

@@ -1,9 +1,10 @@
 """Rules that tie keys together. They need no model, so a mistake shows within a second."""
 
 import importlib.util
+import math
 
 from megarl.config.loading import flatten
-from megarl.config.schema import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, Config
+from megarl.config.schema import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, ActorConfig, Config
 from megarl.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -19,7 +20,14 @@ AROUND_THE_STEPS = (
     "trainer.trackers",
     "trainer.project",
 )
-TRAINING_ONLY = ("actor.", "critic.", "algorithm.", "rollout.sleep", *AROUND_THE_STEPS)
+TRAINING_ONLY = (
+    "model.lora.",
+    "actor.",
+    "critic.",
+    "algorithm.",
+    "rollout.sleep",
+    *AROUND_THE_STEPS,
+)
 MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, which the trainer would not know of
 
 
@@ -63,17 +71,25 @@ def check_rollout(config: Config, world_size: int) -> None:
         )
 
 
+def _check_layout(actor: ActorConfig, world_size: int) -> None:
+    for kinds in (("tensor", "context", "pipeline"), ("expert", "pipeline")):
+        sizes = {f"actor.{kind}_parallel": getattr(actor, f"{kind}_parallel") for kind in kinds}
+        if world_size % math.prod(sizes.values()):
+            product = " x ".join(f"{key}={size}" for key, size in sizes.items() if size > 1)
+            raise UserError(
+                f"{product} does not divide the number of ranks, {world_size}. "
+                "Change that or torchrun's --nproc_per_node."
+            )
+    if actor.virtual_pipeline > 1 and actor.pipeline_parallel == 1:
+        raise UserError("actor.virtual_pipeline needs an actor.pipeline_parallel above 1")
+
+
 def check_training(config: Config, world_size: int) -> None:
     check_rollout(config, world_size)
     actor, rollout, algorithm = config.actor, config.rollout, config.algorithm
     if not config.data.train_files:
         raise UserError("data.train_files is not set. Give a file or a data set's name.")
-    if world_size % (actor.tensor_parallel * actor.pipeline_parallel):
-        raise UserError(
-            f"actor.tensor_parallel={actor.tensor_parallel} x actor.pipeline_parallel="
-            f"{actor.pipeline_parallel} does not divide the number of ranks, {world_size}. "
-            "Change them or torchrun's --nproc_per_node."
-        )
+    _check_layout(actor, world_size)
     if rollout.n < 2 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.filter_groups):
         who = "algorithm.filter_groups" if algorithm.filter_groups else algorithm.advantage
         raise UserError(f"rollout.n must be at least 2: {who} compares the samples of one prompt")
@@ -125,6 +141,7 @@ def idle_keys(config: Config) -> list[str]:
             "data.val_files",
             has_files,
         ),
+        ("model.lora.alpha", "model.lora.rank", config.model.lora.rank),
         ("trainer.epochs", "trainer.steps left unset", not config.trainer.steps),
         (
             "rollout.max_turns rollout.max_observation_length rollout.tool_workers "

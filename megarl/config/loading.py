@@ -108,7 +108,8 @@ def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[
 
 
 def _parse_overrides(texts: Sequence[str], note: Callable[[str], None]) -> dict[str, Any]:
-    given, remaining = {}, iter(texts)
+    given: dict[str, Any] = {}
+    remaining = iter(texts)
     for text in remaining:
         if (flag := text.partition("=")[0]) in verl.HYDRA_FLAGS:
             note(f"ignored {text if flag != text else f'{flag} {next(remaining, flag)}'}: no Hydra")

@@ -40,11 +40,20 @@ def limited(default: Any, **limits: Any) -> Any:
 
 
 @dataclass
+class LoraConfig:
+    rank: int = limited(0, at_least=0)
+    """of the [adapters](models.md#lora). 0 trains all weights"""
+    alpha: float = limited(32.0, above=0)
+    """an adapter's output is scaled by this over the rank"""
+
+
+@dataclass
 class ModelConfig:
     path: str = ""
     """Hugging Face name or folder; see [models](models.md). Required"""
     dtype: str = limited("auto", one_of=("auto", "float32", "bfloat16"))
     """`float32` or `bfloat16` (with float32 masters). `auto`: bfloat16 on GPU, float32 on CPU"""
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass
@@ -134,6 +143,14 @@ class ActorConfig:
     """with sequence parallel"""
     pipeline_parallel: int = limited(1, at_least=1)
     """need not divide the layers. The remaining ranks are data parallel"""
+    virtual_pipeline: int = limited(1, at_least=1)
+    """interleaved stages on each pipeline rank"""
+    context_parallel: int = limited(1, at_least=1)
+    """ranks that share the tokens of each micro-batch"""
+    expert_parallel: int = limited(1, at_least=1)
+    """ranks over which a layer's experts are spread; they are among those of TP, CP and DP"""
+    moe_balance_coef: float = limited(0.0, at_least=0)
+    """of the [auxiliary loss](models.md#experts) that evens out the experts' load"""
     lr: float = limited(1e-6, at_least=0)
     """AdamW, betas 0.9 and 0.999"""
     lr_schedule: str = limited("constant", one_of=("constant", "linear", "cosine"))
@@ -151,7 +168,8 @@ class ActorConfig:
     epochs: int = limited(1, at_least=1)
     """passes over a step's mini-batches, in the same order"""
     max_tokens_per_microbatch: int | None = limited(None, at_least=1)
-    """changes memory and speed, never the result. A longer sequence goes alone. Unset: 8192 on GPU,
+    """for each context-parallel rank. It changes memory and speed, not the
+    result. A longer sequence goes alone. Unset: 8192 on GPU,
     1024 on CPU"""
     skip_zero_advantage: bool = True
     """leave out samples [whose gradient is exactly zero](algorithms.md#skipped-samples)"""
@@ -161,8 +179,16 @@ class ActorConfig:
     """move the trainer's state to host memory during rollout. On CPU it frees only the gradients.
     Unset: on GPU, if the engine sleeps"""
     transformer_engine: bool | None = None
-    """Transformer Engine's linear layers, norms and attention, in place of torch's. Unset: if
+    """Transformer Engine's linear layers, norms and experts, in place of torch's. Unset: if
     installed, on GPU in bfloat16"""
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline_parallel * self.virtual_pipeline
 
 
 @dataclass
@@ -326,7 +352,7 @@ class Config:
     def may_skip_samples(self) -> bool:
         """Whether a sample can be known to have no gradient before any model has seen it."""
         algorithm = self.algorithm
-        has_other_terms = algorithm.kl_coef or algorithm.entropy_coef
+        has_other_terms = algorithm.kl_coef or algorithm.entropy_coef or self.actor.moe_balance_coef
         return algorithm.loss in LOSSES and not (has_other_terms or self.credits_tokens)
 
     @property

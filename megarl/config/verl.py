@@ -48,7 +48,9 @@ def unknown(named: str, key: str) -> str:
     return f"verl's key {named} is not supported, and may change the result. {hint}"
 
 
-def translate(given: Settings, ours: Sequence[str], arguments: Settings, note: Callable[[str], None]) -> Settings:
+def translate(
+    given: Settings, ours: Sequence[str], arguments: Settings, note: Callable[[str], None]
+) -> Settings:
     """Where both name one setting the later key wins, and over joint keys an argument does."""
     theirs = _Theirs({k: v for k, v in given.items() if k not in ours and v is not None})
     result: Settings = {}

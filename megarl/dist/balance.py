@@ -66,12 +66,12 @@ def cut_updates(
     return updates
 
 
-def micro_batches(rows: Sequence[Summary], budget: int, stages: int) -> list[list[Bundle]]:
-    """Parts within the token budget, enough to fill the pipeline. A longer sample goes alone."""
+def micro_batches(rows: Sequence[Summary], budget: int, wanted: int) -> list[list[Bundle]]:
+    """Parts within the token budget, `wanted` or more if it can. A longer sample goes alone."""
     items = bundles(rows, budget)
     alone = [[item] for item in items if cost(item) > budget]
     items = [item for item in items if cost(item) <= budget]
-    count = max(math.ceil(sum(map(cost, items)) / budget), stages - len(alone), 1)
+    count = max(math.ceil(sum(map(cost, items)) / budget), wanted - len(alone), 1)
     while any(sum(map(cost, part)) > budget for part in spread(items, count)):
         count += 1 + count // 16
     # A rank without samples still has to take part in the step's collectives.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from megarl.dist import device
 from megarl.doctor import memory
 from megarl.job import Job
+from megarl.models.files import WeightReader
 from megarl.tasks.math import as_answer
 
 _TESTED = {
@@ -52,6 +53,15 @@ def devices(is_planned: bool) -> Iterator[Finding]:
             yield Finding(
                 verdict, f"{build} is built for another device. Install the {needed} extra."
             )
+
+
+def weights(job: Job) -> Iterator[Finding]:
+    if any(job.spec.folder.glob("*.safetensors")):
+        yield Finding("ok", f"weights: {WeightReader(job.spec).fingerprint()}")
+    else:
+        yield Finding(
+            "warn", f"weights: none in {job.spec.folder} yet, so only the shape is checked"
+        )
 
 
 def data(job: Job) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from megarl.models.traces import Trace
 from megarl.records import Batch, Sample, Score, Summary
 from megarl.rollout.engine import VllmEngine
 from megarl.train.engine import TrainEngine, start_megatron
+from megarl.train.model import recording
 
 OUTPUT = "the log-probs"
 _NEW_TOKENS, _PROMPT_TOKENS = 8, 256
@@ -62,7 +63,7 @@ def _in_engine(job: Job, engine: VllmEngine) -> tuple[Sample, Trace]:
 def _in_trainer(actor: TrainEngine, sample: Sample) -> Trace:
     fields = {name: [sample.tensor(name)] for name in ("tokens", "versions")}
     batch = Batch([Summary.of((0, 0), sample, 0, 0)], fields, {}, 0, sample.sampled, 1)
-    with actor.model.recording() as trace:
+    with recording(actor.chunks) as trace:
         actor.infer(batch, into=OUTPUT)  # type: ignore[arg-type]
     return trace | ({OUTPUT: fields[OUTPUT][0]} if OUTPUT in fields else {})
 

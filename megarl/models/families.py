@@ -1,6 +1,7 @@
 """For each model family, which Hugging Face tensors make up which Megatron parameter."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 
 
@@ -12,19 +13,41 @@ class Cut(Enum):
     COLUMNS = "each rank has its columns"
     VOCAB = "rows, after padding to a multiple of the ranks"
     QKV = "rows, after interleaving the sources by key-value head"
+    EXPERT = "one rank of each expert-parallel group has all of it"
+
+    @property
+    def divides(self) -> bool:
+        return self not in (Cut.WHOLE, Cut.EXPERT)
 
 
 @dataclass(frozen=True)
 class Link:
     megatron: str
     cut: Cut
-    sources: dict[str, tuple[str, ...]]  # Hugging Face name -> the names of its dimensions
+    sources: Mapping[str, tuple[str, ...]]  # Hugging Face name -> the names of its dimensions
+
+    @property
+    def is_adapter(self) -> bool:
+        return ".lora_" in self.megatron
+
+    def adapters(self) -> tuple["Link", ...]:
+        """LoRA's two matrices for each source of a linear layer, named as in PEFT."""
+        module, _, kind = self.megatron.rpartition(".")
+        if kind != "weight" or self.cut not in (Cut.QKV, Cut.ROWS, Cut.COLUMNS):
+            return ()
+        sizes = {name.removesuffix("weight"): shape for name, shape in self.sources.items()}
+        down = {f"{name}lora_A.weight": ("lora_rank", shape[1]) for name, shape in sizes.items()}
+        up = {f"{name}lora_B.weight": (shape[0], "lora_rank") for name, shape in sizes.items()}
+        cuts = (self.cut, Cut.WHOLE) if self.cut is Cut.COLUMNS else (Cut.WHOLE, self.cut)
+        return Link(f"{module}.lora_a", cuts[0], down), Link(f"{module}.lora_b", cuts[1], up)
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
     layer: tuple[Link, ...]
+    expert: tuple[Link, ...] = ()  # once for each expert, whose number replaces {}
+    sizes: dict[str, str] = field(default_factory=dict)  # the config's names for some of the spec's
 
     def has(self, megatron_name: str) -> bool:
         return any(link.megatron == megatron_name for link in self.layer)
@@ -55,25 +78,55 @@ QK_NORMS = (
     _norm("self_attention.k_layernorm", "self_attn.k_norm", "head_dim"),
 )
 # vLLM holds a module's tensors until it has them all, so a bias stays next to its weight.
-_LLAMA = (
+_ATTENTION = (
     _qkv("weight", "hidden"),
     Link(
         "self_attention.linear_proj.weight",
         Cut.COLUMNS,
         {"self_attn.o_proj.weight": ("hidden", "query_width")},
     ),
+    _norm("input_layernorm", "input_layernorm"),
+    _norm("pre_mlp_layernorm", "post_attention_layernorm"),
+)
+_LLAMA = (
+    *_ATTENTION,
     Link(
         "mlp.linear_fc1.weight",
         Cut.ROWS,
         {"mlp.gate_proj.weight": ("ffn", "hidden"), "mlp.up_proj.weight": ("ffn", "hidden")},
     ),
     Link("mlp.linear_fc2.weight", Cut.COLUMNS, {"mlp.down_proj.weight": ("hidden", "ffn")}),
-    _norm("input_layernorm", "input_layernorm"),
-    _norm("pre_mlp_layernorm", "post_attention_layernorm"),
 )
+
+
+def _router(block: str) -> Link:
+    return Link("mlp.router.weight", Cut.WHOLE, {f"{block}.gate.weight": ("experts", "hidden")})
+
+
+def _expert(block: str, gate: str, up: str, down: str) -> tuple[Link, Link]:
+    ours, theirs = "mlp.experts.local_experts.{}.linear_fc", block + ".experts.{}."
+    first = {f"{theirs}{name}.weight": ("ffn", "hidden") for name in (gate, up)}
+    return (
+        Link(f"{ours}1.weight", Cut.EXPERT, first),
+        Link(f"{ours}2.weight", Cut.EXPERT, {f"{theirs}{down}.weight": ("hidden", "ffn")}),
+    )
+
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _LLAMA),
     "qwen2": Family("Qwen2ForCausalLM", (QKV_BIAS, *_LLAMA)),
     "qwen3": Family("Qwen3ForCausalLM", (*_LLAMA, *QK_NORMS)),
+    "mistral": Family("MistralForCausalLM", _LLAMA, sizes={"window": "sliding_window"}),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        (*_ATTENTION, _router("block_sparse_moe")),
+        _expert("block_sparse_moe", "w1", "w3", "w2"),
+        {"window": "sliding_window", "experts": "num_local_experts"},
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        (*_ATTENTION, *QK_NORMS, _router("mlp")),
+        _expert("mlp", "gate_proj", "up_proj", "down_proj"),
+        {"experts": "num_experts", "ffn": "moe_intermediate_size"},
+    ),
 }

@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -100,14 +101,21 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def write_model(folder: Path, spec: ModelSpec, tokenizer: Any, tensors: NamedTensors) -> None:
-    """Write a folder that transformers and vLLM load. It appears only when it is whole."""
+@contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """A folder to write into, which takes this one's place once it is whole."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    write_description(draft, spec, tokenizer, dtype=_write_weights(draft, tensors))
+    yield draft
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
+
+
+def write_model(folder: Path, spec: ModelSpec, tokenizer: Any, tensors: NamedTensors) -> None:
+    """Write a folder that transformers and vLLM load."""
+    with drafted(folder) as draft:
+        write_description(draft, spec, tokenizer, dtype=_write_weights(draft, tensors))
 
 
 def write_description(folder: Path, spec: ModelSpec, tokenizer: Any, dtype: str = "") -> None:

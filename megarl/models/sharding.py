@@ -26,7 +26,7 @@ def _axis(weight: Weight) -> int:
 def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece]:
     """The ranges of Hugging Face tensors that lie end to end in `rank`'s shard."""
     sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
-    if weight.link.cut is Cut.WHOLE:
+    if not weight.link.cut.divides:
         return [Piece(name, 0, size) for name, size in sizes.items()]
     blocks = spec.kv_heads if weight.link.cut is Cut.QKV else ranks if len(sizes) > 1 else 1
     width = math.ceil(sum(sizes.values()) / ranks)
@@ -44,8 +44,8 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
 def shard_shape(weight: Weight, ranks: int) -> list[int]:
     axis, shapes = _axis(weight), list(weight.shapes.values())
     shape = list(shapes[0])
-    if weight.link.cut is not Cut.WHOLE:
-        shape[axis] = math.ceil(sum(other[axis] for other in shapes) / ranks)
+    parts = ranks if weight.link.cut.divides else 1
+    shape[axis] = math.ceil(sum(other[axis] for other in shapes) / parts)
     return shape
 
 

@@ -20,6 +20,8 @@ _SUPPORTED = {
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
     "quantization_config": None,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
 }
 
 
@@ -30,6 +32,7 @@ class Weight:
     link: Link
     layer: int | None
     shapes: dict[str, tuple[int, ...]]
+    expert: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class ModelSpec:
     vocab: int
     context: int
     tied: bool
+    experts: int = 0
+    experts_per_token: int = 1
+    lora_rank: int = 0
+    lora_alpha: float = 0.0
     values: int = 0  # a critic has these outputs, in place of the vocabulary's
 
     @classmethod
@@ -62,19 +69,23 @@ class ModelSpec:
             hf = AutoConfig.from_pretrained(folder)
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"model.path: transformers refuses {file}: {error}") from None
+        sizes = {ours: getattr(hf, theirs) for ours, theirs in family.sizes.items()}
         return cls(
             folder,
             hf,
             family,
             layers=hf.num_hidden_layers,
             hidden=hf.hidden_size,
-            ffn=hf.intermediate_size,
+            ffn=sizes.get("ffn", hf.intermediate_size),
             heads=hf.num_attention_heads,
             kv_heads=hf.num_key_value_heads,
             head_dim=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
             vocab=hf.vocab_size,
-            context=hf.max_position_embeddings,
+            # Within the window, sliding attention is plain attention.
+            context=min(filter(None, (hf.max_position_embeddings, sizes.get("window")))),
             tied=hf.tie_word_embeddings,
+            experts=sizes.get("experts", 0),
+            experts_per_token=hf.num_experts_per_tok if family.expert else 1,
         )
 
     @property
@@ -88,29 +99,42 @@ class ModelSpec:
     def with_value_head(self) -> "ModelSpec":
         return replace(self, tied=False, values=1)
 
-    def weight(self, link: Link, layer: int | None = None) -> Weight:
+    def with_adapters(self, rank: int, alpha: float) -> "ModelSpec":
+        return replace(self, lora_rank=rank, lora_alpha=alpha)
+
+    def weight(self, link: Link, layer: int | None = None, expert: int | None = None) -> Weight:
         prefix = "" if layer is None else f"model.layers.{layer}."
         shapes = {
-            prefix + name: tuple(getattr(self, size) for size in sizes)
+            prefix + name.format(expert): tuple(getattr(self, size) for size in sizes)
             for name, sizes in link.sources.items()
         }
-        return Weight(link, layer, shapes)
+        return Weight(link, layer, shapes, expert)
 
     def weights(self) -> Iterator[Weight]:
         """Every parameter once, in the order of the forward pass."""
         yield self.weight(EMBEDDING)
         for layer in range(self.layers):
-            yield from (self.weight(link, layer) for link in self.family.layer)
+            for link in self.family.layer:
+                adapters = link.adapters() if self.lora_rank else ()
+                yield from (self.weight(each, layer) for each in (*adapters, link))
+            for expert in range(self.experts):
+                yield from (self.weight(link, layer, expert) for link in self.family.expert)
         yield self.weight(FINAL_NORM)
         if not self.tied:
             yield self.weight(VALUE_HEAD if self.values else HEAD)
 
+    def is_trained(self, weight: Weight) -> bool:
+        return weight.link.is_adapter or not self.lora_rank
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for weight in self.weights() for name, shape in weight.shapes.items()}
+        """Of the model itself, or if it has adapters, of those."""
+        trained = filter(self.is_trained, self.weights())
+        return {name: shape for weight in trained for name, shape in weight.shapes.items()}
 
     def forward_flops(self, tokens: int, attended_pairs: int, logit_tokens: int) -> int:
         """The matrix products of a forward pass. A backward pass has twice as many."""
-        per_token = self.hidden * (2 * self.query_width + 2 * self.kv_width + 3 * self.ffn)
+        mlp = 3 * self.ffn * self.experts_per_token + self.experts
+        per_token = self.hidden * (2 * self.query_width + 2 * self.kv_width + mlp)
         per_layer = tokens * per_token + 2 * attended_pairs * self.query_width
         return 2 * (
             self.layers * per_layer + logit_tokens * self.hidden * (self.values or self.vocab)
@@ -140,7 +164,8 @@ class ModelSpec:
         """Layers per pipeline stage. The ends, which also hold the vocabulary, get the fewest."""
         if stages > self.layers:
             raise UserError(
-                f"actor.pipeline_parallel={stages} is more than this model's {self.layers} layers"
+                f"actor.pipeline_parallel x actor.virtual_pipeline = {stages} stages are more than "
+                f"this model's {self.layers} layers"
             )
         each, extra = divmod(self.layers, stages)
         favoured = [*range(1, stages - 1), 0][:extra]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +13,26 @@ from megarl.credit import Credit
 from megarl.errors import UserError
 from megarl.job import Job
 from megarl.metrics import Metrics
+from megarl.models import adapters, files
+from megarl.models.files import NamedTensors
 from megarl.output.progress import Progress
-from megarl.output.samples import json_lines, sample_records
+from megarl.output.samples import Record, json_lines, sample_records
 from megarl.output.trackers import Trackers
 from megarl.records import Experience
-from megarl.report.runs import EXAMPLES, read_records
+from megarl.report.runs import EXAMPLES, ROLLOUTS, read_records
+from megarl.rollout.simulation import lengths_of
 
-_RESULTS = ("checkpoints", "metrics.jsonl", "config.yaml", "samples", "hf", "tensorboard", EXAMPLES)
+_RESULTS = (
+    "checkpoints",
+    "metrics.jsonl",
+    "config.yaml",
+    "samples",
+    "hf",
+    "adapter",
+    "tensorboard",
+    EXAMPLES,
+    ROLLOUTS,
+)
 _STEPS_WITH_EXAMPLES, _EXAMPLES_A_STEP = 20, 8
 
 
@@ -62,7 +76,8 @@ class RunFolder:
         if later := [p for p in shelf_of(self.job).published() if (step_of(p) or 0) > step]:
             (self._set_aside(later) / file.name).write_text(json_lines(read_records(file)))
         _keep_lines_before(file, step)
-        _keep_lines_before(self.path / EXAMPLES, step + 1)
+        for name in (EXAMPLES, ROLLOUTS):
+            _keep_lines_before(self.path / name, step + 1)
         for dump in self.path.glob("samples/step_*.jsonl"):
             if (step_of(dump.with_suffix("")) or 0) > step:
                 dump.unlink()
@@ -71,8 +86,7 @@ class RunFolder:
         if not self.writes or not metrics:
             return
         finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json_lines([{"step": step} | dict.fromkeys(metrics) | finite]))
+        self._append("metrics.jsonl", [{"step": step} | dict.fromkeys(metrics) | finite])
         self._trackers.log(step, finite)
         for line in self._progress.lines(step, metrics):
             self.job.world.say(line)
@@ -80,6 +94,10 @@ class RunFolder:
     def keep_samples(self, step: int, experience: Experience, credit: Credit) -> None:
         if self.job.config.trainer.dump_samples:
             self._dump(step, experience, credit)
+        if self.writes:
+            replicas = self.job.world.size // self.job.config.rollout.tensor_parallel
+            line = {"step": step, "replicas": replicas, "cost": experience.engine_cost}
+            self._append(ROLLOUTS, [line | {"lengths": lengths_of(experience.summaries)}])
         every = math.ceil(self.job.steps / _STEPS_WITH_EXAMPLES)
         if self.writes and (step in (1, self.job.steps) or step % every == 0):
             self._add_examples(step, experience)
@@ -92,8 +110,11 @@ class RunFolder:
         }
         shown = ("prompt", "response", "score", "finish")
         records = sample_records(self.job, replace(experience, held=held))
-        with (self.path / EXAMPLES).open("a") as file:
-            file.write(json_lines({"step": step} | {k: r[k] for k in shown} for _, r in records))
+        self._append(EXAMPLES, [{"step": step} | {k: r[k] for k in shown} for _, r in records])
+
+    def _append(self, name: str, records: list[Record]) -> None:
+        with (self.path / name).open("a") as file:
+            file.write(json_lines(records))
 
     def _dump(self, step: int, experience: Experience, credit: Credit) -> None:
         mine = [
@@ -105,6 +126,18 @@ class RunFolder:
             (self.path / "samples").mkdir(exist_ok=True)
             ordered = sorted(records, key=lambda record: (record["group"], record["sample"]))
             (self.path / "samples" / f"step_{step}.jsonl").write_text(json_lines(ordered))
+
+    def write_model(self, tensors: NamedTensors) -> None:
+        if self.writes:
+            files.write_model(self.path / "hf", self.job.spec, self.job.text.tokenizer, tensors)
+        deque(tensors, maxlen=0)  # the other ranks take part in gathering them
+        self.job.world.say(f"wrote the trained model to {self.path / 'hf'}")
+
+    def write_adapter(self, tensors: NamedTensors) -> None:
+        if self.writes:
+            base = self.job.config.model.path
+            adapters.write_adapter(self.path / "adapter", self.job.actor_spec, base, tensors)
+        deque(tensors, maxlen=0)
 
     def close(self) -> None:
         if self.writes:

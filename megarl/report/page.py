@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 
 from megarl.errors import printable
-from megarl.report import charts
+from megarl.report import advice, charts
 from megarl.report.runs import Run
 
 _MISMATCH = "training/rollout_probs_diff_max"
@@ -71,6 +71,7 @@ def render(runs: Sequence[Run]) -> str:
         runs=runs,
         rewards=list(map(_late_reward, runs)),
         charts=_charts(runs),
+        suggestions=list(map(advice.suggestions, runs)),
         plot=charts,
         seconds=seconds,
         phases=[phase for phase in _PHASES if any(each[phase] for each in seconds)],

@@ -8,7 +8,7 @@ from typing import Any
 
 from megarl.errors import UserError
 
-EXAMPLES = "examples.jsonl"
+EXAMPLES, ROLLOUTS = "examples.jsonl", "rollouts.jsonl"
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Run:
     name: str
     curves: dict[str, list[tuple[int, float]]]  # steps and values, by metric
     examples: list[dict[str, Any]]
+    rollouts: list[dict[str, Any]]
     config: str
 
     @classmethod
@@ -29,7 +30,8 @@ class Run:
                     curves.setdefault(name, []).append((line["step"], value))
         config = folder / "config.yaml"
         text = config.read_text("utf-8", "replace") if config.is_file() else ""
-        return cls(str(folder), curves, read_records(folder / EXAMPLES), text)
+        examples, rollouts = (read_records(folder / name) for name in (EXAMPLES, ROLLOUTS))
+        return cls(str(folder), curves, examples, rollouts, text)
 
     def last(self, name: str) -> float | None:
         return self.curves[name][-1][1] if name in self.curves else None

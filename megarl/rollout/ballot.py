@@ -1,15 +1,16 @@
-"""One asynchronous all-gather among the replicas' leaders, kept open while they decode."""
+"""One asynchronous all-reduce among the replicas' leaders, kept open while they decode.
+
+A vote has two bits for each group in the pool, which only that group's leader sets.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from megarl.rollout.pool import Event, State
-
-EVENTS_PER_VOTE = 15  # further ones wait for the next round
-_BLANK = -1
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,28 @@ class Result:
     halt: bool  # some rank has been asked to end the run
 
 
+def encode(events: Sequence[Event], halt: bool, groups: range) -> np.ndarray:
+    vote = np.zeros(2 + len(groups) // 4, np.uint8)
+    vote[0] = halt
+    for group, state in events:
+        byte, place = divmod(groups.index(group), 4)
+        vote[1 + byte] |= state << 2 * place
+    return vote
+
+
+def decode(vote: np.ndarray, groups: range) -> Result:
+    events = [
+        (groups[4 * byte + place], State(state))
+        for byte in np.flatnonzero(vote[1:]).tolist()
+        for place in range(4)
+        if (state := int(vote[1 + byte]) >> 2 * place & 3)
+    ]
+    return Result(events, halt=bool(vote[0]))
+
+
 class Ballot:
     def __init__(self, leaders: dist.ProcessGroup) -> None:
         self._leaders = leaders
-        self._votes = torch.empty(leaders.size(), 1 + EVENTS_PER_VOTE, dtype=torch.int64)
         self._work: dist.Work | None = None
 
     @property
@@ -32,11 +51,11 @@ class Ballot:
     def is_complete(self) -> bool:
         return self._work is not None and (self._leaders.size() == 1 or self._work.is_completed())
 
-    def cast(self, events: Sequence[Event], halt: bool) -> None:
-        coded = [group * len(State) + state for group, state in events]
-        vote = torch.tensor([halt, *coded] + [_BLANK] * (EVENTS_PER_VOTE - len(coded)))
-        self._work = dist.all_gather_into_tensor(
-            self._votes.view(-1), vote, self._leaders, async_op=True
+    def cast(self, events: Sequence[Event], halt: bool, groups: range) -> None:
+        """All leaders name the same `groups`, since their pools are alike between two counts."""
+        self._vote, self._groups = encode(events, halt, groups), groups
+        self._work = dist.all_reduce(
+            torch.from_numpy(self._vote), dist.ReduceOp.BOR, self._leaders, async_op=True
         )
 
     def count(self) -> Result:
@@ -44,6 +63,4 @@ class Ballot:
         assert self._work is not None
         self._work.wait()
         self._work = None
-        coded = self._votes[:, 1:]
-        pairs = (divmod(code, len(State)) for code in coded[coded != _BLANK].tolist())
-        return Result([(g, State(s)) for g, s in pairs], halt=bool(self._votes[:, 0].any()))
+        return decode(self._vote, self._groups)

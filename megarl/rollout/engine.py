@@ -86,6 +86,13 @@ def _refresh_tied_head(model: Any) -> None:
     model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
 
 
+def _forget_expert_kernels(model: Any) -> None:
+    # The CPU's kernel reads packed weights, and vLLM packs them only when it builds the kernel.
+    for module in model.modules():
+        if hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel = None
+
+
 class VllmEngine:
     """All ranks build their engines together; consecutive ranks form a replica."""
 
@@ -139,6 +146,8 @@ class VllmEngine:
                     raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
                 yield name, tensor
 
+        if self.spec.experts and not device.is_gpu():
+            self.vllm.apply_model(_forget_expert_kernels)
         self.vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": checked()})
         if awaited:
             raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")

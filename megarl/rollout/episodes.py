@@ -76,8 +76,8 @@ class Episodes:
         requests, self._requests = self._requests, []
         return requests
 
-    def take_events(self, limit: int) -> list[Event]:
-        events, self._events = self._events[:limit], self._events[limit:]
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
         return events
 
     def absorb(self, deltas: Iterable[Delta]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from megarl.rollout.ballot import EVENTS_PER_VOTE, Ballot
+from megarl.rollout.ballot import Ballot
 from megarl.rollout.episodes import Episodes
 from megarl.rollout.pool import Plan, Pool, State
 from megarl.rollout.replica import Command, Replica
@@ -39,7 +39,7 @@ def lead(
         idle = not episodes.is_decoding
         episodes.collect(None if lockstep else _IDLE_WAIT_S if idle else 0)
         if not ballot.is_open:
-            ballot.cast(episodes.take_events(EVENTS_PER_VOTE), wants_halt())
+            ballot.cast(episodes.take_events(), wants_halt(), pool.span)
         if lockstep or idle or ballot.is_complete:
             result = ballot.count()
             pool.record(result.events)

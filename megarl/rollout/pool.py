@@ -6,6 +6,8 @@ leaves behind, more groups than the coming steps can train by their deadlines.
 """
 
 import heapq
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -56,33 +58,43 @@ class Pool:
         self.trained = self.dropped = 0
         self.version = self.dropped_this_step = 0
 
+    @property
+    def span(self) -> range:
+        return range(next(iter(self.entries), self.cursor), self.cursor)
+
     def begin(self, version: int) -> Plan:
         """Open a step. Carried groups go on before any new one starts."""
         self.version, self.dropped_this_step = version, 0
+        # Kept up as groups change, so that a vote costs as much as its events and not the pool.
+        self._counts: defaultdict[int, Counter[State]] = defaultdict(Counter)  # by steps left
+        self._loads = [0] * self.replicas
         carried = [i for i, entry in self.entries.items() if entry.state is not State.ACCEPTED]
         for entry in (self.entries[i] for i in carried):
             entry.state = State.RUNNING
             entry.capped = self.rules.budgeted and self._steps_left(entry) > 0
+        for entry in self.entries.values():
+            self._tally(entry, 1)
         plan = self.plan()
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def record(self, events: Iterable[Event]) -> None:
         for group, state in events:
-            self.entries[group].state = state
             if state is State.DROPPED:
-                del self.entries[group]
+                self._tally(self.entries.pop(group), -1)
                 self.dropped += 1
                 self.dropped_this_step += 1
+            else:
+                self._change(self.entries[group], state)
 
     def plan(self) -> Plan:
-        if all(self._count(ids, State.ACCEPTED) >= need for ids, need in self._needs()):
+        if all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs()):
             return Plan(stop=True)
         if self.rules.max_dropped is not None and self.dropped_this_step > self.rules.max_dropped:
             raise self._starved()
         return Plan(start=self._admit() + self._lift_caps())
 
     def take_batch(self) -> list[int]:
-        """Remove the oldest accepted groups. The others are carried."""
+        """End the step, and remove the oldest accepted groups. The others are carried."""
         accepted = [i for i, entry in self.entries.items() if entry.state is State.ACCEPTED]
         batch = accepted[: self.rules.batch_size]
         for group in batch:
@@ -93,20 +105,29 @@ class Pool:
     def _steps_left(self, entry: Entry) -> int:
         return max(0, entry.born + self.rules.max_age - self.version)
 
-    def _count(self, ids: Iterable[int], *states: State) -> int:
-        return sum(self.entries[i].state in states for i in ids)
+    def _tally(self, entry: Entry, sign: int) -> None:
+        self._counts[self._steps_left(entry)][entry.state] += sign
+        self._loads[entry.replica] += sign * (entry.state is not State.ACCEPTED)
 
-    def _needs(self) -> Iterator[tuple[list[int], int]]:
-        """Sets of groups, and how many of each this step has to train."""
+    def _change(self, entry: Entry, state: State) -> None:
+        self._tally(entry, -1)
+        entry.state = state
+        self._tally(entry, 1)
+
+    def _count(self, steps: int, *states: State) -> int:
+        """The groups in these states that are due within so many steps."""
+        due = (counts for left, counts in self._counts.items() if left <= steps)
+        return sum(counts[state] for counts in due for state in states)
+
+    def _needs(self) -> Iterator[tuple[int, int]]:
+        """Of the groups that are due within some steps, how many this step has to train."""
         batch = self.rules.batch_size
-        left = {i: self._steps_left(entry) for i, entry in self.entries.items()}
-        for steps in sorted(set(left.values())):
-            due_by_then = [i for i in left if left[i] <= steps]
-            yield due_by_then, min(len(due_by_then) - steps * batch, batch)
-        yield list(self.entries), batch
+        for steps in sorted(self._counts):
+            yield steps, min(self._count(steps, *State) - steps * batch, batch)
+        yield self.rules.max_age, batch
 
     def _admit(self) -> list[int]:
-        rules, accepted = self.rules, self._count(self.entries, State.ACCEPTED)
+        rules, accepted = self.rules, self._count(self.rules.max_age, State.ACCEPTED)
         if accepted >= rules.batch_size:
             return []  # only due groups are awaited, and new ones would slow them
         occupied = len(self.entries) - min(accepted, rules.refills)
@@ -114,31 +135,32 @@ class Pool:
         count = min(rules.in_flight - occupied, capacity - len(self.entries))
         if count <= 0:
             return []
-        running = [0] * self.replicas
-        for entry in self.entries.values():
-            running[entry.replica] += entry.state is not State.ACCEPTED
-        loads = sorted((load, replica) for replica, load in enumerate(running))
+        loads = list(zip(self._loads, range(self.replicas), strict=True))
+        heapq.heapify(loads)
         admitted = list(range(self.cursor, self.cursor + count))
         for group in admitted:
             load, replica = loads[0]
             heapq.heapreplace(loads, (load + 1, replica))
             self.entries[group] = Entry(self.version, replica, capped=rules.budgeted)
+            self._tally(self.entries[group], 1)
         self.cursor += count
         return admitted
 
     def _lift_caps(self) -> list[int]:
         """Wake the oldest paused groups, where the others could not end the step."""
         lifted = []
-        for ids, need in self._needs():
-            short = need - self._count(ids, State.ACCEPTED, State.RUNNING)
-            paused = [i for i in ids if self.entries[i].state is State.PAUSED]
-            for group in paused[: max(short, 0)]:
-                self.entries[group].state, self.entries[group].capped = State.RUNNING, False
+        for steps, need in self._needs():
+            short = need - self._count(steps, State.ACCEPTED, State.RUNNING)
+            paused = (i for i, entry in self.entries.items() if entry.state is State.PAUSED)
+            # Older groups are due sooner, so the first paused ones are among those in question.
+            for group in list(itertools.islice(paused, max(short, 0))):
+                self._change(self.entries[group], State.RUNNING)
+                self.entries[group].capped = False
                 lifted.append(group)
         return lifted
 
     def _starved(self) -> UserError:
-        accepted = self._count(self.entries, State.ACCEPTED)
+        accepted = self._count(self.rules.max_age, State.ACCEPTED)
         return UserError(
             f"dynamic sampling cannot fill step {self.version + 1}: it dropped "
             f"{self.dropped_this_step} groups whose scores were all equal, and accepted {accepted} "

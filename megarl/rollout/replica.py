@@ -1,11 +1,13 @@
 """The ranks of one engine. Each schedules for itself, so all must get the very same commands."""
 
+import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from megarl.dist.mesh import Mesh
+from megarl.rollout.meter import Meter
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Command:
 
 class Replica:
     def __init__(self, engine: Engine, mesh: Mesh) -> None:
-        self.engine, self.mesh = engine, mesh
+        self.engine, self.mesh, self.meter = engine, mesh, Meter()
         self._checksum = 0  # of all tokens so far
 
     def command(self, command: Command) -> list[Delta]:
@@ -72,15 +74,24 @@ class Replica:
         self.mesh.world.note_progress()
         if command.abort:
             self.engine.abort(command.abort)
+            self.meter.drop(command.abort)
         if command.clear_cache:
             self.engine.clear_cache()
         for request in command.add:
             self.engine.add(request)
+            self.meter.add(request.id, len(request.tokens))
         deltas: list[Delta] = []
         for _ in range(command.steps):
             if self.engine.busy:
-                deltas += self.engine.step()
+                deltas += self._step()
         if self.mesh.has_peers:
             sampled = sorted((delta.id, delta.tokens) for delta in deltas)
             self._checksum = zlib.crc32(repr(sampled).encode(), self._checksum)
+        return deltas
+
+    def _step(self) -> list[Delta]:
+        start = time.perf_counter()
+        deltas = self.engine.step()
+        self.meter.record({d.id: d.cached_tokens for d in deltas}, time.perf_counter() - start)
+        self.meter.drop(delta.id for delta in deltas if delta.finish)
         return deltas

@@ -153,4 +153,5 @@ class RolloutWorker:
             held=shares[self.mesh.seat.dp_rank].samples.value or {},
             fields=tuple(name for name in FIELD_DTYPES if with_log_probs or name != "logprobs"),
             metrics=metrics,
+            engine_cost=self.replica.meter.cost(),
         )

@@ -11,7 +11,9 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus between two terms, as in 10-4, is no sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
-_MIXED = re.compile(r"(?<![\d.,^_/])(\d{1,9})(?: ?\\[dt]?frac\{(\d{1,9})\}\{| (\d{1,9})/)(\d{1,9})\}?")
+_MIXED = re.compile(
+    r"(?<![\d.,^_/])(\d{1,9})(?: ?\\[dt]?frac\{(\d{1,9})\}\{| (\d{1,9})/)(\d{1,9})\}?"
+)
 _WORD = re.compile(r"(?!thousand|[mb]illion|squared|cubed)\(?[A-Za-z][A-Za-z'/-]*[).,;:]*|[.,]")
 _HEADING = re.compile(r"[ *]*(?:Step\b|\d+\. |[^\W\d_]{2})[^\n]*\n\s*\S")  # Markdown's, after ####
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")

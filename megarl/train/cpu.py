@@ -12,6 +12,7 @@ from megatron.core import tensor_parallel
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch.overrides import TorchFunctionMode
 
 from megarl.dist import device
@@ -66,6 +67,13 @@ class _ApexWeightGradients:
         total.addmm_(grad_output.flatten(0, -2).T, inputs.flatten(0, -2))
 
 
+def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
+    for name in ("input_splits", "output_splits", "output_splits_tp"):
+        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+            setattr(dispatcher, name, splits.numpy())
+    return tokens_per_expert
+
+
 def accumulates_in_place(dtype: torch.dtype) -> bool:
     """Whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
     return tensor_parallel.layers._grad_accum_fusion_available and (
@@ -80,6 +88,8 @@ def adapt(seed: int) -> None:
     elif not isinstance(schedules.torch, _TorchForSchedules):
         patches: list[tuple[Any, str, Any]] = [
             (torch.cuda, "current_device", lambda: "cpu"),
+            (torch.cuda, "is_current_stream_capturing", lambda: False),
+            (torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream()),
             (torch.cuda, "synchronize", lambda *_: None),
             # The model has no dropout, so there is no random state to fork.
             (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
@@ -92,6 +102,9 @@ def adapt(seed: int) -> None:
             (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
             (tensor_parallel.layers, "_grad_accum_fusion_available", True),
             (schedules, "torch", _TorchForSchedules()),
+            # The experts' token counts are on the host already, so no stream has to copy them.
+            (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
+            (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _plain_splits),
         ]
         for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
             collective = getattr(param_and_grad_buffer, name)

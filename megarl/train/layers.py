@@ -9,7 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import varlen_attn
 
 from megarl.dist import device
-from megarl.train import fused
+from megarl.train import context, fused
 from megarl.train.packing import Layout
 
 
@@ -62,14 +62,12 @@ class PackedAttention(torch.nn.Module):
         packed_seq_params: Packed,
         **__: Any,
     ) -> torch.Tensor:
+        if is_split := context.size() > 1:
+            query, key, value = map(context.to_all_tokens, (query, key, value))
         query, key = _rotate(query, packed_seq_params), _rotate(key, packed_seq_params)
-        return self.attend(query, key, value, packed_seq_params.layout)
-
-    def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout
-    ) -> torch.Tensor:
         kernel = attend_at_once if device.has_flash_attention(query) else attend_by_segment
-        return kernel(query, key, value, layout)
+        output = kernel(query, key, value, packed_seq_params.layout)
+        return context.to_all_heads(output) if is_split else output
 
 
 def _rotate(heads: torch.Tensor, packed: Packed) -> torch.Tensor:

@@ -86,7 +86,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
         size, temperature, chunks = ctx.settings
         by_log_prob = (torch.zeros_like(entropy) if grads[0] is None else grads[0]) / temperature
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        is_trained = ctx.needs_input_grad[1]
+        grad_weight = torch.zeros_like(weight[: None if is_trained else 0], dtype=torch.float32)
         for chunk in reversed(chunks):
             factor = -by_log_prob[chunk, None]
             if ctx.kept and grads[1] is None:
@@ -101,8 +102,9 @@ class _ChunkedSoftmax(torch.autograd.Function):
             grad.scatter_add_(1, columns[chunk], by_log_prob[chunk, None] * is_mine[chunk])
             grad = grad.to(weight.dtype)
             grad_hidden[chunk] = grad @ weight[:size]
-            if weight.dtype == torch.float32:
+            if is_trained and weight.dtype == torch.float32:
                 grad_weight[:size].addmm_(grad.T, hidden[chunk])
-            else:
+            elif is_trained:
                 grad_weight[:size] += grad.T @ hidden[chunk]
-        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None, None
+        by_weight = grad_weight.to(weight.dtype) if is_trained else None
+        return grad_hidden, by_weight, None, None, None, None, None

@@ -1,6 +1,8 @@
 """Builds this rank's part of Megatron's GPTModel from a Hugging Face model's shape."""
 
+import functools
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,25 +10,25 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megarl.config import ActorConfig
 from megarl.dist import device
 from megarl.models import traces
 from megarl.models.families import QK_NORMS, QKV_BIAS
 from megarl.models.spec import ModelSpec
-from megarl.train import cpu, transformer_engine
-from megarl.train.layers import Packed, PackedAttention, RMSNorm, SwiGlu
+from megarl.train import context, cpu
+from megarl.train.layer_spec import block_spec
+from megarl.train.layers import Packed
 from megarl.train.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.train.packing import MicroBatch
 
 
-def _transformer_config(spec: ModelSpec, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
-    tp = parallel_state.get_tensor_model_parallel_world_size()
-    pp = parallel_state.get_pipeline_model_parallel_world_size()
-    stages = [["decoder"] * size for size in spec.stage_sizes(pp)]
+def transformer_config(
+    spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig
+) -> TransformerConfig:
+    tp, pp, recompute = actor.tensor_parallel, actor.pipeline_parallel, actor.recompute
+    stages = [["decoder"] * size for size in spec.stage_sizes(actor.stages)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     return TransformerConfig(
@@ -54,7 +56,10 @@ def _transformer_config(spec: ModelSpec, dtype: torch.dtype, recompute: bool) ->
         sequence_parallel=tp > 1,
         pipeline_model_parallel_size=pp,
         pipeline_model_parallel_layout=stages if pp > 1 else None,
-        variable_seq_lengths=True,
+        virtual_pipeline_model_parallel_size=interleaving(actor),
+        context_parallel_size=actor.context_parallel,
+        # The interleaved schedule can deadlock on the exchange of shapes, so it gets one length.
+        variable_seq_lengths=not interleaving(actor),
         moe_token_dispatcher_type="alltoall",  # variable lengths ask for it, even without experts
         batch_p2p_comm=False,
         calculate_per_token_loss=True,  # Megatron then sums, and the loss alone divides
@@ -63,45 +68,59 @@ def _transformer_config(spec: ModelSpec, dtype: torch.dtype, recompute: bool) ->
         recompute_granularity="full" if recompute else None,
         recompute_method="uniform" if recompute else None,
         recompute_num_layers=1 if recompute else None,
+        **(_expert_options(spec, actor) if spec.experts else {}),
     )
 
 
-def _layer_specs(config: TransformerConfig, layers: int, with_te: bool) -> Any:
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
-    attention = layer.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
-    layer.submodules.mlp.submodules.activation_func = SwiGlu
-    norm = transformer_engine.use_in(layer) if with_te else RMSNorm
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = norm
-    return TransformerBlockSubmodules(layer_specs=[layer] * layers, layer_norm=norm)
+def interleaving(actor: ActorConfig) -> int | None:
+    return actor.virtual_pipeline if actor.virtual_pipeline > 1 else None
+
+
+def _expert_options(spec: ModelSpec, actor: ActorConfig) -> dict[str, Any]:
+    return {
+        "num_moe_experts": spec.experts,
+        "moe_ffn_hidden_size": spec.ffn,
+        "moe_router_topk": spec.experts_per_token,
+        # A softmax over the chosen experts is the same as one over all, normalised again.
+        "moe_router_pre_softmax": not getattr(spec.hf_config, "norm_topk_prob", True),
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "expert_model_parallel_size": actor.expert_parallel,
+        "expert_tensor_parallel_size": 1,
+    }
 
 
 class Policy(GPTModel):
-    """A GPTModel whose last stage ends at the hidden states. `head` does the rest."""
+    """One stage of a GPTModel. The last ends at the hidden states, and `head` does the rest."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig) -> None:
-        config = _transformer_config(spec, dtype, actor.recompute)
+    def __init__(
+        self, spec: ModelSpec, config: TransformerConfig, actor: ActorConfig, chunk: int
+    ) -> None:
+        dtype, rank = config.params_dtype, parallel_state.get_pipeline_model_parallel_rank()
         with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
-        stage = parallel_state.get_pipeline_model_parallel_rank()
-        layers = spec.stage_sizes(config.pipeline_model_parallel_size)[stage]
+        stage = chunk * actor.pipeline_parallel + rank
+        layers = spec.stage_sizes(actor.stages)[stage]
         tp = parallel_state.get_tensor_model_parallel_group()
         rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
-            _layer_specs(config, layers, with_te),
+            block_spec(config, layers, with_te),
             vocab_size=rows * tp.size(),
             max_sequence_length=spec.context,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
+            pre_process=stage == 0,
+            post_process=stage == actor.stages - 1,
             share_embeddings_and_output_weights=spec.tied,
             position_embedding_type="none",
+            vp_stage=chunk if interleaving(actor) else None,
         )
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
         self.to(device.current())
-        self.spec = spec
+        self.spec, self.stage, self.has_grouped_experts = spec, stage, with_te
+        if spec.lora_rank:
+            self.requires_grad_(False)
+        if spec.lora_rank and self.pre_process:  # or a recomputed layer would get no backward pass
+            self.embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_())
         start = tp.rank() * rows
         self.vocabulary = Vocabulary(start, min(rows, spec.vocab - start), tp)
         frequencies, self.rope_factor = spec.rope()
@@ -117,23 +136,18 @@ class Policy(GPTModel):
             (wave * self.rope_factor).to(self.config.params_dtype)
             for wave in (angles.cos(), angles.sin())
         )
+        own = context.own_tokens(len(angles))
         return {
-            "input_ids": micro.input_ids()[None] if self.pre_process else None,
+            "input_ids": micro.input_ids()[None, own] if self.pre_process else None,
             "position_ids": None,
             "attention_mask": None,
             "packed_seq_params": Packed(qkv_format="thd", layout=micro.layout, cos=cos, sin=sin),
         }
 
-    def recording(self) -> AbstractContextManager[traces.Trace]:
-        def hidden(output: Any) -> Any:
-            part = output[0] if isinstance(output, tuple) else output
-            return tensor_parallel.gather_from_sequence_parallel_region(part)
-
+    def places(self) -> dict[str, torch.nn.Module]:
         layers = self.decoder.layers
         embedding = self.embedding if self.pre_process else None
-        return traces.recording(
-            traces.places(embedding, layers, layers[0].layer_number - 1), hidden
-        )
+        return traces.places(embedding, layers, layers[0].layer_number - 1)
 
     def head(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
@@ -144,14 +158,26 @@ class Policy(GPTModel):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=not self.spec.values
             )
-        hidden = hidden.squeeze(1).index_select(0, micro.predicting_positions())
+        positions, targets = micro.predicting_positions(), micro.gather("tokens")
+        if context.size() == 1:
+            return self._outputs(hidden.squeeze(1).index_select(0, positions), targets, temperature)
+        own = context.own_tokens(len(micro.layout.positions))
+        first, last = (int((positions < edge).sum()) for edge in (own.start, own.stop))
+        hidden = hidden.squeeze(1).index_select(0, positions[first:last] - own.start)
+        outputs, entropy = self._outputs(hidden, targets[first:last], temperature)
+        join = functools.partial(context.joined, first=first, total=len(positions))
+        return join(outputs), None if entropy is None else join(entropy)
+
+    def _outputs(
+        self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self.spec.values:
             return hidden.float() @ self.output_layer.weight[0].float(), None
         tied = self.share_embeddings_and_output_weights
         return log_probs_and_entropy(
             hidden,
             self.shared_embedding_or_output_weight() if tied else self.output_layer.weight,
-            micro.gather("tokens"),
+            targets,
             self.vocabulary,
             temperature,
             chunk_tokens=max(
@@ -159,3 +185,12 @@ class Policy(GPTModel):
             ),
             kept_chunks=device.kept_logit_chunks(),
         )
+
+
+def recording(chunks: Sequence[Policy]) -> AbstractContextManager[traces.Trace]:
+    def hidden(output: Any) -> Any:
+        part = output[0] if isinstance(output, tuple) else output
+        group = parallel_state.get_tensor_and_context_parallel_group()
+        return tensor_parallel.gather_from_sequence_parallel_region(part, group=group)
+
+    return traces.recording({k: v for chunk in chunks for k, v in chunk.places().items()}, hidden)

@@ -1,6 +1,7 @@
 """Lays a micro-batch out as one row of tokens, in which a bundle's prompt stands once."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -44,6 +45,11 @@ class Layout:
         pairs = sum(s.length * s.start + s.length * (s.length + 1) // 2 for s in real)
         return sum(s.length for s in real), pairs
 
+    @cached_property
+    def is_real(self) -> torch.Tensor:
+        parts = [torch.full([s.length], s.row is not None) for s in self.segments]
+        return torch.cat(parts).to(self.device)
+
     def causal_mask(self, segment: Segment, dtype: torch.dtype) -> torch.Tensor:
         """The additive mask of a segment that follows a prompt: a view of one for all of them."""
         if self._mask is None:
@@ -78,6 +84,7 @@ class MicroBatch:
         row_numbers: dict[tuple[int, int], int],
         multiple: int,
         device: torch.device,
+        at_least: int = 1,
     ) -> None:
         self.batch, self.device = batch, device
         self.rows = [row for bundle in bundles for row in bundle]
@@ -93,9 +100,9 @@ class MicroBatch:
                 segments.append(
                     Segment(row_numbers[row.key], shared, row.length - 1 - shared, follows)
                 )
-        # Sequence parallel cuts the row into equal parts, and none may be empty.
+        # Sequence and context parallel cut the row into equal parts, and none may be empty.
         total = sum(segment.length for segment in segments)
-        if filler := -total % multiple if total else multiple:
+        if filler := math.ceil(max(total, at_least) / multiple) * multiple - total:
             segments.append(Segment(None, 0, filler))
         self.layout = Layout(segments, device)
 

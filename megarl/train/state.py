@@ -4,6 +4,7 @@ They are stored under Hugging Face's names and shapes, so they load at any layou
 writes and reads views of its own part of the optimizer: nothing is gathered or copied.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,22 +51,23 @@ def load(engine: TrainEngine, folder: Path) -> None:
         dist_checkpointing.load(shards, str(folder), validate_access_integrity=False)
         for optimizer in engine.optimizer.chained_optimizers:
             optimizer._copy_main_params_to_model_params()
-            optimizer.model_chunks[0].start_param_sync()
+        for chunk in engine.wrapped:
+            chunk.start_param_sync()
 
 
 def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTensor]]:
-    model, tp = engine.model, parallel_state.get_tensor_model_parallel_group()
+    spec, tp = engine.spec, parallel_state.get_tensor_model_parallel_group()
     shards: dict[str, list[ShardedTensor]] = {}
-    owner = "critic/" if model.spec.values else ""
-    for name, parameter, weight in local_weights(model):
-        is_tied_copy = name == HEAD.megatron and model.spec.tied
+    owner = "critic/" if spec.values else ""
+    for name, parameter, weight in itertools.chain.from_iterable(map(local_weights, engine.chunks)):
+        is_tied_copy = name == HEAD.megatron and spec.tied
         is_copy = is_tied_copy or (weight.link.cut is Cut.WHOLE and tp.rank() > 0)
         if is_copy and not with_copies:
             continue
         for kind, start, flat in _optimizer_parts(engine, parameter):
             width = math.prod(parameter.shape[1:])
             for source, offset, view in boxes(
-                model.spec, weight, tp.rank(), tp.size(), flat.detach(), start, width
+                spec, weight, tp.rank(), tp.size(), flat.detach(), start, width
             ):
                 key, whole = f"{owner}{kind}/{source}", weight.shapes[source]
                 shard = ShardedTensor(key, view, view.dtype, tuple(view.shape), whole, offset, None)

@@ -2,102 +2,133 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megarl.dist import device
+from megarl.models import adapters
 from megarl.models.families import EMBEDDING, HEAD, VALUE_HEAD, Cut
 from megarl.models.files import WeightReader
 from megarl.models.sharding import fill_shard, join_shards, shard_shape
 from megarl.models.spec import ModelSpec, Weight
 from megarl.train.model import Policy
 
+# What the ranks of a group hold under one name: shards of one weight, or each another expert.
+Slot = list[Weight]
 
-def _located(model: Policy) -> Iterator[tuple[Weight, int, str]]:
-    """Each weight of the whole model with its pipeline stage, and its name there."""
-    sizes = model.spec.stage_sizes(model.config.pipeline_model_parallel_size)
+
+def _slots(model: Policy) -> dict[tuple[int, str], Slot]:
+    """The whole model, by stage and by the name there."""
+    config, spec = model.config, model.spec
+    chunks = config.virtual_pipeline_model_parallel_size or 1
+    sizes = spec.stage_sizes(config.pipeline_model_parallel_size * chunks)
     layers = [(stage, local) for stage, size in enumerate(sizes) for local in range(size)]
-    for weight in model.spec.weights():
-        if weight.layer is None:
-            yield weight, 0 if weight.link is EMBEDDING else len(sizes) - 1, weight.link.megatron
-        else:
+    slots: dict[tuple[int, str], Slot] = {}
+    for weight in spec.weights():
+        stage, name = 0 if weight.link is EMBEDDING else len(sizes) - 1, weight.link.megatron
+        if weight.layer is not None:
             stage, local = layers[weight.layer]
-            yield weight, stage, f"decoder.layers.{local}.{weight.link.megatron}"
+            name = f"decoder.layers.{local}.{name}"
+        if weight.expert is not None:
+            name = name.format(weight.expert % (spec.experts // config.expert_model_parallel_size))
+            if model.has_grouped_experts:
+                name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
+        slots.setdefault((stage, name), []).append(weight)
+    return slots
 
 
 def local_weights(model: Policy) -> Iterator[tuple[str, torch.nn.Parameter, Weight]]:
-    """Each parameter on this rank, with the weight that it is a shard of."""
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    weights = {name: weight for weight, owner, name in _located(model) if owner == stage}
-    if model.spec.tied:
-        weights[HEAD.megatron] = model.spec.weight(EMBEDDING)  # the last stage's copy
-    return ((name, parameter, weights[name]) for name, parameter in model.named_parameters())
+    """Each parameter of this chunk, with the weight that it is a shard of."""
+    slots, ep_rank = _slots(model), parallel_state.get_expert_model_parallel_rank()
+    if model.spec.tied:  # the last stage's copy
+        slots[model.stage, HEAD.megatron] = [model.spec.weight(EMBEDDING)]
+    for name, parameter in model.named_parameters():
+        slot = slots[model.stage, name]
+        yield name, parameter, slot[ep_rank % len(slot)]
 
 
 @torch.no_grad()
-def load_weights(model: Policy) -> None:
+def load_weights(chunks: Sequence[Policy], seed: int) -> None:
     """Fill every parameter, reading only this rank's shard of it. A value head starts at 0."""
-    reader, tp = (
-        WeightReader(ModelSpec.read(model.spec.folder)),
-        parallel_state.get_tensor_model_parallel_group(),
-    )
-    for _, parameter, weight in local_weights(model):
+    spec, tp = chunks[0].spec, parallel_state.get_tensor_model_parallel_group()
+    reader = WeightReader(ModelSpec.read(spec.folder))
+    new = spec.tensor_shapes() if spec.lora_rank else {}
+
+    def read(name: str, part: tuple[slice, ...]) -> torch.Tensor:
+        return (
+            adapters.initial(name, new[name], seed)[part]
+            if name in new
+            else reader.read(name, part)
+        )
+
+    parameter: Any
+    for _, parameter, weight in itertools.chain.from_iterable(map(local_weights, chunks)):
         if weight.link is VALUE_HEAD:
             parameter.zero_()
         else:
-            fill_shard(model.spec, weight, parameter, tp.rank(), tp.size(), reader.read)
+            fill_shard(spec, weight, parameter, tp.rank(), tp.size(), read)
         # Megatron marks shards only where it initialises them. Unmarked, the gradient norm would
         # take them for copies and count one rank's alone.
-        is_shard = weight.link.cut is not Cut.WHOLE
-        parameter.tensor_model_parallel = is_shard  # type: ignore[attr-defined]
+        parameter.tensor_model_parallel = weight.link.cut is not Cut.WHOLE
+        # Also without expert parallel, the TP ranks' copies of an expert see different tokens.
+        parameter.allreduce = weight.link.cut is not Cut.EXPERT
 
 
-def _buckets(model: Policy, limit: int) -> Iterator[tuple[int, dict[str, Weight]]]:
-    """Runs of one stage's weights, by name, of at most `limit` numbers or a single weight."""
-    for stage, located in itertools.groupby(_located(model), key=lambda place: place[1]):
-        bucket: dict[str, Weight] = {}
+def _buckets(model: Policy, limit: int) -> Iterator[tuple[int, dict[str, Slot]]]:
+    """Runs of one stage's slots of one kind, of at most `limit` numbers or a single slot."""
+    runs = itertools.groupby(_slots(model).items(), lambda x: (x[0][0], x[1][0].expert is None))
+    for (stage, _), run in runs:
+        bucket: dict[str, Slot] = {}
         filled = 0
-        for weight, _, name in located:
-            size = sum(map(math.prod, weight.shapes.values()))
+        for (_, name), slot in run:
+            size = len(slot) * sum(map(math.prod, slot[0].shapes.values()))
             if bucket and filled + size > limit:
                 yield stage, bucket
                 bucket, filled = {}, 0
-            bucket[name], filled = weight, filled + size
+            bucket[name], filled = slot, filled + size
         yield stage, bucket
 
 
 def stream_weights(
-    model: Policy, select: Callable[[torch.Tensor], torch.Tensor] = torch.detach
+    chunks: Sequence[Policy], select: Callable[[torch.Tensor], torch.Tensor] = torch.detach
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Every Hugging Face tensor, whole, on every rank, a bucket at a time.
 
     All ranks must iterate together. A tensor may be a view that the next update changes.
     """
     tp = parallel_state.get_tensor_model_parallel_group()
+    ep = parallel_state.get_expert_model_parallel_group()
     pp = parallel_state.get_pipeline_model_parallel_group()
-    parameters = dict(model.named_parameters())
-    if tp.size() == pp.size() == 1:
-        for weight, _, name in _located(model):
-            yield from join_shards(model.spec, weight, [select(parameters[name])])
-        return
-    for stage, bucket in _buckets(model, device.weights_per_bucket()):
-        shapes = [shard_shape(weight, tp.size()) for weight in bucket.values()]
+    spec, dtype = chunks[0].spec, chunks[0].config.params_dtype
+    parameters = {(c.stage, name): value for c in chunks for name, value in c.named_parameters()}
+    for stage, bucket in _buckets(chunks[0], device.weights_per_bucket()):
+        firsts = [slot[0] for slot in bucket.values()]
+        group = tp if firsts[0].expert is None else ep
+        if group.size() == pp.size() == 1:
+            for name, weight in zip(bucket, firsts, strict=True):
+                yield from join_shards(spec, weight, [select(parameters[stage, name])])
+            continue
+        shapes = [shard_shape(weight, tp.size()) for weight in firsts]
         sizes = list(map(math.prod, shapes))
         # A new buffer each time, since vLLM holds on to tensors until their layer is whole.
-        if stage == pp.rank():
-            flat = torch.cat([select(parameters[name]).flatten() for name in bucket])
+        if stage % pp.size() == pp.rank():
+            flat = torch.cat([select(parameters[stage, name]).flatten() for name in bucket])
         else:
-            flat = torch.empty(sum(sizes), dtype=model.config.params_dtype, device=device.current())
+            flat = torch.empty(sum(sizes), dtype=dtype, device=device.current())
         # Shards cross the stages first, so the slow links carry each number once.
         if pp.size() > 1:
-            dist.broadcast(flat, group_src=stage, group=pp)
-        if tp.size() > 1:
-            mine, flat = flat, flat.new_empty(tp.size() * len(flat))
-            dist.all_gather_into_tensor(flat, mine, group=tp)
-        parts = flat.view(tp.size(), -1).split(sizes, dim=1)
-        for weight, shape, rows in zip(bucket.values(), shapes, parts, strict=True):
-            shards = rows[:1] if weight.link.cut is Cut.WHOLE else rows
-            yield from join_shards(model.spec, weight, [shard.view(shape) for shard in shards])
+            dist.broadcast(flat, group_src=stage % pp.size(), group=pp)
+        if group.size() > 1:
+            mine, flat = flat, flat.new_empty(group.size() * len(flat))
+            dist.all_gather_into_tensor(flat, mine, group=group)
+        parts = flat.view(group.size(), -1).split(sizes, dim=1)
+        for slot, shape, rows in zip(bucket.values(), shapes, parts, strict=True):
+            shards = [row.view(shape) for row in rows]
+            for rank, weight in enumerate(slot):
+                own = shards if weight.link.cut.divides else [shards[rank]]
+                yield from join_shards(spec, weight, own)

@@ -102,8 +102,8 @@ def step_gradients(world, folders, layout, overrides):
     )
     before.reference = base.reference
     for seed, critic in enumerate([now.critic, before.critic]):
-        if critic and critic.model.post_process:
-            critic.model.output_layer.weight.data.copy_(value_head(seed))
+        if critic and critic.chunks[0].post_process:
+            critic.chunks[0].output_layer.weight.data.copy_(value_head(seed))
 
     experience, _ = experience_of(SAMPLES, world.rank, world.size)
     estimator = Estimator(mesh, config, cases.RESPONSE_LIMIT, functions.get("algorithm.advantage"))

@@ -63,7 +63,11 @@ def memory_of_an_update(world, folder, layout, samples, overrides=()):
     """The largest tensor made, and how many numbers the forward pass kept for the backward pass."""
     engine, _ = cases.build(world, folder, layout, overrides)
     (update,) = cases.updates_of(world, engine, samples)
-    parameters, kept, model = {p.data_ptr() for p in engine.model.parameters()}, [], engine.model
+    parameters, kept, model = (
+        {p.data_ptr() for p in engine.chunks[0].parameters()},
+        [],
+        engine.chunks[0],
+    )
 
     def keep(tensor):
         kept.append(0 if tensor.data_ptr() in parameters else tensor.numel())

@@ -33,7 +33,9 @@ def plain_gradients(folder, temperature):
     return oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, temperature))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if "num_experts_per_tok" not in MODELS[name]]
+)
 @at(*MAIN)
 def test_log_probs_equal_transformers(run, model_folder, name, record_property):
     results = run(cases.log_probs, model_folder(name), SAMPLES, ["rollout.temperature=0.6"])

@@ -30,7 +30,9 @@ def mesh_and_config(world, layout, overrides):
     )
 
     def key():
-        return layout, parallel_state.get_data_parallel_group()
+        actor = config.actor
+        sizes = actor.virtual_pipeline, actor.context_parallel, actor.expert_parallel
+        return layout, sizes, parallel_state.get_data_parallel_group()
 
     if not parallel_state.is_initialized() or _current.get("key") != key():
         parallel_state.destroy_model_parallel()
@@ -40,7 +42,7 @@ def mesh_and_config(world, layout, overrides):
 
 def build(world, folder, layout, overrides=(), dtype=torch.float32):
     mesh, config = mesh_and_config(world, layout, overrides)
-    spec = find_model(str(folder))
+    spec = find_model(str(folder)).with_adapters(config.model.lora.rank, config.model.lora.alpha)
     engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature)
     engine.make_trainable(PolicyLoss(config, RESPONSE_LIMIT, OBJECTIVES["clipped"]))
     return engine, config
@@ -62,19 +64,20 @@ def weights_of(engine):
 
 def whole_gradients(engine):
     """The gradients that the optimizer holds, put together from all ranks' shards."""
-    (optimizer,) = engine.optimizer.chained_optimizers
 
     def gradient(parameter):
         whole = torch.zeros(parameter.numel(), device=parameter.device)
+        optimizer = engine.optimizer.chained_optimizers[0 if parameter.allreduce else -1]
         if parameter in optimizer.model_param_gbuf_map:
             mine = optimizer._get_model_param_range_map(parameter)["param"]
             group, index = optimizer.model_param_group_index_map[parameter]
             whole[mine.start : mine.end] = optimizer.param_groups[group]["params"][index].grad
-        torch.distributed.all_reduce(whole, group=parallel_state.get_data_parallel_group())
+        torch.distributed.all_reduce(whole, group=optimizer.data_parallel_group)
         return whole.view(parameter.shape)
 
-    with mock.patch.object(engine.model.config, "params_dtype", torch.float32):
-        return {name: tensor.cpu() for name, tensor in stream_weights(engine.model, gradient)}
+    with mock.patch.object(engine.megatron, "params_dtype", torch.float32):
+        named = dict(stream_weights(engine.chunks, gradient))
+    return {name: named[name].cpu() for name in engine.spec.tensor_shapes()}
 
 
 def log_probs(world, folder, layout, samples, overrides=()):
@@ -116,8 +119,8 @@ def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype
 
 def _bytes_held(engine):
     (optimizer,) = engine.optimizer.chained_optimizers
-    tensors = [*engine.model.parameters(), *optimizer.get_parameters()]
-    tensors += [parameter.main_grad for parameter in engine.model.parameters()]
+    tensors = [*engine.chunks[0].parameters(), *optimizer.get_parameters()]
+    tensors += [parameter.main_grad for parameter in engine.chunks[0].parameters()]
     tensors += [t for state in optimizer.optimizer.state.values() for t in state.values() if t.ndim]
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
@@ -143,13 +146,13 @@ def train(world, folder, layout, samples, steps, lr, overrides=(), dtype=torch.f
     for _ in range(steps):
         (update,) = updates_of(world, engine, samples)
         metrics = take_step(engine, update, lr)
-    copy = engine.model.shared_embedding_or_output_weight()
+    copy = engine.chunks[0].shared_embedding_or_output_weight()
     return before, weights_of(engine), None if copy is None else copy.detach().clone(), metrics
 
 
 def export(world, folder, layout, target):
     engine, _ = build(world, folder, layout)
-    tensors, spec = engine.weights(), engine.model.spec
+    tensors, spec = engine.weights(), engine.spec
     if world.rank == 0:
         write_model(target, spec, Text(spec).tokenizer, tensors)
     deque(tensors, maxlen=0)
@@ -168,4 +171,4 @@ def elements_read(world, folder, layout):
         engine, _ = build(world, folder, layout)
     finally:
         WeightReader.read = read
-    return sum(sizes), sum(parameter.numel() for parameter in engine.model.parameters())
+    return sum(sizes), sum(parameter.numel() for parameter in engine.chunks[0].parameters())

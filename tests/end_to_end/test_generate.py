@@ -70,7 +70,7 @@ def test_bench_gives_each_back_end_the_same_work(model_folder, tmp_path):
     assert code == 0, output
     tokens = dict(re.findall(r"(\w+) step 2/2: (\d+) tokens", output))
     assert tokens["loop"] == tokens["blocking"] == tokens["zmq"]
-    table = re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
+    table = re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +[\d.]+x", output, re.MULTILINE)
     assert table == ["loop", "blocking", "zmq", "stop", "budget", "keep_kv"]
 
 

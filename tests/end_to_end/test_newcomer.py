@@ -88,13 +88,15 @@ def _plant(side):
     )
 
 
-def doctor(world, overrides, planted=None, ranks=None, gpu_gib=None, parity=False):
+def doctor(world, overrides, planted=None, ranks=None, gpu_gib=None, parity=False, recipe=None):
     from megarl.commands import doctor
     from megarl.config import load_config
+    from megarl.config.checks import check_training
     from megarl.errors import UserError
 
     forget_parallel_state()
-    config, output = load_config(None, overrides), io.StringIO()
+    config, output = load_config(recipe, overrides), io.StringIO()
+    check_training(config, ranks or world.size)
     with _plant(planted) if planted else contextlib.nullcontext():
         try:
             with contextlib.redirect_stdout(output):

@@ -33,7 +33,9 @@ def run(name, command, **environment):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("trl_python", help="the interpreter of an environment that has trl")
+    parser.add_argument(
+        "trl_python", help="the interpreter of an environment that has trl and math-verify"
+    )
     parser.add_argument("--gsm8k", type=Path, help="in place of the quickstart's sums")
     parser.add_argument("--steps", type=int, default=20)
     options, config = parser.parse_args(), load_config("quickstart")

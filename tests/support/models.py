@@ -23,6 +23,13 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
+EXPERT_SIZES = {"hidden_size": 64, "intermediate_size": 96}  # vLLM's CPU kernel needs 32s
+QWEN_EXPERTS = EXPERT_SIZES | {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+
 # `old_layout` writes rope_theta and rope_scaling, as the published checkpoints do.
 MODELS = {
     "llama": {"family": "llama", "tie_word_embeddings": True},
@@ -32,6 +39,15 @@ MODELS = {
     "llama3-new": {"family": "llama", "rope": LLAMA3},
     "yarn-new": {"family": "qwen3", "rope": YARN},
     "linear": {"family": "llama", "rope": {"rope_type": "linear", "factor": 2.0}},
+    "mistral": {"family": "mistral", "sliding_window": 200},
+    "mixtral": {
+        "family": "mixtral",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        **EXPERT_SIZES,
+    },
+    "qwen3_moe": {"family": "qwen3_moe", "norm_topk_prob": True, **QWEN_EXPERTS},
+    "unnormalised": {"family": "qwen3_moe", "norm_topk_prob": False, **QWEN_EXPERTS},
     "one-kv-head": {"family": "qwen3", "num_key_value_heads": 1},
 }
 FAMILY_MODELS = ["llama", "llama3", "qwen2", "qwen3"]

@@ -4,6 +4,7 @@ It shares no code with megarl.
 """
 
 import torch
+from transformers.core_model_loading import revert_weight_conversion
 
 
 def log_probs(model, tokens, versions, temperature):
@@ -55,9 +56,22 @@ def grpo_loss(
     return loss / response_limit if aggregation == "seq-mean-token-sum-norm" else loss
 
 
+def as_in_files(model, tensors):
+    """transformers fuses the experts in memory, and PEFT adds to the names."""
+    if hasattr(model, "peft_config"):
+        return {
+            k.removeprefix("base_model.model.").replace(".default", ""): v
+            for k, v in tensors.items()
+        }
+    return (
+        revert_weight_conversion(model, tensors) if any("expert" in k for k in tensors) else tensors
+    )
+
+
 def gradients(model, loss):
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    found = torch.autograd.grad(loss, list(trained.values()))
+    return as_in_files(model, dict(zip(trained, found, strict=True)))
 
 
 def norm(tensors):
@@ -67,7 +81,10 @@ def norm(tensors):
 def worst_relative_error(actual, expected):
     """Over all tensors: the largest error of any element, over that tensor's largest element."""
     assert actual.keys() == expected.keys()
-    errors = [(actual[k] - expected[k]).abs().max() / expected[k].abs().max() for k in expected]
+    errors = [
+        (actual[k] - expected[k]).abs().max() / expected[k].abs().max().clamp(min=1e-12)
+        for k in expected
+    ]
     return torch.stack(errors).max().item()
 
 

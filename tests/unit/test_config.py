@@ -61,6 +61,9 @@ def test_the_written_config_loads_as_it_is(tmp_path):
             "does not divide the number of ranks",
         ),
         ("rollout.tensor_parallel=3", "rollout.tensor_parallel=3 does not divide"),
+        ("actor.virtual_pipeline=2", "needs an actor.pipeline_parallel above 1"),
+        ("actor.expert_parallel=4 actor.pipeline_parallel=2", "expert_parallel=4 x actor.pipeline"),
+        ("actor.context_parallel=3", "actor.context_parallel=3 does not divide"),
         ("actor.mini_batch_size=3", "does not divide data.batch_size"),
         ("rollout.partial.mode=stop rollout.calculate_log_probs=false", "calculate_log_probs"),
         ("rollout.partial.keep_kv=true", "needs rollout.partial.mode"),
@@ -104,7 +107,7 @@ def test_a_key_without_effect_gets_a_note():
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_valid(name):
     config = load_config(name, ["data.train_files=d.jsonl", "data.val_files=v.jsonl"])
-    check_training(config, world_size=8)
+    check_training(config, world_size=32)
     assert idle_keys(config) == []
 
 

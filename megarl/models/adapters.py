@@ -1,0 +1,55 @@
+"""LoRA adapters under Hugging Face's names: starting, merging and writing them."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from megarl.models.files import NamedTensors, drafted
+from megarl.models.spec import ModelSpec
+
+
+def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    """As PEFT starts it, and whatever the layout."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.rand(shape, generator=generator).mul_(2).sub_(1).div_(shape[1] ** 0.5)
+
+
+def merged(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    """The model's own tensors with their adapters added, which must come before them."""
+    waiting: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        module = name.removesuffix("weight")
+        if ".lora_" in name:
+            waiting[name] = tensor
+        elif f"{module}lora_A.weight" in waiting:
+            down, up = (waiting.pop(f"{module}lora_{x}.weight").float() for x in "AB")
+            scale = spec.lora_alpha / spec.lora_rank
+            yield name, torch.addmm(tensor.float(), up, down, alpha=scale).to(tensor.dtype)
+        else:
+            yield name, tensor
+
+
+def write_adapter(folder: Path, spec: ModelSpec, base_model: str, tensors: NamedTensors) -> None:
+    """A folder that PEFT loads."""
+    named = {
+        f"base_model.model.{name}": tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in tensors
+        if ".lora_" in name
+    }
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": spec.lora_rank,
+        "lora_alpha": spec.lora_alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in named}),
+    }
+    with drafted(folder) as draft:
+        save_file(named, draft / "adapter_model.safetensors", metadata={"format": "pt"})
+        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))

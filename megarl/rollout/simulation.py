@@ -1,0 +1,149 @@
+"""Runs the real pool and the real votes against engines that only keep time.
+
+One pool stands for all leaders' copies. Rewards take no time, and no group is filtered.
+"""
+
+import heapq
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from megarl.records import Summary, by_group
+from megarl.rollout import ballot
+from megarl.rollout.meter import Cost
+from megarl.rollout.pool import Plan, Pool, Rules, State
+
+Lengths = Sequence[Sequence[int]]  # for each group its prompt, and then its answers
+_BLOCK = 32  # tokens; a group's samples share whole blocks of their prompt
+
+
+def lengths_of(summaries: Sequence[Summary]) -> list[list[int]]:
+    return [[rows[0].prompt_length, *(row.sampled for row in rows)] for rows in by_group(summaries)]
+
+
+@dataclass
+class Step:
+    seconds: float = 0.0
+    groups: list[int] = field(default_factory=list)  # of the batch
+    tokens: int = 0
+    stale_tokens: int = 0
+    votes: int = 0
+    vote_bytes: int = 0  # that one leader sends in all of them
+    control_s: float = 0.0  # one leader's real time in the pool and in reading votes
+    stop_latency_s: float = 0.0  # from the last needed answer to the last engine's stop
+
+
+class _Engine:
+    def __init__(self, cost: Cost, stride: int) -> None:
+        self.cost, self.stride = cost, stride
+        self.clock, self.tick, self.context, self.prefill = 0.0, 0, 0, 0
+        self.running: list[tuple[int, int, int, int]] = []  # last tick, group, index, length
+        self.open = Counter[int]()
+        self.finished: list[tuple[int, float]] = []
+
+    def start(self, group: int, lengths: Sequence[int], done: Sequence[int], kept: bool) -> None:
+        prompt, *answers = lengths
+        for index, (answer, so_far) in enumerate(zip(answers, done, strict=True)):
+            if so_far < answer:
+                shared = (prompt - 1) // _BLOCK * _BLOCK if self.open[group] else 0
+                self.prefill += 0 if kept and so_far else prompt - shared + so_far
+                self.context += prompt + so_far
+                self.open[group] += 1
+                last = self.tick + answer - so_far
+                heapq.heappush(self.running, (last, group, index, prompt + answer))
+        if not self.open[group]:  # it ended after the last vote was cast
+            self.finished.append((group, self.clock))
+
+    def step(self) -> None:
+        cost, count = self.cost, len(self.running)
+        decoding = cost.step + cost.sequence * count + cost.context_token * self.context
+        self.clock += self.stride * decoding + cost.prefill_token * self.prefill
+        self.tick, self.prefill = self.tick + self.stride, 0
+        self.context += self.stride * count
+        while self.running and self.running[0][0] <= self.tick:
+            last, group, _, length = heapq.heappop(self.running)
+            self.context -= length + self.tick - last
+            self.open[group] -= 1
+            if not self.open[group]:
+                self.finished.append((group, self.clock))
+
+
+@dataclass
+class Simulation:
+    rules: Rules
+    replicas: int
+    lengths: Lengths  # taken in turn, over and over
+    cost: Cost
+    keep_kv: bool = False
+    hop_s: float = 0.0  # of one message; a ring all-reduce takes two for each further leader
+    stride: int = 1  # engine steps that are taken as one, for speed
+
+    def steps(self, count: int) -> Iterator[Step]:
+        pool = Pool(self.rules, self.replicas)
+        done: dict[int, list[int]] = {}  # the tokens of each sample, when the step began
+        for version in range(count):
+            engines = [_Engine(self.cost, self.stride) for _ in range(self.replicas)]
+            step = self._roll_out(pool, version, engines, done)
+            step.groups = pool.take_batch()
+            step.tokens = sum(sum(self.of(group)[1:]) for group in step.groups)
+            step.stale_tokens = sum(sum(done.get(group, ())) for group in step.groups)
+            done = {group: list(self.of(group)[1:]) for group in pool.entries}
+            for engine in engines:
+                for last, group, index, _ in engine.running:
+                    done[group][index] -= last - engine.tick
+            yield step
+
+    def of(self, group: int) -> Sequence[int]:
+        return self.lengths[group % len(self.lengths)]
+
+    def _roll_out(
+        self, pool: Pool, version: int, engines: list[_Engine], done: dict[int, list[int]]
+    ) -> Step:
+        step, start = Step(), time.perf_counter()
+        plan = pool.begin(version)
+        step.control_s = time.perf_counter() - start
+        # If the batch is there already, the carried groups stay as they were.
+        for group in pool.entries if plan.stop else ():
+            if pool.entries[group].state is State.RUNNING:
+                plan.start.append(group)
+        while True:
+            for group in plan.start:
+                lengths = self.of(group)
+                so_far = done.get(group) or [0] * (len(lengths) - 1)
+                engines[pool.entries[group].replica].start(group, lengths, so_far, self.keep_kv)
+            if plan.stop:
+                return step
+            plan = self._vote(pool, engines, step)
+
+    def _vote(self, pool: Pool, engines: list[_Engine], step: Step) -> Plan:
+        """Each leader votes after its next engine step, and decodes on until all have."""
+        finished = []
+        for engine in engines:
+            if engine.running:
+                engine.step()
+            finished += engine.finished
+            engine.finished = []
+        counted_at = max(e.clock for e in engines) + 2 * (self.replicas - 1) * self.hop_s
+        for engine in engines:
+            while engine.running and engine.clock < counted_at:
+                engine.step()
+            engine.clock = max(engine.clock, counted_at)
+        vote = ballot.encode([(group, State.ACCEPTED) for group, _ in finished], False, pool.span)
+
+        start = time.perf_counter()
+        events = ballot.decode(vote, pool.span).events
+        pool.record(events)
+        plan = pool.plan() if events else Plan()
+        step.control_s += time.perf_counter() - start
+        step.votes += 1
+        step.vote_bytes += 2 * vote.nbytes * (self.replicas - 1) // self.replicas
+        step.seconds = max(engine.clock for engine in engines)
+        step.stop_latency_s = step.seconds - max((at for _, at in finished), default=0)
+        return plan
+
+    def outcome(self, count: int) -> tuple[float, float]:
+        """Trained tokens a second and the share of stale ones, with the first step left out."""
+        _, *steps = self.steps(count)
+        tokens, seconds = sum(s.tokens for s in steps), sum(s.seconds for s in steps)
+        return tokens / max(seconds, 1e-9), sum(s.stale_tokens for s in steps) / tokens

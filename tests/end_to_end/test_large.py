@@ -1,0 +1,141 @@
+"""Whole runs with experts, context parallel, interleaved stages and LoRA."""
+
+import math
+
+import peft
+import pytest
+import torch
+import transformers
+
+from megarl.commands import export
+from megarl.errors import UserError
+from megarl.models.families import FAMILIES
+from megarl.models.spec import ModelSpec
+from tests.end_to_end.test_newcomer import doctor
+from tests.support import oracle
+from tests.support.models import load_model, make_tokenizer
+from tests.support.runs import assert_replays, dumps, step_metrics, write_prompts
+
+TOKENS = torch.arange(3, 60)[None]
+TP2, PP2 = "actor.tensor_parallel=2", "actor.pipeline_parallel=2"
+EP2, CP2 = "actor.expert_parallel=2", "actor.context_parallel=2"
+WIDE_ENGINE = "rollout.tensor_parallel=2"
+JOURNEYS = {  # the model, then ranks and keys for each step
+    "EP2xTP2-EP2": ("qwen3_moe", (4, EP2, TP2, WIDE_ENGINE), (2, EP2), (1,)),
+    "mixtral": ("mixtral", (2, EP2), (2, PP2, WIDE_ENGINE)),
+    "CP2xTP2-virtual-CP2": (
+        "mistral",
+        (4, CP2, TP2),
+        (2, PP2, "actor.virtual_pipeline=2"),
+        (2, CP2),
+    ),
+}
+
+
+def travel(train, name, legs, *keys):
+    """One step at each layout, each from the checkpoint of the last. The first leg takes two."""
+    for steps, (ranks, *layout) in enumerate(legs, 2):
+        run = train(ranks, *layout, *keys, f"trainer.steps={steps}", model=name)
+    assert all(m["training/rollout_probs_diff_max"] < 1e-4 for m in step_metrics(run))
+    return run
+
+
+def assert_same_logits(model, other, tolerance=0.0):
+    assert (model(TOKENS).logits - other(TOKENS).logits).abs().max() <= tolerance
+
+
+@pytest.mark.parametrize("journey", JOURNEYS.values(), ids=JOURNEYS)
+def test_a_run_across_layouts_equals_plain_training(train, model_folder, tmp_path, journey):
+    name, *legs = journey
+    run = travel(train, name, legs)
+    assert_replays(model_folder(name), run)
+    export.run(run, tmp_path / "exported")
+    assert_same_logits(load_model(tmp_path / "exported"), load_model(run / "hf"))
+    with pytest.raises(UserError, match=r"trained without model\.lora\.rank"):
+        export.run(run, tmp_path / "adapter", as_adapter=True)
+
+
+def test_lora_across_layouts(train, model_folder, tmp_path):
+    keys = ["model.lora.rank=4", "algorithm.kl_coef=0.1", "actor.lr=3e-3"]
+    run, base = travel(train, "qwen3", [(2, TP2), (2, PP2)], *keys), model_folder("qwen3")
+    export.run(run, tmp_path / "merged")
+    export.run(run, tmp_path / "adapter", as_adapter=True)
+    export.run(run / "checkpoints" / "step_2", tmp_path / "earlier", as_adapter=True)
+    trained = load_model(run / "hf")
+    assert (trained(TOKENS).logits - load_model(base)(TOKENS).logits).abs().max() > 0.05
+    assert_same_logits(load_model(tmp_path / "merged"), trained, 1e-5)
+    for folder in (run / "adapter", tmp_path / "adapter"):
+        assert_same_logits(peft.PeftModel.from_pretrained(load_model(base), folder), trained, 1e-4)
+
+    # The last step started from the saved adapters, with the base model as its reference.
+    model = peft.PeftModel.from_pretrained(
+        load_model(base), tmp_path / "earlier", is_trainable=True
+    )
+    loss = oracle.grpo_loss(model, dumps(run)[-1], 0.7, reference=load_model(base), kl_coef=0.1)
+    last = step_metrics(run)[-1]
+    assert last["actor/grad_norm"] == pytest.approx(
+        oracle.norm(oracle.gradients(model, loss)), rel=1e-4
+    )
+    assert last["actor/kl_loss"] > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "message"),
+    [
+        ("llama", "actor.expert_parallel=2", "actor.expert_parallel needs a model with experts"),
+        ("llama", "actor.moe_balance_coef=1", "actor.moe_balance_coef needs a model with experts"),
+        ("mixtral", "actor.expert_parallel=3", "does not divide this model's 4 experts"),
+        ("llama", "actor.context_parallel=3", "does not divide this model's 4 attention heads"),
+        (
+            "llama",
+            f"{PP2} actor.virtual_pipeline=3",
+            "6 stages are more than this model's 4 layers",
+        ),
+        ("mistral", "rollout.max_total_length=201", "is more than the model's context, 200"),
+    ],
+)
+def test_what_does_not_combine_is_refused(ranks, model_folder, tmp_path, name, key, message):
+    keys = [
+        f"model.path={model_folder(name)}",
+        f"data.train_files={write_prompts(tmp_path / 'd.jsonl')}",
+    ]
+    assert message in ranks(1).run(doctor, [*keys, *key.split()], ranks=6)[0]
+
+
+def shape(family, layers, hidden, ffn, heads, kv_heads, vocab, **more):
+    return transformers.AutoConfig.for_model(
+        family,
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=ffn,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocab,
+        max_position_embeddings=32768,
+        architectures=[FAMILIES[family].architecture],
+        **more,
+    )
+
+
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+PUBLISHED = {  # GPUs, billions of parameters, and the shape
+    "dapo_qwen2.5_7b": (8, 7.6, shape("qwen2", 28, 3584, 18944, 28, 4, 152064)),
+    "dapo_qwen2.5_32b": (32, 32.8, shape("qwen2", 64, 5120, 27648, 40, 8, 152064)),
+    "dapo_qwen3_30b_a3b": (
+        32,
+        30.5,
+        shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128, **EXPERTS),
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", PUBLISHED)
+def test_a_recipe_fits_its_models_shape_on_gpus_of_80_gib(ranks, tmp_path, recipe):
+    gpus, billions, config = PUBLISHED[recipe]
+    config.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    parameters = sum(map(math.prod, ModelSpec.read(tmp_path).tensor_shapes().values()))
+    assert round(parameters / 1e9, 1) == billions
+    keys = [f"model.path={tmp_path}", f"data.train_files={write_prompts(tmp_path / 'd.jsonl')}"]
+    (output,) = ranks(1).run(doctor, keys, ranks=gpus, gpu_gib=80, recipe=recipe)
+    assert "ok    memory" in output and "error" not in output

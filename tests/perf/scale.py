@@ -1,0 +1,59 @@
+"""What coordination costs one rank as the job grows: python -m tests.perf.scale"""
+
+import math
+import pickle
+import random
+import statistics
+import time
+
+from megarl.config import load_config
+from megarl.dist.balance import cut_updates, micro_batches
+from megarl.records import Experience
+from megarl.rollout.meter import Cost
+from megarl.rollout.simulation import Simulation
+from megarl.rollout.worker import training_rules
+from tests.support.batches import summary
+
+GROUPS_PER_REPLICA, SAMPLES, PROMPT = 8, 8, 200
+COST, HOP_S = Cost(0.01, 1e-4, 2e-8, 2e-5), 50e-6  # assumed, for a 7B model on a GPU
+
+
+def measure(replicas):
+    rng, batch = random.Random(0), GROUPS_PER_REPLICA * replicas
+    draws = (min(4096, math.ceil(rng.lognormvariate(math.log(256), 1))) for _ in iter(int, 1))
+    lengths = [[PROMPT, *(next(draws) for _ in range(SAMPLES))] for _ in range(6 * batch)]
+    keys = [f"data.batch_size={batch}", "rollout.partial.mode=stop", "rollout.partial.max_age=4"]
+    rules = training_rules(load_config(None, [*keys, "rollout.partial.oversample=1.5"]))
+    simulation = Simulation(rules, replicas, lengths, COST, hop_s=HOP_S)
+    _, *steps = simulation.steps(3)
+
+    answers = ((g, i, n) for g in steps[-1].groups for i, n in enumerate(simulation.of(g)[1:]))
+    rows = [summary(group, index, PROMPT, length) for group, index, length in answers]
+    start = time.perf_counter()
+    (update,) = cut_updates(Experience(0, rows, {}), {}, batch, replicas)
+    micro_batches(update.shares[0], 8192, 1)
+    balancing = time.perf_counter() - start
+    loads = [sum(row.length for row in share) for share in update.shares]
+
+    def mean(name):
+        return statistics.fmean(getattr(step, name) for step in steps)
+
+    return {
+        "replicas": replicas,
+        "rollout, s": f"{mean('seconds'):.1f}",
+        "pool, ms": f"{1e3 * mean('control_s'):.0f}",
+        "a vote, bytes": f"{mean('vote_bytes') / mean('votes'):.0f}",
+        "stop latency, ms": f"{1e3 * mean('stop_latency_s'):.0f}",
+        "balancing, ms": f"{1e3 * balancing:.0f}",
+        "fullest share": f"{max(loads) / statistics.fmean(loads):.2f}",
+        "summaries, KB": f"{len(pickle.dumps(rows)) / 1e3:.0f}",
+        "tokens, KB": f"{12 * max(loads) / 1e3:.0f}",
+    }
+
+
+if __name__ == "__main__":
+    for replicas in (4, 16, 64, 256, 1024):
+        result = measure(replicas)
+        if replicas == 4:
+            print("|", " | ".join(result), "|\n" + "|---" * len(result) + "|")
+        print("|", " | ".join(map(str, result.values())), "|", flush=True)
