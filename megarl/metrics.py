@@ -66,7 +66,7 @@ def _token_credit(stats: Tally) -> Metrics:
         metrics["critic/returns/mean"] = stats["returns"].mean
     if "values" in stats:
         metrics["critic/values/mean"] = stats["values"].mean
-        if spread := stats["returns"].variance:
+        if (spread := stats["returns"].variance) > 1e-9:  # else it is all rounding
             metrics["critic/vf_explained_var"] = 1 - stats["advantage"].variance / spread
     return metrics
 

@@ -31,6 +31,9 @@ class _WriteInProcess(TorchDistSaveShardedStrategy):
     """Megatron's own writer starts processes, which outlive a killed rank or hang the save."""
 
     def save(self, shards: dict[str, list[ShardedTensor]], folder: Path) -> None:
+        # From 0.21 on Megatron puts an empty dict among the tensors. Format 1 has a file for it.
+        if shards.pop("common_state", None) and torch.distributed.get_rank() == 0:
+            torch.save({}, Path(folder, "common.pt"))
         planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         dcp.save(mcore_to_pyt_state_dict(shards), storage_writer=writer, planner=planner)

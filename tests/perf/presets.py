@@ -20,7 +20,14 @@ SETTINGS = [
     "actor.mini_batch_size=2",
     "rollout.n=8",
     "rollout.max_response_length=12",
-    "critic.lr=1e-3",
+]
+# A critic has to learn from its first weights on, which takes more samples.
+FOR_PPO = [
+    "critic.lr=3e-3",
+    "critic.warmup_steps=30",
+    "trainer.steps=60",
+    "data.batch_size=16",
+    "actor.mini_batch_size=4",
 ]
 
 if __name__ == "__main__":
@@ -35,6 +42,7 @@ if __name__ == "__main__":
         model = write_model(Path(scratch, "model"), **MODELS["llama"])
         for name in PRESETS:
             options = [*SETTINGS, f"algorithm.name={name}", "trainer.resume=never"]
+            options += FOR_PPO if name == "ppo" else []
             with contextlib.redirect_stdout(io.StringIO()):
                 train_in_place(world, arguments(model, Path(scratch), *options))
             lines = step_metrics(Path(scratch, "run"))
