@@ -78,6 +78,7 @@ QK_NORMS = (
     _norm("self_attention.k_layernorm", "self_attn.k_norm", "head_dim"),
 )
 # vLLM holds a module's tensors until it has them all, so a bias stays next to its weight.
+# A model's fingerprint in checkpoints follows the order of its family's links.
 _ATTENTION = (
     _qkv("weight", "hidden"),
     Link(
@@ -85,6 +86,8 @@ _ATTENTION = (
         Cut.COLUMNS,
         {"self_attn.o_proj.weight": ("hidden", "query_width")},
     ),
+)
+_NORMS = (
     _norm("input_layernorm", "input_layernorm"),
     _norm("pre_mlp_layernorm", "post_attention_layernorm"),
 )
@@ -96,6 +99,7 @@ _LLAMA = (
         {"mlp.gate_proj.weight": ("ffn", "hidden"), "mlp.up_proj.weight": ("ffn", "hidden")},
     ),
     Link("mlp.linear_fc2.weight", Cut.COLUMNS, {"mlp.down_proj.weight": ("hidden", "ffn")}),
+    *_NORMS,
 )
 
 
@@ -119,13 +123,13 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _LLAMA, sizes={"window": "sliding_window"}),
     "mixtral": Family(
         "MixtralForCausalLM",
-        (*_ATTENTION, _router("block_sparse_moe")),
+        (*_ATTENTION, *_NORMS, _router("block_sparse_moe")),
         _expert("block_sparse_moe", "w1", "w3", "w2"),
         {"window": "sliding_window", "experts": "num_local_experts"},
     ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
-        (*_ATTENTION, *QK_NORMS, _router("mlp")),
+        (*_ATTENTION, *_NORMS, *QK_NORMS, _router("mlp")),
         _expert("mlp", "gate_proj", "up_proj", "down_proj"),
         {"experts": "num_experts", "ffn": "moe_intermediate_size"},
     ),
