@@ -42,25 +42,24 @@ class Ballot:
     def __init__(self, leaders: dist.ProcessGroup) -> None:
         self._leaders = leaders
         self._work: dist.Work | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._work is not None
+        self.is_open = False
 
     @property
     def is_complete(self) -> bool:
-        return self._work is not None and (self._leaders.size() == 1 or self._work.is_completed())
+        return self._work is None or self._work.is_completed()
 
     def cast(self, events: Sequence[Event], halt: bool, groups: range) -> None:
         """All leaders name the same `groups`, since their pools are alike between two counts."""
         self._vote, self._groups = encode(events, halt, groups), groups
-        self._work = dist.all_reduce(
-            torch.from_numpy(self._vote), dist.ReduceOp.BOR, self._leaders, async_op=True
-        )
+        self.is_open = True
+        if self._leaders.size() > 1:  # gloo's thread would take turns with the engine for nothing
+            self._work = dist.all_reduce(
+                torch.from_numpy(self._vote), dist.ReduceOp.BOR, self._leaders, async_op=True
+            )
 
     def count(self) -> Result:
         """Wait for the other leaders' votes."""
-        assert self._work is not None
-        self._work.wait()
-        self._work = None
+        if self._work is not None:
+            self._work.wait()
+        self._work, self.is_open = None, False
         return decode(self._vote, self._groups)
