@@ -26,6 +26,8 @@ def configure_libraries() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's host tensors
+    # oneDNN compiles a kernel for each batch size, and would keep over 100 MB of them.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
     _hide_media_libraries()
     if os.environ.get("MEGARL_VERBOSE"):
         return
