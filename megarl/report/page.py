@@ -10,7 +10,7 @@ from megarl.errors import printable
 from megarl.report import advice, charts
 from megarl.report.runs import Run
 
-_MISMATCH = "training/rollout_probs_diff_max"
+_MISMATCH, _FRESH_MISMATCH = "training/rollout_probs_diff_max", "training/fresh_probs_diff_max"
 _TITLES = {
     "critic/score/mean": "Reward",
     "filter/score_before_filter": "Reward before the filter",
@@ -18,10 +18,12 @@ _TITLES = {
     "response_length/mean": "Length of answers",
     "response_length/clip_ratio": "Share cut at the limit",
     _MISMATCH: "Mismatch of engine and trainer",
+    _FRESH_MISMATCH: "Mismatch on fresh tokens",
     "partial/stale_token_ratio": "Share of stale tokens",
     "actor/entropy": "Entropy",
     "actor/grad_norm": "Gradient norm",
     "critic/vf_explained_var": "Critic's explained variance",
+    "moe/expert_load_max": "Load of the fullest expert",
     "timing_s/step": "Seconds a step",
 }
 _PHASES = (
@@ -44,7 +46,7 @@ def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
             title,
             name,
             {i: run.curves[name] for i, run in enumerate(runs) if name in run.curves},
-            logarithmic=name == _MISMATCH,
+            logarithmic=name in (_MISMATCH, _FRESH_MISMATCH),
         )
         for start, title in _TITLES.items()
         for name in metrics

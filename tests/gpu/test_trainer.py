@@ -30,6 +30,25 @@ def test_gradients(run, model_folder, name, dtype, layers, tolerance, record_pro
     assert_gradients(results, expected, record_property, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("layout", "name", "keys"),
+    [
+        ((1, 1, 1), "qwen3_moe", []),
+        ((2, 1, 1), "mixtral", ["actor.expert_parallel=2"]),
+        ((2, 1, 1), "qwen3", ["actor.context_parallel=2"]),
+        ((2, 1, 2), "qwen3", ["actor.virtual_pipeline=2"]),
+    ],
+)
+def test_experts_context_and_interleaving(run, model_folder, name, keys, record_property):
+    model, folder = load_model(model_folder(name)), model_folder(name)
+    expected = oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
+    results = run(cases.gradients_with_shortcuts, folder, SAMPLES, keys)
+    assert_gradients(results, expected, record_property)
+    # In bfloat16 some tokens take another route, so only the whole gradient can be compared.
+    _, metrics, _ = run(cases.gradients_with_shortcuts, folder, SAMPLES, keys, torch.bfloat16)[0]
+    assert metrics["actor/grad_norm"] == pytest.approx(oracle.norm(expected), rel=0.1)
+
+
 @at("one", "DP2")
 def test_offload_frees_everything_and_changes_nothing(run, model_folder):
     results = run(cases.train_with_offload, model_folder("qwen3"), SAMPLES, torch.float32)
