@@ -97,13 +97,13 @@ def step_gradients(world, folders, layout, overrides):
     sampling = SimpleNamespace(response_limit=cases.RESPONSE_LIMIT)
     job = {"config": config, "sampling": sampling, "dtype": torch.float32, "functions": functions}
     now, before, base = (
-        Roles(SimpleNamespace(**job, spec=find_model(str(folder))), mesh, Stopwatch(world))
-        for folder in folders
+        Roles(SimpleNamespace(**job, spec=spec, actor_spec=spec), mesh, Stopwatch(world))
+        for spec in map(find_model, map(str, folders))
     )
     before.reference = base.reference
     for seed, critic in enumerate([now.critic, before.critic]):
-        if critic and critic.chunks[0].post_process:
-            critic.chunks[0].output_layer.weight.data.copy_(value_head(seed))
+        if critic and critic.chunks[-1].post_process:
+            critic.chunks[-1].output_layer.weight.data.copy_(value_head(seed))
 
     experience, _ = experience_of(SAMPLES, world.rank, world.size)
     estimator = Estimator(mesh, config, cases.RESPONSE_LIMIT, functions.get("algorithm.advantage"))
@@ -141,9 +141,9 @@ def plain_gradients(folders, keys):
 
 @pytest.mark.parametrize("keys", ALGORITHMS)
 @at("one", "TP2xPP2", "PP2xDP2")
-def test_gradients(run, layout, folders, keys, record_property):
+def test_gradients(run, layout, folders, keys, record_property, more=()):
     overrides = [f"algorithm.{key}".replace("MINE", MINE) for key in keys.split()]
-    overrides += ["rollout.temperature=0.8", "actor.grad_clip=0", "critic.clip_value=0.3"]
+    overrides += [*more, "rollout.temperature=0.8", "actor.grad_clip=0", "critic.clip_value=0.3"]
     overrides += [f"actor.max_tokens_per_microbatch={4096 if layout[0] == 1 else 48}"]
     found = run(step_gradients, folders, overrides)[0]
     for (gradients, norm), expected in zip(found, plain_gradients(folders, keys), strict=True):
@@ -151,3 +151,13 @@ def test_gradients(run, layout, folders, keys, record_property):
         record_property("gradient_error", error)
         assert error < TOLERANCE
         assert norm == pytest.approx(oracle.norm(expected), rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["name=ppo", "name=gspo"])
+@at("PP2xDP2")
+def test_gradients_with_context_parallel_and_interleaving(
+    run, layout, folders, name, record_property
+):
+    keys = next(keys for keys in ALGORITHMS if keys.startswith(name))
+    more = ["actor.context_parallel=2", "actor.virtual_pipeline=2"]
+    test_gradients(run, layout, folders, keys, record_property, more)

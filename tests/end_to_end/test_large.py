@@ -79,6 +79,14 @@ def test_lora_across_layouts(train, model_folder, tmp_path):
     assert last["actor/kl_loss"] > 1e-4
 
 
+def test_a_critic_beside_experts_and_adapters(train):
+    run = travel(
+        train, "qwen3_moe", [(2, EP2), (2, CP2)], "algorithm.name=ppo", "model.lora.rank=2"
+    )
+    assert all(m["critic/grad_norm"] > 0 < m["actor/grad_norm"] for m in step_metrics(run))
+    assert step_metrics(run)[-1]["critic/values/mean"] > 0  # its head did not start anew
+
+
 @pytest.mark.parametrize(
     ("name", "key", "message"),
     [
