@@ -27,7 +27,7 @@ def configure_libraries() -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's host tensors
     # oneDNN compiles a kernel for each batch size, and would keep over 100 MB of them.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     _hide_media_libraries()
     if os.environ.get("MEGARL_VERBOSE"):
         return
