@@ -10,6 +10,7 @@ from megarl.data.columns import first_present, structured
 from megarl.data.readers import find_files, read_records
 from megarl.data.store import Row, Rows
 from megarl.errors import UserError
+from megarl.messages import is_message
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
@@ -62,7 +63,7 @@ def _missing(where: str, record: dict[str, Any], keys: Sequence[str], setting: s
 
 def _messages(prompt: Any, where: str) -> list[dict[str, Any]]:
     messages = structured(prompt)
-    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
+    if isinstance(messages, list) and messages and all(map(is_message, messages)):
         texts = [message["content"] for message in messages]
         if messages[-1]["role"] == "assistant":
             raise UserError(
@@ -81,7 +82,3 @@ def _messages(prompt: Any, where: str) -> list[dict[str, Any]]:
     except UnicodeError as error:
         raise UserError(f"{where}: the prompt is not valid Unicode ({error})") from None
     return list(messages)
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(k), str) for k in ("role", "content"))

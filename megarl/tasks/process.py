@@ -12,6 +12,7 @@ from typing import Any
 
 from megarl import environment
 from megarl.errors import UserError
+from megarl.messages import is_message
 from megarl.tasks import tools
 from megarl.tasks.functions import REWARD_ARGUMENTS, call, load_function, load_reward
 
@@ -71,15 +72,11 @@ def _environment(reference: str) -> Handler:
 
     def handle(**arguments: Any) -> Any:
         result = call(function, **arguments)
-        if result is None or (isinstance(result, list) and all(map(_is_message, result))):
+        if result is None or (isinstance(result, list) and all(map(is_message, result))):
             return json.loads(json.dumps(result)), 0  # as a checkpoint would give it back
         return f"it returned {result!r:.200}, not None or a list of messages with role and content"
 
     return handle
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(k), str) for k in ("role", "content"))
 
 
 def _tools(references: list[str]) -> Handler:
