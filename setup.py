@@ -4,5 +4,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["megarl", "megarl.*"]), "megarl.recipes"],
     package_dir={"megarl.recipes": "configs"},
-    package_data={"megarl.recipes": ["*.yaml"], "megarl.report": ["*.html"]},
+    package_data={
+        "megarl.recipes": ["*.yaml"],
+        "megarl.observability.report": ["*.html"],
+        "megarl": ["py.typed"],
+    },
 )

@@ -9,16 +9,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megarl import __version__, environment
+from megarl import __version__
+from megarl.compat import libraries
 from megarl.config import Config, load_config
 from megarl.config.checks import check_rollout, check_training
 from megarl.config.loading import user_functions
 from megarl.data.readers import find_sources
-from megarl.errors import UserError, exit_before_start, exit_now, printable
-from megarl.tasks.functions import locate
+from megarl.utils.errors import UserError, exit_before_start, exit_now, printable
+from megarl.utils.user_code import locate
 
 if TYPE_CHECKING:
-    from megarl.bench.workload import Workload
+    from megarl.diagnostics.workload import Workload
 
 PLAIN_BACKENDS, PARTIAL_BACKENDS = (
     ("loop", "blocking", "zmq", "turns"),
@@ -121,15 +122,15 @@ def _check_files(config: Config) -> None:
 
 def _training_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = _load(arguments, overrides)
-    check_training(config, environment.world_size())
+    check_training(config, libraries.world_size())
     _check_files(config)
     return config
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _training_config(arguments, overrides)
-    from megarl.commands import train
-    from megarl.dist.watch import joined
+    from megarl.cli import train
+    from megarl.distributed.watchdog import joined
 
     with joined(config.trainer.timeout_s) as world:
         train.run(config, world)
@@ -137,7 +138,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 def _rollout_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = _load(arguments, overrides)
-    check_rollout(config, environment.world_size())
+    check_rollout(config, libraries.world_size())
     if not config.data.train_files and not config.data.val_files:
         raise UserError("there is no data. Set data.train_files or data.val_files.")
     _check_files(config)
@@ -152,8 +153,8 @@ def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
         raise UserError(f"--output must end in .jsonl or .parquet, not {output}")
     if output.exists():
         raise UserError(f"--output: {output} exists. Remove it, or choose another name.")
-    from megarl.commands import generate
-    from megarl.dist.watch import joined
+    from megarl.cli import generate
+    from megarl.distributed.watchdog import joined
 
     with joined(config.trainer.timeout_s) as world:
         generate.run(config, world, output)
@@ -164,7 +165,7 @@ def _data(arguments: argparse.Namespace, overrides: list[str]) -> None:
     if not config.data.train_files:
         raise UserError("there is no data. Set data.train_files.")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `megarl data | head`
-    from megarl.commands import data
+    from megarl.cli import data
 
     data.run(config)
 
@@ -174,11 +175,11 @@ def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
         raise UserError(
             "--parity runs the job's real ranks: use torchrun, not --ranks or --gpu-memory"
         )
-    config, ranks = _load(arguments, overrides), arguments.ranks or environment.world_size()
+    config, ranks = _load(arguments, overrides), arguments.ranks or libraries.world_size()
     check_training(config, ranks)
     _check_files(config)
-    from megarl.commands import doctor
-    from megarl.dist.watch import joined
+    from megarl.cli import doctor
+    from megarl.distributed.watchdog import joined
 
     with joined(config.trainer.timeout_s) as world:
         doctor.run(config, world, ranks, arguments.gpu_memory, arguments.parity)
@@ -187,15 +188,15 @@ def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
 def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
     if surplus:
         raise UserError(f"cannot understand {surplus[0]}. See: megarl report --help")
-    from megarl.commands import report
+    from megarl.cli import report
 
     report.run(arguments.runs, arguments.output)
 
 
 def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
-    if surplus or environment.world_size() > 1:
+    if surplus or libraries.world_size() > 1:
         raise UserError("export runs in one process, and takes a checkpoint and a target alone")
-    from megarl.commands import export
+    from megarl.cli import export
 
     export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser(), arguments.adapter)
 
@@ -205,7 +206,7 @@ def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
         raise UserError("--sigma needs --median-length")
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
-    from megarl.bench.workload import Workload
+    from megarl.diagnostics.workload import Workload
 
     sigma = 1.0 if arguments.sigma is None else arguments.sigma
     return Workload(arguments.prompt_tokens, arguments.median_length, sigma)
@@ -220,8 +221,8 @@ def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
         need = "cannot run with" if config.has_environment else "needs"
         raise UserError(f"--backends: {refused[0]} {need} rollout.environment or rollout.tools")
     workload = _workload(arguments, config)
-    from megarl.commands import bench
-    from megarl.dist.watch import joined
+    from megarl.cli import bench
+    from megarl.distributed.watchdog import joined
 
     with joined(config.trainer.timeout_s) as world:
         bench.rollout(config, world, workload, backends)
@@ -230,15 +231,15 @@ def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
 def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _training_config(arguments, overrides)
     workload = _workload(arguments, config)
-    from megarl.commands import bench
-    from megarl.dist.watch import joined
+    from megarl.cli import bench
+    from megarl.distributed.watchdog import joined
 
     with joined(config.trainer.timeout_s) as world:
         bench.train(config, world, workload)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    environment.configure_libraries()
+    libraries.configure_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

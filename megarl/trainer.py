@@ -2,27 +2,27 @@
 
 import signal
 
-from megarl import metrics
+from megarl.builder import Job
 from megarl.checkpoint import saving
 from megarl.checkpoint.resume import Resume
-from megarl.credit import Estimator
-from megarl.handover import Handover
-from megarl.job import Job
-from megarl.metrics import Metrics, Stopwatch
-from megarl.output.folder import RunFolder
-from megarl.records import Experience
-from megarl.roles import Roles
-from megarl.stopping import StopRequests
-from megarl.train.engine import start_megatron
+from megarl.distributed.stop_signal import StopSignal
+from megarl.learners.credit import Estimator
+from megarl.learners.roles import Roles
+from megarl.observability import metrics
+from megarl.observability.metrics import Metrics, PhaseTimer
+from megarl.observability.run_folder import RunFolder
+from megarl.training.engine import start_megatron
+from megarl.types import Rollout
+from megarl.weight_sync.colocated import ColocatedWeightSync
 
 
 class Trainer:
     """Every rank builds one and runs the same loop."""
 
     def __init__(
-        self, job: Job, folder: RunFolder, stop: StopRequests, resume: Resume | None
+        self, job: Job, folder: RunFolder, stop: StopSignal, resume: Resume | None
     ) -> None:
-        self.job, self.folder, self.stop, self.timed = job, folder, stop, Stopwatch(job.world)
+        self.job, self.folder, self.stop, self.timed = job, folder, stop, PhaseTimer(job.world)
         config = self.config = job.config
         self.matmul_rate = metrics.matmul_rate(job.world, job.dtype, seconds=0.2)
 
@@ -36,7 +36,7 @@ class Trainer:
         roles = self.roles = Roles(job, mesh, self.timed)
         own, limit = job.functions.get("algorithm.advantage"), job.sampling.response_limit
         self.estimator = Estimator(mesh, config, limit, own)
-        self.handover = Handover(
+        self.handover = ColocatedWeightSync(
             engine, roles.actor, roles.others, job.engine_sleeps, job.trainer_offloads
         )
 
@@ -66,7 +66,7 @@ class Trainer:
             self.folder.keep_samples(self.step, experience, credit)
             self.close_step()
 
-    def generate(self) -> Experience | None:
+    def generate(self) -> Rollout | None:
         self.is_saved = False
         with self.timed("gen"):
             return self.rollout.generate(version=self.step)

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.errors import UserError
-from megarl.records import Group, Sample, Score
+from megarl.types import Group, Sample, Score
+from megarl.utils.errors import UserError
 
 FORMAT = 1
 MANIFEST, TENSORS, MODEL, POOL = "manifest.json", "tensors", "model", "pool"

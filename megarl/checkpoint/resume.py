@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.builder import Job
 from megarl.checkpoint.format import Manifest, read_manifest
-from megarl.checkpoint.shelf import Shelf
+from megarl.checkpoint.manager import CheckpointManager
 from megarl.config import Config
 from megarl.config.loading import flatten
-from megarl.errors import UserError
-from megarl.job import Job
 from megarl.models.files import WeightReader
+from megarl.utils.errors import UserError
 
 # These decide which prompt stands where, and what shape the samples in the pool have.
 _ORDER_KEYS = ("trainer.seed", "data.shuffle")
@@ -23,8 +23,8 @@ class Resume:
     manifest: Manifest
 
 
-def shelf_of(job: Job) -> Shelf:
-    return Shelf(job.output_dir / "checkpoints")
+def shelf_of(job: Job) -> CheckpointManager:
+    return CheckpointManager(job.output_dir / "checkpoints")
 
 
 def find_resume(job: Job) -> Resume | None:

@@ -8,20 +8,20 @@ from typing import NoReturn
 
 from torch.distributed.checkpoint import CheckpointException
 
+from megarl.builder import Job
 from megarl.checkpoint import format as files
 from megarl.checkpoint.format import Manifest, PoolState, Waiting
+from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.resume import Resume, shelf_of
-from megarl.checkpoint.shelf import Shelf
 from megarl.config.loading import flatten
-from megarl.errors import UserError
-from megarl.job import Job
-from megarl.metrics import Metrics
+from megarl.learners.roles import Roles
 from megarl.models.files import WeightReader, write_description
-from megarl.records import NOT_SAMPLED
-from megarl.roles import Roles
-from megarl.rollout.pool import Entry, Pool, State
+from megarl.observability.metrics import Metrics
+from megarl.rollout.scheduler import Entry, RolloutScheduler, State
 from megarl.rollout.worker import RolloutWorker
-from megarl.train import state
+from megarl.training import state
+from megarl.types import NOT_SAMPLED
+from megarl.utils.errors import UserError
 
 _COUNTERS = ("adam_steps", "skipped_in_a_row")
 
@@ -42,9 +42,9 @@ def save(job: Job, roles: Roles, rollout: RolloutWorker, step: int, metrics: Met
         # Rank 0 writes some small files alone, while the others wait in a collective.
         raise _failure(job, shelf, _root_cause(error)) from None
     with _together(job, shelf):
-        if rollout.mesh.seat.is_collector:
+        if rollout.mesh.coordinate.is_collector:
             groups = list(rollout.episodes.groups.values())
-            files.write_groups(shelf.draft, rollout.mesh.seat.dp_rank, groups)
+            files.write_groups(shelf.draft, rollout.mesh.coordinate.dp_rank, groups)
     with _together(job, shelf):
         if world.rank == 0:
             manifest = Manifest(
@@ -66,7 +66,7 @@ def save(job: Job, roles: Roles, rollout: RolloutWorker, step: int, metrics: Met
 
 
 @contextmanager
-def _together(job: Job, shelf: Shelf) -> Iterator[None]:
+def _together(job: Job, shelf: CheckpointManager) -> Iterator[None]:
     """A stage of a save that has no collective. If it fails on any rank, all ranks learn of it."""
     problem = None
     try:
@@ -77,7 +77,7 @@ def _together(job: Job, shelf: Shelf) -> Iterator[None]:
         _fail_together(job, shelf, problem)
 
 
-def _fail_together(job: Job, shelf: Shelf, problem: str) -> NoReturn:
+def _fail_together(job: Job, shelf: CheckpointManager, problem: str) -> NoReturn:
     failure = _failure(job, shelf, problem)
     if job.world.rank == 0:
         shelf.tidy()
@@ -85,7 +85,7 @@ def _fail_together(job: Job, shelf: Shelf, problem: str) -> NoReturn:
     raise failure
 
 
-def _failure(job: Job, shelf: Shelf, problem: str) -> UserError:
+def _failure(job: Job, shelf: CheckpointManager, problem: str) -> UserError:
     kept, free = shelf.published(), shutil.disk_usage(job.output_dir).free / 2**30
     left = f"{kept[-1]} is whole, and the run resumes from it." if kept else "There is no other."
     return UserError(
@@ -105,7 +105,7 @@ def _root_cause(error: BaseException) -> str:
     return f"{type(first).__name__}: {first}"
 
 
-def _pool_state(pool: Pool) -> PoolState:
+def _pool_state(pool: RolloutScheduler) -> PoolState:
     groups = [
         Waiting(group, entry.born, entry.state is State.ACCEPTED, part=entry.replica)
         for group, entry in pool.entries.items()
@@ -121,7 +121,7 @@ def restore(resume: Resume, roles: Roles, rollout: RolloutWorker) -> None:
             state.load(model, resume.folder / files.TENSORS)
         elif model:
             rollout.mesh.world.say("note: the checkpoint has no critic, so a new one starts")
-    if not rollout.mesh.seat.is_collector:
+    if not rollout.mesh.coordinate.is_collector:
         return
     pool.cursor, pool.trained, pool.dropped = saved.cursor, saved.trained, saved.dropped
     mine: dict[int, int] = {}
@@ -130,7 +130,7 @@ def restore(resume: Resume, roles: Roles, rollout: RolloutWorker) -> None:
         replica = waiting.part if saved.parts == pool.replicas else number % pool.replicas
         status = State.ACCEPTED if waiting.accepted else State.RUNNING
         pool.entries[waiting.id] = Entry(waiting.born, replica, status)
-        if replica == rollout.mesh.seat.dp_rank:
+        if replica == rollout.mesh.coordinate.dp_rank:
             mine[waiting.id] = waiting.part
     for part in sorted(set(mine.values())):
         for group in files.read_groups(resume.folder, part):

@@ -5,7 +5,7 @@ import math
 
 from megarl.config.loading import flatten
 from megarl.config.schema import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, ActorConfig, Config
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 AROUND_THE_STEPS = (

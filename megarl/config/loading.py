@@ -13,12 +13,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megarl.config import verl
+from megarl.compat import verl
 from megarl.config.schema import PRESETS, Config
-from megarl.errors import UserError
-from megarl.textfile import open_text
+from megarl.utils.errors import UserError
+from megarl.utils.textfile import open_text
 
-_FREE = "reward.kwargs."  # the names under it are the user's
+_FREE = ("reward.kwargs.", "rollout.engine_kwargs.")  # any name may stand under these
 _COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -102,7 +102,7 @@ def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[
         key = f"{prefix}{name}"
         if isinstance(value, dict) and not key.startswith(_FREE):
             yield from _flatten_tree(value, f"{key}.", where)
-        elif value is not None or not (_keys_under(key) or key + "." == _FREE):  # may be empty
+        elif value is not None or not (_keys_under(key) or key + "." in _FREE):  # may be empty
             _require_known(key, where)
             yield key, value
 

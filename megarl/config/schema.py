@@ -72,6 +72,8 @@ class DataConfig:
     """in tokens after the chat template. Unset: the total less the response limit"""
     overlong_prompts: str = limited("drop", one_of=("drop", "error"))
     """`drop` counts longer prompts and leaves them out; `error` refuses the first"""
+    encoding: str | None = None
+    """of text files, such as `shift_jis` or `gbk`. Unset: Unicode or Windows-1252"""
     shuffle: bool = True
     """a new order for each epoch"""
 
@@ -117,6 +119,9 @@ class RolloutConfig:
     cuda_graphs: bool | None = None
     """the engine compiles the model and captures CUDA graphs. Off, it starts sooner and decodes
     slower. Unset: on GPU"""
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+    """further [arguments for vLLM](gpu.md#engine-arguments), as in
+    `rollout.engine_kwargs.max_num_seqs=256`"""
     deterministic: bool = False
     """stops and refills follow engine steps, not the clock. On CPU a run without partial rollout,
     filter or environment always repeats"""
@@ -151,6 +156,8 @@ class ActorConfig:
     """ranks over which a layer's experts are spread; they are among those of TP, CP and DP"""
     moe_balance_coef: float = limited(0.0, at_least=0)
     """of the [auxiliary loss](models.md#experts) that evens out the experts' load"""
+    grouped_gemm: bool | None = None
+    """compute all of a rank's experts in one grouped matrix product. Unset: on GPU in bfloat16"""
     lr: float = limited(1e-6, at_least=0)
     """AdamW, betas 0.9 and 0.999"""
     lr_schedule: str = limited("constant", one_of=("constant", "linear", "cosine"))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 
 def plain_name(name: str) -> str:

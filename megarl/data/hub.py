@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 # The Hub keeps a copy of each data set here, as SUBSET/SPLIT/N.parquet, so no code of it is run.
 _REVISION = "refs/convert/parquet"

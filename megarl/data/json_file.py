@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megarl.data import limits
-from megarl.errors import UserError
-from megarl.textfile import open_text
+from megarl.utils.errors import UserError
+from megarl.utils.textfile import open_text
 
 _BLOCK = 2**18
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joined files carry

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 ROW_SIZE = 8_000_000  # characters in a text file, and bytes once stored
 DEPTH = 32

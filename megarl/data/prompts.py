@@ -9,7 +9,7 @@ import numpy as np
 
 from megarl.config import Config
 from megarl.data.store import Row, Rows
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 _ROWS_PER_CALL = 1024
 

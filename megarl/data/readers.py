@@ -10,7 +10,7 @@ from typing import Any
 from megarl.data import arithmetic, hub
 from megarl.data.json_file import read_json
 from megarl.data.table_file import read_table
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
 BUILTIN = {
@@ -65,7 +65,7 @@ def find_files(key: str, patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield source, _unzipped(source).stem
 
 
-def read_records(file: str, prompt_keys: Sequence[str]) -> Records:
+def read_records(file: str, prompt_keys: Sequence[str], encoding: str | None) -> Records:
     if file in BUILTIN:
         return ((f"row {number}", row) for number, row in enumerate(BUILTIN[file](), 1))
     if _ending(file) == ".parquet":

@@ -9,8 +9,8 @@ from megarl.data import limits
 from megarl.data.columns import first_present, structured
 from megarl.data.readers import find_files, read_records
 from megarl.data.store import Row, Rows
-from megarl.errors import UserError
-from megarl.messages import is_message
+from megarl.renderers.messages import is_message
+from megarl.utils.errors import UserError
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
@@ -29,7 +29,7 @@ def read_rows(key: str, patterns: Sequence[str], data: DataConfig, needs_label: 
     answer_keys = (data.answer_key,) if data.answer_key else ANSWER_KEYS
     rows = Rows()
     for file, default_source in find_files(key, patterns):
-        for place, record in read_records(file, prompt_keys):
+        for place, record in read_records(file, prompt_keys, data.encoding):
             where = f"{file}, {place}"
             if not isinstance(record, dict):
                 raise UserError(f"{where}: expected an object with a prompt, not {record!r:.60}")

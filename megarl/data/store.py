@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.data import limits
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from megarl.data import limits
 from megarl.data.columns import plain_name
-from megarl.errors import UserError
-from megarl.textfile import open_text
+from megarl.utils.errors import UserError
+from megarl.utils.textfile import open_text
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 
-class Cut(Enum):
+class ShardKind(Enum):
     """How a parameter is divided among tensor-parallel ranks."""
 
     WHOLE = "every rank has all of it"
@@ -17,60 +17,66 @@ class Cut(Enum):
 
     @property
     def divides(self) -> bool:
-        return self not in (Cut.WHOLE, Cut.EXPERT)
+        return self not in (ShardKind.WHOLE, ShardKind.EXPERT)
 
 
 @dataclass(frozen=True)
-class Link:
+class ParamMapping:
     megatron: str
-    cut: Cut
+    cut: ShardKind
     sources: Mapping[str, tuple[str, ...]]  # Hugging Face name -> the names of its dimensions
 
     @property
     def is_adapter(self) -> bool:
         return ".lora_" in self.megatron
 
-    def adapters(self) -> tuple["Link", ...]:
+    def adapters(self) -> tuple["ParamMapping", ...]:
         """LoRA's two matrices for each source of a linear layer, named as in PEFT."""
         module, _, kind = self.megatron.rpartition(".")
-        if kind != "weight" or self.cut not in (Cut.QKV, Cut.ROWS, Cut.COLUMNS):
+        if kind != "weight" or self.cut not in (ShardKind.QKV, ShardKind.ROWS, ShardKind.COLUMNS):
             return ()
         sizes = {name.removesuffix("weight"): shape for name, shape in self.sources.items()}
         down = {f"{name}lora_A.weight": ("lora_rank", shape[1]) for name, shape in sizes.items()}
         up = {f"{name}lora_B.weight": (shape[0], "lora_rank") for name, shape in sizes.items()}
-        cuts = (self.cut, Cut.WHOLE) if self.cut is Cut.COLUMNS else (Cut.WHOLE, self.cut)
-        return Link(f"{module}.lora_a", cuts[0], down), Link(f"{module}.lora_b", cuts[1], up)
+        cuts = (
+            (self.cut, ShardKind.WHOLE)
+            if self.cut is ShardKind.COLUMNS
+            else (ShardKind.WHOLE, self.cut)
+        )
+        return ParamMapping(f"{module}.lora_a", cuts[0], down), ParamMapping(
+            f"{module}.lora_b", cuts[1], up
+        )
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    layer: tuple[Link, ...]
-    expert: tuple[Link, ...] = ()  # once for each expert, whose number replaces {}
+    layer: tuple[ParamMapping, ...]
+    expert: tuple[ParamMapping, ...] = ()  # once for each expert, whose number replaces {}
     sizes: dict[str, str] = field(default_factory=dict)  # the config's names for some of the spec's
 
     def has(self, megatron_name: str) -> bool:
         return any(link.megatron == megatron_name for link in self.layer)
 
 
-def _norm(megatron: str, source: str, size: str = "hidden") -> Link:
-    return Link(f"{megatron}.weight", Cut.WHOLE, {f"{source}.weight": (size,)})
+def _norm(megatron: str, source: str, size: str = "hidden") -> ParamMapping:
+    return ParamMapping(f"{megatron}.weight", ShardKind.WHOLE, {f"{source}.weight": (size,)})
 
 
-def _qkv(kind: str, *columns: str) -> Link:
+def _qkv(kind: str, *columns: str) -> ParamMapping:
     rows = {"q": "query_width", "k": "kv_width", "v": "kv_width"}
     sources = {f"self_attn.{x}_proj.{kind}": (rows[x], *columns) for x in "qkv"}
-    return Link(f"self_attention.linear_qkv.{kind}", Cut.QKV, sources)
+    return ParamMapping(f"self_attention.linear_qkv.{kind}", ShardKind.QKV, sources)
 
 
-EMBEDDING = Link(
+EMBEDDING = ParamMapping(
     "embedding.word_embeddings.weight",
-    Cut.VOCAB,
+    ShardKind.VOCAB,
     {"model.embed_tokens.weight": ("vocab", "hidden")},
 )
 FINAL_NORM = _norm("decoder.final_layernorm", "model.norm")
-HEAD = Link("output_layer.weight", Cut.VOCAB, {"lm_head.weight": ("vocab", "hidden")})
-VALUE_HEAD = Link(HEAD.megatron, Cut.WHOLE, {"score.weight": ("values", "hidden")})
+HEAD = ParamMapping("output_layer.weight", ShardKind.VOCAB, {"lm_head.weight": ("vocab", "hidden")})
+VALUE_HEAD = ParamMapping(HEAD.megatron, ShardKind.WHOLE, {"score.weight": ("values", "hidden")})
 
 QKV_BIAS = _qkv("bias")
 QK_NORMS = (
@@ -81,9 +87,9 @@ QK_NORMS = (
 # A model's fingerprint in checkpoints follows the order of its family's links.
 _ATTENTION = (
     _qkv("weight", "hidden"),
-    Link(
+    ParamMapping(
         "self_attention.linear_proj.weight",
-        Cut.COLUMNS,
+        ShardKind.COLUMNS,
         {"self_attn.o_proj.weight": ("hidden", "query_width")},
     ),
 )
@@ -93,26 +99,32 @@ _NORMS = (
 )
 _LLAMA = (
     *_ATTENTION,
-    Link(
+    ParamMapping(
         "mlp.linear_fc1.weight",
-        Cut.ROWS,
+        ShardKind.ROWS,
         {"mlp.gate_proj.weight": ("ffn", "hidden"), "mlp.up_proj.weight": ("ffn", "hidden")},
     ),
-    Link("mlp.linear_fc2.weight", Cut.COLUMNS, {"mlp.down_proj.weight": ("hidden", "ffn")}),
+    ParamMapping(
+        "mlp.linear_fc2.weight", ShardKind.COLUMNS, {"mlp.down_proj.weight": ("hidden", "ffn")}
+    ),
     *_NORMS,
 )
 
 
-def _router(block: str) -> Link:
-    return Link("mlp.router.weight", Cut.WHOLE, {f"{block}.gate.weight": ("experts", "hidden")})
+def _router(block: str) -> ParamMapping:
+    return ParamMapping(
+        "mlp.router.weight", ShardKind.WHOLE, {f"{block}.gate.weight": ("experts", "hidden")}
+    )
 
 
-def _expert(block: str, gate: str, up: str, down: str) -> tuple[Link, Link]:
+def _expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, ParamMapping]:
     ours, theirs = "mlp.experts.local_experts.{}.linear_fc", block + ".experts.{}."
     first = {f"{theirs}{name}.weight": ("ffn", "hidden") for name in (gate, up)}
     return (
-        Link(f"{ours}1.weight", Cut.EXPERT, first),
-        Link(f"{ours}2.weight", Cut.EXPERT, {f"{theirs}{down}.weight": ("hidden", "ffn")}),
+        ParamMapping(f"{ours}1.weight", ShardKind.EXPERT, first),
+        ParamMapping(
+            f"{ours}2.weight", ShardKind.EXPERT, {f"{theirs}{down}.weight": ("hidden", "ffn")}
+        ),
     )
 
 

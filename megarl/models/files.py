@@ -12,8 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from megarl.errors import UserError
 from megarl.models.spec import ModelSpec
+from megarl.utils.errors import UserError
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 INDEX = "model.safetensors.index.json"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from megarl.models.families import Cut
+from megarl.models.families import ShardKind
 from megarl.models.spec import ModelSpec, Weight
 
 
@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 def _axis(weight: Weight) -> int:
-    return 1 if weight.link.cut is Cut.COLUMNS else 0
+    return 1 if weight.link.cut is ShardKind.COLUMNS else 0
 
 
 def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece]:
@@ -28,7 +28,7 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
     sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
     if not weight.link.cut.divides:
         return [Piece(name, 0, size) for name, size in sizes.items()]
-    blocks = spec.kv_heads if weight.link.cut is Cut.QKV else ranks if len(sizes) > 1 else 1
+    blocks = spec.kv_heads if weight.link.cut is ShardKind.QKV else ranks if len(sizes) > 1 else 1
     width = math.ceil(sum(sizes.values()) / ranks)
     result, offset = [], -rank * width  # where the next block starts, seen from this shard
     for block in range(blocks):

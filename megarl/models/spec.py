@@ -8,8 +8,16 @@ from typing import Any
 
 import torch
 
-from megarl.errors import UserError
-from megarl.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, VALUE_HEAD, Family, Link
+from megarl.models.families import (
+    EMBEDDING,
+    FAMILIES,
+    FINAL_NORM,
+    HEAD,
+    VALUE_HEAD,
+    Family,
+    ParamMapping,
+)
+from megarl.utils.errors import UserError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Settings that change the computation, and the one value of each that the trainer computes.
@@ -29,7 +37,7 @@ _SUPPORTED = {
 class Weight:
     """One Megatron parameter of the whole model, and the Hugging Face tensors in it."""
 
-    link: Link
+    link: ParamMapping
     layer: int | None
     shapes: dict[str, tuple[int, ...]]
     expert: int | None = None
@@ -102,7 +110,9 @@ class ModelSpec:
     def with_adapters(self, rank: int, alpha: float) -> "ModelSpec":
         return replace(self, lora_rank=rank, lora_alpha=alpha)
 
-    def weight(self, link: Link, layer: int | None = None, expert: int | None = None) -> Weight:
+    def weight(
+        self, link: ParamMapping, layer: int | None = None, expert: int | None = None
+    ) -> Weight:
         prefix = "" if layer is None else f"model.layers.{layer}."
         shapes = {
             prefix + name.format(expert): tuple(getattr(self, size) for size in sizes)

@@ -9,7 +9,7 @@ from unittest import mock
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from megarl.dist import device
+from megarl.distributed import device
 from megarl.rollout.engine import VllmEngine, prompt_of, sampling_params
 from megarl.rollout.replica import Request
 

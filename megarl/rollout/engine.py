@@ -1,23 +1,24 @@
 """vLLM inside this process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.distributed import get_tp_group
+from vllm.distributed import destroy_model_parallel, get_tp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from megarl.config import RolloutConfig
-from megarl.dist import device
-from megarl.errors import UserError
+from megarl.distributed import device
 from megarl.models import traces
 from megarl.models.files import NamedTensors
 from megarl.models.spec import ModelSpec
 from megarl.rollout.replica import Delta, Request
+from megarl.rollout.weight_loader import load_weights
+from megarl.utils.errors import UserError
 
 _SPARE_TOKENS = 64  # for each request's partly filled last block
 
@@ -81,18 +82,6 @@ def prompt_of(request: Request) -> Any:
     return tokens_input(request.tokens, cache_salt=str(request.cache_version))
 
 
-def _refresh_tied_head(model: Any) -> None:
-    # Some kernels work on a packed copy of a weight, and a reload leaves a tied head's copy stale.
-    model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
-
-
-def _forget_expert_kernels(model: Any) -> None:
-    # The CPU's kernel reads packed weights, and vLLM packs them only when it builds the kernel.
-    for module in model.modules():
-        if hasattr(module, "w13_weight"):
-            module.quant_method.moe_kernel = None
-
-
 class VllmEngine:
     """All ranks build their engines together; consecutive ranks form a replica."""
 
@@ -137,22 +126,7 @@ class VllmEngine:
             raise RuntimeError("vLLM still holds KV blocks although no request is left")
 
     def load_weights(self, tensors: NamedTensors) -> None:
-        """vLLM only logs a missing tensor, so each one is accounted for here."""
-        awaited = self.spec.tensor_shapes()
-
-        def checked() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, tensor in tensors:
-                if awaited.pop(name, None) != tuple(tensor.shape):
-                    raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
-                yield name, tensor
-
-        if self.spec.experts and not device.is_gpu():
-            self.vllm.apply_model(_forget_expert_kernels)
-        self.vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": checked()})
-        if awaited:
-            raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")
-        if self.spec.tied:
-            self.vllm.apply_model(_refresh_tied_head)
+        load_weights(self.vllm, self.spec, tensors)
 
     def recording(self) -> AbstractContextManager[traces.Trace]:
         def hidden(output: Any) -> Any:  # a layer leaves its residual for the next one to add
@@ -160,6 +134,10 @@ class VllmEngine:
 
         (body,) = self.vllm.apply_model(lambda model: model.model)
         return traces.recording(traces.places(body.embed_tokens, body.layers), hidden)
+
+    def close(self) -> None:
+        """Give up the engine's process groups, so that this process can start another engine."""
+        destroy_model_parallel()
 
     def sleep(self) -> None:
         self.vllm.sleep(level=2)

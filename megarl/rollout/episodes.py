@@ -9,24 +9,24 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from megarl.data.prompts import Prompts
-from megarl.models.text import Text
-from megarl.models.turns import Turns
-from megarl.records import NOT_SAMPLED, Group, Key, Sample, Score
-from megarl.rollout.pool import Event, State
+from megarl.envs.environment import Environment, Reply
+from megarl.renderers.chat import Renderer
+from megarl.renderers.observations import ObservationEncoder
+from megarl.rewards.scorer import Scorer
 from megarl.rollout.replica import Delta, Request
 from megarl.rollout.sampling import Sampling
-from megarl.tasks.environment import Environment, Reply
-from megarl.tasks.scorer import Scorer
+from megarl.rollout.scheduler import Event, State
+from megarl.types import NOT_SAMPLED, Group, Key, Sample, Score
 
 
 @dataclass(frozen=True)
 class Task:
     """What answers the model: the reward, and between its turns perhaps an environment."""
 
-    text: Text
+    text: Renderer
     scorer: Scorer
     environment: Environment | None = None
-    turns: Turns | None = None
+    turns: ObservationEncoder | None = None
 
     @property
     def workers(self) -> list[Scorer | Environment]:
@@ -37,7 +37,7 @@ class Task:
             workers.close()
 
 
-class Episodes:
+class EpisodeRunner:
     def __init__(self, prompts: Prompts, task: Task, sampling: Sampling) -> None:
         self.prompts, self.task, self.sampling = prompts, task, sampling
         self.groups: dict[int, Group] = {}

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from megarl.rollout.ballot import Ballot
-from megarl.rollout.episodes import Episodes
-from megarl.rollout.pool import Plan, Pool, State
+from megarl.rollout.episodes import EpisodeRunner
 from megarl.rollout.replica import Command, Replica
+from megarl.rollout.scheduler import Plan, RolloutScheduler, State
+from megarl.rollout.status_sync import GroupStatusSync
 
 STEPS_PER_COMMAND = 4  # where a command costs a broadcast, or a round makes leaders wait
 _IDLE_WAIT_S = 0.01
 
 
 def lead(
-    pool: Pool,
-    episodes: Episodes,
+    pool: RolloutScheduler,
+    episodes: EpisodeRunner,
     replica: Replica,
-    ballot: Ballot,
+    ballot: GroupStatusSync,
     version: int,
     lockstep: bool,
     wants_halt: Callable[[], bool],
@@ -25,7 +25,7 @@ def lead(
     Leaders leave after the same vote, although each has taken its own number of engine steps.
     In lockstep every vote follows the same number of steps, so the clock decides nothing.
     """
-    mine = replica.mesh.seat.dp_rank
+    mine = replica.mesh.coordinate.dp_rank
     steps = STEPS_PER_COMMAND if lockstep or replica.mesh.has_peers else 1
     groups_per_replica = -(-pool.rules.batch_size // pool.replicas)
     episodes.begin(version, groups_per_replica * episodes.sampling.n)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from megarl.dist.mesh import Mesh
-from megarl.rollout.meter import Meter
+from megarl.distributed.mesh import Mesh
+from megarl.rollout.cost_model import StepTimeMeter
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Command:
 
 class Replica:
     def __init__(self, engine: Engine, mesh: Mesh) -> None:
-        self.engine, self.mesh, self.meter = engine, mesh, Meter()
+        self.engine, self.mesh, self.meter = engine, mesh, StepTimeMeter()
         self._checksum = 0  # of all tokens so far
 
     def command(self, command: Command) -> list[Delta]:

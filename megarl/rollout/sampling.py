@@ -4,8 +4,8 @@ import hashlib
 import itertools
 from dataclasses import dataclass
 
-from megarl.records import Key, Sample
 from megarl.rollout.replica import Request
+from megarl.types import Key, Sample
 
 _request_numbers = itertools.count()
 

@@ -9,16 +9,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from megarl.records import Summary, by_group
-from megarl.rollout import ballot
-from megarl.rollout.meter import Cost
-from megarl.rollout.pool import Plan, Pool, Rules, State
+from megarl.rollout import status_sync
+from megarl.rollout.cost_model import Cost
+from megarl.rollout.scheduler import Plan, RolloutScheduler, SchedulerRules, State
+from megarl.types import EpisodeSummary, by_group
 
 Lengths = Sequence[Sequence[int]]  # for each group its prompt, and then its answers
 _BLOCK = 32  # tokens; a group's samples share whole blocks of their prompt
 
 
-def lengths_of(summaries: Sequence[Summary]) -> list[list[int]]:
+def lengths_of(summaries: Sequence[EpisodeSummary]) -> list[list[int]]:
     return [[rows[0].prompt_length, *(row.sampled for row in rows)] for rows in by_group(summaries)]
 
 
@@ -71,7 +71,7 @@ class _Engine:
 
 @dataclass
 class Simulation:
-    rules: Rules
+    rules: SchedulerRules
     replicas: int
     lengths: Lengths  # taken in turn, over and over
     cost: Cost
@@ -80,7 +80,7 @@ class Simulation:
     stride: int = 1  # engine steps that are taken as one, for speed
 
     def steps(self, count: int) -> Iterator[Step]:
-        pool = Pool(self.rules, self.replicas)
+        pool = RolloutScheduler(self.rules, self.replicas)
         done: dict[int, list[int]] = {}  # the tokens of each sample, when the step began
         for version in range(count):
             engines = [_Engine(self.cost, self.stride) for _ in range(self.replicas)]
@@ -98,7 +98,11 @@ class Simulation:
         return self.lengths[group % len(self.lengths)]
 
     def _roll_out(
-        self, pool: Pool, version: int, engines: list[_Engine], done: dict[int, list[int]]
+        self,
+        pool: RolloutScheduler,
+        version: int,
+        engines: list[_Engine],
+        done: dict[int, list[int]],
     ) -> Step:
         step, start = Step(), time.perf_counter()
         plan = pool.begin(version)
@@ -116,7 +120,7 @@ class Simulation:
                 return step
             plan = self._vote(pool, engines, step)
 
-    def _vote(self, pool: Pool, engines: list[_Engine], step: Step) -> Plan:
+    def _vote(self, pool: RolloutScheduler, engines: list[_Engine], step: Step) -> Plan:
         """Each leader votes after its next engine step, and decodes on until all have."""
         finished = []
         for engine in engines:
@@ -129,10 +133,12 @@ class Simulation:
             while engine.running and engine.clock < counted_at:
                 engine.step()
             engine.clock = max(engine.clock, counted_at)
-        vote = ballot.encode([(group, State.ACCEPTED) for group, _ in finished], False, pool.span)
+        vote = status_sync.encode(
+            [(group, State.ACCEPTED) for group, _ in finished], False, pool.span
+        )
 
         start = time.perf_counter()
-        events = ballot.decode(vote, pool.span).events
+        events = status_sync.decode(vote, pool.span).events
         pool.record(events)
         plan = pool.plan() if events else Plan()
         step.control_s += time.perf_counter() - start

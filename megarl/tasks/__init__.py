@@ -1,1 +1,1 @@
-"""Rewards and built-in tasks."""
+"""Holds `megarl.rewards.math`, a released import path."""

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megarl.credit import Estimator
-from megarl.metrics import Stopwatch
+from megarl.learners.credit import Estimator
 from megarl.models.files import find_model
+from megarl.observability.metrics import PhaseTimer
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, at
 from tests.support import algorithm_oracle as plain
@@ -86,7 +86,7 @@ def value_head(seed):
 
 
 def step_gradients(world, folders, layout, overrides):
-    from megarl.roles import Roles
+    from megarl.learners.roles import Roles
 
     mesh, config = cases.mesh_and_config(world, layout, overrides)
     named = {
@@ -97,7 +97,7 @@ def step_gradients(world, folders, layout, overrides):
     sampling = SimpleNamespace(response_limit=cases.RESPONSE_LIMIT)
     job = {"config": config, "sampling": sampling, "dtype": torch.float32, "functions": functions}
     now, before, base = (
-        Roles(SimpleNamespace(**job, spec=spec, actor_spec=spec), mesh, Stopwatch(world))
+        Roles(SimpleNamespace(**job, spec=spec, actor_spec=spec), mesh, PhaseTimer(world))
         for spec in map(find_model, map(str, folders))
     )
     before.reference = base.reference

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from megarl.config import RolloutConfig
-from megarl.dist import device
-from megarl.errors import UserError
+from megarl.distributed import device
 from megarl.models.files import find_model
 from megarl.rollout.replica import Request
+from megarl.utils.errors import UserError
 from tests.support import oracle
 from tests.support.models import FAMILY_MODELS, VOCAB, load_model
 from tests.support.runs import forget_parallel_state

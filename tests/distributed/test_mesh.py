@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from megarl.dist.balance import cut_updates
-from megarl.dist.mesh import Local, Mesh, Seat, one_to_all, split_by_dp
+from megarl.distributed.balance import cut_updates
+from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all, split_by_dp
 from tests.support.batches import experience_of, random_samples
 
 
@@ -44,11 +44,11 @@ class Outer:
 def two_by_two(world):
     """Ranks 0 and 2 share a DP index; ranks 2 and 1 collect, and only they read tokens."""
     collects = world.rank in (1, 2)
-    return Mesh(world, Seat(world.rank % 2, collects, roles=("reader",) * collects))
+    return Mesh(world, MeshCoordinate(world.rank % 2, collects, roles=("reader",) * collects))
 
 
 def nested(world):
-    mesh = Mesh(world, Seat(world.rank, is_collector=True))
+    mesh = Mesh(world, MeshCoordinate(world.rank, is_collector=True))
     return Inner(mesh).add_rank(2), Outer(mesh).add_rank(2)
 
 
@@ -59,7 +59,9 @@ def test_workers_nest(ranks):
 def collect(world):
     worker = Inner(two_by_two(world))
     # A lambda cannot be pickled, so any attempt to send one would raise.
-    result = (world.rank, Local(lambda: None)) if worker.mesh.seat.is_collector else lambda: None
+    result = (
+        (world.rank, Local(lambda: None)) if worker.mesh.coordinate.is_collector else lambda: None
+    )
     return [(rank, bulk.value is not None) for rank, bulk in worker.run(lambda: result)]
 
 
@@ -89,7 +91,7 @@ def test_a_field_travels_once_and_only_to_its_readers(ranks):
 
 def two_collectors(world):
     with pytest.raises(ValueError, match="exactly one collector"):
-        Mesh(world, Seat(0, is_collector=world.rank < 2))
+        Mesh(world, MeshCoordinate(0, is_collector=world.rank < 2))
     return "refused"
 
 

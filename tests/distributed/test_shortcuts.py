@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megarl.dist import device
+from megarl.distributed import device
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import LAYOUTS, assert_gradients, at
 from tests.support import oracle
@@ -109,7 +109,7 @@ def test_offload_frees_everything_and_changes_nothing(run, model_folder, dtype):
 
 def count_collectives(world, folder, layout):
     engine, _ = cases.build(world, folder, layout)
-    with mock.patch("megarl.train.weights.dist", wraps=torch.distributed) as calls:
+    with mock.patch("megarl.training.weights.dist", wraps=torch.distributed) as calls:
         names = [name for name, _ in engine.weights()]
     return len(names), len(calls.mock_calls)
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from megarl.errors import UserError
 from megarl.rollout.replica import Command, Request
+from megarl.utils.errors import UserError
 from tests.support import scripted
 from tests.support.scripted import LIMIT, STOP, N, ScriptedEngine, mesh_of, scripted_worker
 
@@ -86,8 +86,10 @@ def test_every_group_is_accounted_for(
         assert len(groups) == batch and len(summaries) == batch * N
         trained += groups
         for summary in summaries:
-            assert [r for r, b in enumerate(batches) if summary.key in b.held] == [summary.holder]
-            sample = batches[summary.holder].held[summary.key]
+            assert [r for r, b in enumerate(batches) if summary.key in b.held] == [
+                summary.owner_rank
+            ]
+            sample = batches[summary.owner_rank].held[summary.key]
             assert_exact(sample, scripted.scripted_length(lengths, *summary.key))
             assert version - sample.versions[2] <= (0 if mode == "none" else max_age)
 

@@ -6,17 +6,17 @@ from unittest import mock
 import torch
 from megatron.core import parallel_state
 
-from megarl.algo.losses import PolicyLoss
-from megarl.algo.objectives import OBJECTIVES
-from megarl.algo.tally import merge
+from megarl.algorithms.losses import PolicyLoss
+from megarl.algorithms.objectives import OBJECTIVES
 from megarl.config import load_config
-from megarl.dist import device
-from megarl.dist.balance import cut_updates
-from megarl.metrics import actor_metrics
+from megarl.distributed import device
+from megarl.distributed.balance import cut_updates
 from megarl.models.files import WeightReader, find_model, write_model
-from megarl.models.text import Text
-from megarl.train.engine import TrainEngine, start_megatron
-from megarl.train.weights import stream_weights
+from megarl.observability.metrics import actor_metrics
+from megarl.renderers.chat import Renderer
+from megarl.training.engine import TrainEngine, start_megatron
+from megarl.training.weights import stream_weights
+from megarl.utils.statistics import merge
 from tests.support.batches import experience_of
 
 RESPONSE_LIMIT = 32
@@ -86,7 +86,7 @@ def log_probs(world, folder, layout, samples, overrides=()):
     engine.infer(update, into="probe")
     if "probe" not in update.fields:
         return {}
-    rows = update.shares[engine.mesh.seat.dp_rank]
+    rows = update.shares[engine.mesh.coordinate.dp_rank]
     pairs = zip(rows, update.fields["probe"], strict=True)
     return {row.key: values[row.prompt_length :] for row, values in pairs}
 
@@ -154,7 +154,7 @@ def export(world, folder, layout, target):
     engine, _ = build(world, folder, layout)
     tensors, spec = engine.weights(), engine.spec
     if world.rank == 0:
-        write_model(target, spec, Text(spec).tokenizer, tensors)
+        write_model(target, spec, Renderer(spec).tokenizer, tensors)
     deque(tensors, maxlen=0)
 
 

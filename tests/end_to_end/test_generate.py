@@ -33,7 +33,7 @@ def settings(model, folder):
 
 
 def generate_in_place(world, overrides, output):
-    from megarl.commands import generate
+    from megarl.cli import generate
 
     forget_parallel_state()
     generate.PROMPTS_PER_REPLICA = 2  # so that it takes several rounds
@@ -75,8 +75,8 @@ def test_bench_gives_each_back_end_the_same_work(model_folder, tmp_path):
 
 
 def bench_train(world, overrides):
-    from megarl.bench.workload import Workload
-    from megarl.commands import bench
+    from megarl.cli import bench
+    from megarl.diagnostics.workload import Workload
 
     forget_parallel_state()
     world.store.delete_key("stop")

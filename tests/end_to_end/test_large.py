@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from megarl.commands import export
-from megarl.errors import UserError
+from megarl.cli import export
 from megarl.models.families import FAMILIES
 from megarl.models.spec import ModelSpec
+from megarl.utils.errors import UserError
 from tests.end_to_end.test_newcomer import doctor
 from tests.support import oracle
 from tests.support.models import load_model, make_tokenizer

@@ -89,10 +89,10 @@ def _plant(side):
 
 
 def doctor(world, overrides, planted=None, ranks=None, gpu_gib=None, parity=False, recipe=None):
-    from megarl.commands import doctor
+    from megarl.cli import doctor
     from megarl.config import load_config
     from megarl.config.checks import check_training
-    from megarl.errors import UserError
+    from megarl.utils.errors import UserError
 
     forget_parallel_state()
     config, output = load_config(recipe, overrides), io.StringIO()

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from megarl.checkpoint.format import read_groups, read_manifest
-from megarl.commands import export
-from megarl.errors import UserError
+from megarl.cli import export
 from megarl.models.spec import ModelSpec
+from megarl.utils.errors import UserError
 from tests.support.models import MODELS, load_model, write_model
 from tests.support.runs import (
     REPEATABLE,
@@ -46,7 +46,7 @@ def saved_groups(checkpoint):
 
 def stop_in_a_rollout(world, overrides, rank, number, after_steps):
     """One rank signals itself after that many engine steps."""
-    from megarl import stopping
+    from megarl.distributed import stop_signal
     from megarl.rollout.engine import VllmEngine
 
     step, counter = VllmEngine.step, iter(range(10**6))
@@ -56,7 +56,10 @@ def stop_in_a_rollout(world, overrides, rank, number, after_steps):
             signal.raise_signal(number)
         return step(engine)
 
-    with mock.patch.object(VllmEngine, "step", counting), mock.patch.object(stopping, "_POLL_S", 0):
+    with (
+        mock.patch.object(VllmEngine, "step", counting),
+        mock.patch.object(stop_signal, "_POLL_S", 0),
+    ):
         train_in_place(world, overrides)
 
 

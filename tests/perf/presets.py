@@ -9,9 +9,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from megarl import environment
+from megarl.compat import libraries
 from megarl.config.schema import PRESETS
-from megarl.errors import exit_now
+from megarl.utils.errors import exit_now
 
 SETTINGS = [
     "trainer.steps=40",
@@ -31,8 +31,8 @@ FOR_PPO = [
 ]
 
 if __name__ == "__main__":
-    environment.configure_libraries()
-    from megarl.dist.world import World
+    libraries.configure_libraries()
+    from megarl.distributed.world import World
     from tests.support.models import MODELS, write_model
     from tests.support.runs import arguments, step_metrics, train_in_place
 

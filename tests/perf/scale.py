@@ -7,11 +7,11 @@ import statistics
 import time
 
 from megarl.config import load_config
-from megarl.dist.balance import cut_updates, micro_batches
-from megarl.records import Experience
-from megarl.rollout.meter import Cost
+from megarl.distributed.balance import cut_updates, micro_batches
+from megarl.rollout.cost_model import Cost
 from megarl.rollout.simulation import Simulation
 from megarl.rollout.worker import training_rules
+from megarl.types import Rollout
 from tests.support.batches import summary
 
 GROUPS_PER_REPLICA, SAMPLES, PROMPT = 8, 8, 200
@@ -30,7 +30,7 @@ def measure(replicas):
     answers = ((g, i, n) for g in steps[-1].groups for i, n in enumerate(simulation.of(g)[1:]))
     rows = [summary(group, index, PROMPT, length) for group, index, length in answers]
     start = time.perf_counter()
-    (update,) = cut_updates(Experience(0, rows, {}), {}, batch, replicas)
+    (update,) = cut_updates(Rollout(0, rows, {}), {}, batch, replicas)
     micro_batches(update.shares[0], 8192, 1)
     balancing = time.perf_counter() - start
     loads = [sum(row.length for row in share) for share in update.shares]

@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from megarl.tasks.math import compute_score
+from megarl.rewards.math import compute_score
 
 PROMPTS, SAMPLES = 4, 8
 ends = []

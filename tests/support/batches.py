@@ -2,7 +2,7 @@
 
 import random
 
-from megarl.records import Experience, Sample, Score, Summary
+from megarl.types import EpisodeSummary, Rollout, Sample, Score
 from tests.support.models import VOCAB
 
 
@@ -32,19 +32,19 @@ def experience_of(samples, rank=0, ranks=1):
     """With the groups dealt over the ranks."""
     summaries, held, advantages = [], {}, {}
     for s in samples:
-        key, holder = (s["group"], s["sample"]), (s["group"] + 1) % ranks
+        key, owner_rank = (s["group"], s["sample"]), (s["group"] + 1) % ranks
         sample = Sample(
             s["tokens"], s["logprobs"], s["versions"], "stop", Score(s.get("score", 0)), 0
         )
-        summaries.append(Summary.of(key, sample, holder, version=0))
+        summaries.append(EpisodeSummary.of(key, sample, owner_rank, version=0))
         advantages[key] = s["advantage"]
-        if holder == rank:
+        if owner_rank == rank:
             held[key] = sample
-    return Experience(0, summaries, held), advantages
+    return Rollout(0, summaries, held), advantages
 
 
 def summary(group, index, prompt_length=3, sampled=4, score=0.0):
     length = prompt_length + sampled
-    return Summary(
+    return EpisodeSummary(
         group, index, 0, prompt_length, length, sampled, 0, 0, True, "stop", Score(score)
     )

@@ -18,8 +18,8 @@ def strike(kind):
 
 def plant(kind, place):
     from megarl.rollout.engine import VllmEngine
-    from megarl.train import logprobs, state
     from megarl.trainer import Trainer
+    from megarl.training import logprobs, state
 
     owner, name = {
         "rollout": (VllmEngine, "step"),
@@ -38,11 +38,11 @@ def plant(kind, place):
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
-    from megarl import environment
     from megarl.__main__ import main
+    from megarl.compat import libraries
 
-    environment.configure_libraries()
-    from megarl.commands import train
+    libraries.configure_libraries()
+    from megarl.cli import train
 
     kind, place, rank = os.environ["FAULT"].split(":")
     if os.environ["RANK"] == rank and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

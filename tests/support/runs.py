@@ -71,7 +71,7 @@ def forget_parallel_state():
 
 def train_in_place(world, overrides):
     """`megarl train` inside a running world."""
-    from megarl.commands import train
+    from megarl.cli import train
     from megarl.config import load_config
     from megarl.config.checks import check_training
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from megarl.config import load_config
 from megarl.data.store import Row
-from megarl.records import Score
 from megarl.rollout.episodes import Task
 from megarl.rollout.replica import Delta
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker, replica_mesh
-from megarl.tasks.failures import FailureRate
+from megarl.types import Score
+from megarl.utils.failures import FailureRate
 
 STOP, FILL = 1, 7
 N = 3

@@ -75,10 +75,10 @@ class Ranks:
 
 
 def _serve(connection):
-    from megarl import environment
+    from megarl.compat import libraries
 
-    environment.configure_libraries()
-    from megarl.dist.world import World
+    libraries.configure_libraries()
+    from megarl.distributed.world import World
 
     world = World(timeout_s=240)
     world.connect()

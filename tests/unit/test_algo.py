@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.algo.advantages import shaped_rewards
-from megarl.algo.corrections import compare, mismatch_metrics
-from megarl.algo.schedule import rate_factor
-from megarl.algo.tally import merge, tally
+from megarl.algorithms.advantages import shaped_rewards
+from megarl.algorithms.importance_sampling import compare, mismatch_metrics
+from megarl.algorithms.lr_schedule import rate_factor
 from megarl.config import ActorConfig, load_config
+from megarl.utils.statistics import merge, tally
 from tests.support.batches import summary
 
 

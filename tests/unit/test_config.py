@@ -6,7 +6,7 @@ import pytest
 from megarl.config import load_config, to_yaml
 from megarl.config.checks import check_training, idle_keys
 from megarl.config.loading import FIELDS, recipes
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 from tests.support.worlds import ROOT
 
 MINIMAL = ["model.path=m", "data.train_files=d.jsonl"]

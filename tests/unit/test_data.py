@@ -9,9 +9,9 @@ from megarl.config import DataConfig
 from megarl.data import arithmetic
 from megarl.data.prompts import Prompts, measure
 from megarl.data.rows import read_rows
-from megarl.errors import UserError
 from megarl.models.files import find_model
-from megarl.models.text import Text
+from megarl.renderers.chat import Renderer
+from megarl.utils.errors import UserError
 from tests.support.models import BOS, END, EOS, VOCAB
 
 
@@ -29,7 +29,7 @@ def read(tmp_path):
 
 @pytest.fixture(scope="module")
 def text(model_folder):
-    return Text(find_model(str(model_folder("llama"))))
+    return Renderer(find_model(str(model_folder("llama"))))
 
 
 def test_verl_rows_from_several_parquet_files(tmp_path):
@@ -126,7 +126,7 @@ def test_the_stream_is_a_function_of_seed_and_position(read, text):
 
 
 def test_one_bos_with_and_without_a_template(model_folder):
-    text = Text(find_model(str(model_folder("llama"))))
+    text = Renderer(find_model(str(model_folder("llama"))))
     for _ in range(2):
         (tokens,) = text.encode([text.render([{"role": "user", "content": "hi"}])])
         assert tokens[0] == BOS and tokens.count(BOS) == 1

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algo import custom, objectives
-from megarl.algo.advantages import gae
-from megarl.algo.corrections import weights
+from megarl.algorithms import custom, objectives
+from megarl.algorithms.advantages import gae
+from megarl.algorithms.importance_sampling import weights
 from megarl.config import AlgorithmConfig, load_config
-from megarl.credit import Estimator
-from megarl.errors import UserError
+from megarl.learners.credit import Estimator
+from megarl.utils.errors import UserError
 from tests.support.batches import summary
 
 LENGTHS = torch.tensor([2, 1])

@@ -16,7 +16,7 @@ import pytest
 from megarl.config import DataConfig
 from megarl.data import json_file, limits
 from megarl.data.rows import read_rows
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 
 PAIRS = [("Café: 1, 2; or “3”?", "007"), ('Two\nlines, "quoted"', "1,5"), ("{x} costs €4", "0")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]

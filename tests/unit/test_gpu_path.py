@@ -4,14 +4,14 @@ from unittest import mock
 
 import pytest
 
-from megarl.dist import device
-from megarl.handover import Handover
+from megarl.distributed import device
+from megarl.weight_sync.colocated import ColocatedWeightSync
 
 
 def handover(sleeps, offloads):
     log = mock.Mock()
     log.actor.weights = lambda: "weights"
-    return log, Handover(log.engine, log.actor, [log.reference], sleeps, offloads)
+    return log, ColocatedWeightSync(log.engine, log.actor, [log.reference], sleeps, offloads)
 
 
 def test_the_order_of_the_handover():

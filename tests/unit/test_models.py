@@ -5,10 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megarl.errors import UserError
 from megarl.models import files
 from megarl.models.files import WeightReader, find_model, write_model
-from megarl.models.text import Text
+from megarl.renderers.chat import Renderer
+from megarl.utils.errors import UserError
 from tests.support.models import edit_config, load_model
 
 
@@ -51,7 +51,7 @@ def test_a_missing_file_is_named(folder, pattern, message):
     with pytest.raises(UserError, match=message):
         spec = find_model(str(folder))
         WeightReader(spec)
-        Text(spec)
+        Renderer(spec)
 
 
 def test_a_tied_model_may_carry_a_copy_of_its_head(folder):
@@ -77,7 +77,7 @@ def test_layouts(folder):
 def test_a_large_export_is_written_in_shards(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SHARD_BYTES", 100_000)
     spec, tensors = find_model(str(folder)), load_file(folder / "model.safetensors")
-    write_model(tmp_path / "hf", spec, Text(spec).tokenizer, tensors.items())
+    write_model(tmp_path / "hf", spec, Renderer(spec).tokenizer, tensors.items())
     assert len(WeightReader(find_model(str(tmp_path / "hf"))).paths) > 3
     loaded = load_model(tmp_path / "hf").state_dict()
     assert all(torch.equal(loaded[name], tensor) for name, tensor in tensors.items())

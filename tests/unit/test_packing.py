@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 
-from megarl.dist.balance import cost, cut_updates, micro_batches
-from megarl.records import Experience
-from megarl.train import layers
-from megarl.train.logprobs import Vocabulary, log_probs_and_entropy
-from megarl.train.packing import Layout, Segment
+from megarl.distributed.balance import cost, cut_updates, micro_batches
+from megarl.training import layers
+from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
+from megarl.training.packing import Layout, Segment
+from megarl.types import Rollout
 from tests.support.batches import summary
 
 GROUPS = st.lists(
@@ -42,7 +42,7 @@ def test_micro_batches_hold_each_sample_once_within_the_budget(groups, budget, s
 @given(GROUPS, st.integers(1, 8), st.integers(1, 9))
 def test_updates_do_not_depend_on_the_number_of_ranks(groups, per_update, dp_size):
     rows = rows_of(groups)
-    updates = cut_updates(Experience(0, rows[::-1], {}), {}, per_update, dp_size)
+    updates = cut_updates(Rollout(0, rows[::-1], {}), {}, per_update, dp_size)
     for number, update in enumerate(updates):
         keys = sorted(row.key for share in update.shares for row in share)
         assert keys == [row.key for row in rows if row.group // per_update == number]
@@ -51,7 +51,7 @@ def test_updates_do_not_depend_on_the_number_of_ranks(groups, per_update, dp_siz
 
 def test_shares_are_even_although_one_group_is_long():
     rows = rows_of([(10, [400] * 8), *[(10, [20] * 8)] * 7])
-    (update,) = cut_updates(Experience(0, rows, {}), {}, 8, dp_size=4)
+    (update,) = cut_updates(Rollout(0, rows, {}), {}, 8, dp_size=4)
     loads = [sum(row.sampled for row in share) for share in update.shares]
     assert max(loads) < 1.1 * sum(loads) / 4
 

@@ -3,9 +3,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from megarl.commands import report
-from megarl.errors import UserError, describe
-from megarl.report import charts
+from megarl.cli import report
+from megarl.observability.report import charts
+from megarl.utils.errors import UserError, describe
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'"
 

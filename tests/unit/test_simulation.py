@@ -5,23 +5,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.report.advice import suggestions
-from megarl.report.runs import Run
-from megarl.rollout import ballot
-from megarl.rollout.meter import Cost, Meter
-from megarl.rollout.pool import Rules, State
+from megarl.observability.report.advice import suggestions
+from megarl.observability.report.runs import Run
+from megarl.rollout import status_sync
+from megarl.rollout.cost_model import Cost, StepTimeMeter
+from megarl.rollout.scheduler import SchedulerRules, State
 from megarl.rollout.simulation import Simulation
 
 
 @given(st.dictionaries(st.integers(5, 45), st.sampled_from(list(State)[1:])), st.booleans())
 def test_the_leaders_votes_add_up(states, halt):
     events, groups = sorted(states.items()), range(5, 46)
-    votes = [ballot.encode(events[i::3], halt and i == 1, groups) for i in range(3)]
-    assert ballot.decode(np.bitwise_or.reduce(votes), groups) == ballot.Result(events, halt)
+    votes = [status_sync.encode(events[i::3], halt and i == 1, groups) for i in range(3)]
+    assert status_sync.decode(np.bitwise_or.reduce(votes), groups) == status_sync.Result(
+        events, halt
+    )
 
 
 def test_the_meter_finds_the_cost_of_a_step():
-    rng, meter, lengths = random.Random(0), Meter(), {}
+    rng, meter, lengths = random.Random(0), StepTimeMeter(), {}
     for number in range(200):
         prefill = 0
         if number % 7 == 0:
@@ -38,7 +40,7 @@ def test_the_meter_finds_the_cost_of_a_step():
 def test_a_worked_example(keep_kv, prefill):
     """Group 1 ends after one token. Group 0 is carried, is due, and needs nine more."""
     lengths = [[2, 10], [2, 1], [2, 20]]
-    rules = Rules(batch_size=1, in_flight=2, max_age=1)
+    rules = SchedulerRules(batch_size=1, in_flight=2, max_age=1)
     first, second = Simulation(rules, 1, lengths, Cost(1, 0, 0, 100), keep_kv).steps(2)
     assert (first.groups, first.seconds) == ([1], 1 + 100 * 4)
     assert (second.groups, second.tokens, second.stale_tokens) == ([0], 10, 1)
@@ -51,7 +53,7 @@ def test_a_worked_example(keep_kv, prefill):
 def test_every_simulated_step_trains_a_new_batch(batch, extra, max_age, replicas, seed):
     rng = random.Random(seed)
     lengths = [[3, rng.randint(1, 30), rng.randint(1, 4)] for _ in range(17)]
-    rules = Rules(batch, batch + extra, max_age, refills=batch)
+    rules = SchedulerRules(batch, batch + extra, max_age, refills=batch)
     steps = list(Simulation(rules, replicas, lengths, Cost(1, 1, 0, 1), hop_s=0.3).steps(8))
     assert len({group for step in steps for group in step.groups}) == 8 * batch
     assert all(0 <= step.stale_tokens <= step.tokens * bool(max_age) for step in steps)

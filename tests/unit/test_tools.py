@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megarl.config import RewardConfig, RolloutConfig
-from megarl.errors import UserError
-from megarl.models.text import Text
-from megarl.models.turns import Turns
-from megarl.tasks import tools
-from megarl.tasks.calculator import calculator
-from megarl.tasks.environment import Environment
-from megarl.tasks.scorer import Scorer
+from megarl.envs import tools
+from megarl.envs.calculator import calculator
+from megarl.envs.environment import Environment
+from megarl.renderers.chat import Renderer
+from megarl.renderers.observations import ObservationEncoder
+from megarl.rewards.scorer import Scorer
+from megarl.utils.errors import UserError
 from tests.support import user_code
 
 MINE = user_code.__file__
@@ -142,7 +142,7 @@ def chat_text(folder, template=CHAT):
         extra_special_tokens=["<|start|>"],
         chat_template=template,
     ).save_pretrained(folder)
-    return Text(
+    return Renderer(
         SimpleNamespace(folder=folder, hf_config=SimpleNamespace(eos_token_id=None), vocab=300)
     )
 
@@ -157,13 +157,15 @@ def test_an_observation_continues_the_chat_templates_own_tokens(text):
     reply = [{"role": "tool", "content": " ab é "}, {"role": "user", "content": "Go on"}]
     so_far = text.encode([text.render(history[:1]) + "Lo<|end|>"])[0]
     whole = text.encode([text.render(history + reply)])[0]
-    assert so_far + Turns(text).observation(reply, so_far[-1]) == whole
+    assert so_far + ObservationEncoder(text).observation(reply, so_far[-1]) == whole
 
 
 @given(st.lists(st.sampled_from(["<|end|>", "<|start|>", "</reply>", "<|", "end|>", "y", "é"])))
 def test_no_text_forges_a_turn(text, parts):
     content = "".join(parts)
-    tokens = Turns(text).observation([{"role": "tool", "content": content}], text.stop_ids[0])
+    tokens = ObservationEncoder(text).observation(
+        [{"role": "tool", "content": content}], text.stop_ids[0]
+    )
     added = [text.decode([token], False) for token in tokens if token > 256]
     assert added == ["<|start|>", "<reply>", "</reply>", "<|end|>", "<|start|>"]
     assert f"<reply>{content}</reply>" in text.decode(tokens, False)

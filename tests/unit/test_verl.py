@@ -2,10 +2,11 @@ import re
 
 import pytest
 
-from megarl.config import load_config, to_yaml, verl, verl_keys
+from megarl.compat import verl, verl_keys
+from megarl.compat.verl_keys import ACTOR, MEGATRON, MODEL, OVERLONG, ROLLOUT
+from megarl.config import load_config, to_yaml
 from megarl.config.loading import FIELDS, flatten
-from megarl.config.verl_keys import ACTOR, MEGATRON, MODEL, OVERLONG, ROLLOUT
-from megarl.errors import UserError
+from megarl.utils.errors import UserError
 from tests.support.worlds import ROOT
 
 EXAMPLE_KEYS = ROOT.parent / "shared" / "verl-keys.txt"

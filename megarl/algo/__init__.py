@@ -1,1 +1,0 @@
-"""Advantages, losses and corrections, as pure functions."""

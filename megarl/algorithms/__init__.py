@@ -1,0 +1,1 @@
+"""Advantages, losses and importance sampling, as pure functions of tensors."""

@@ -1,0 +1,76 @@
+"""A run's checkpoints on disk. A kill at any moment leaves the newest whole one in place."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from megarl.checkpoint.format import Damaged, Manifest, read_manifest
+from megarl.utils.errors import UserError
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"step_(\d+)", path.name)
+    return int(match[1]) if match else None
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class CheckpointManager:
+    """Only rank 0 changes it. Names that start with a dot are unfinished business."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.draft = folder, folder / ".draft"
+
+    def published(self) -> list[Path]:
+        """Oldest first."""
+        found = (path for path in self.folder.glob("step_*") if step_of(path) is not None)
+        return sorted(found, key=lambda path: step_of(path) or 0)
+
+    def newest(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
+        problems = []
+        for path in reversed(self.published()):
+            try:
+                manifest = read_manifest(path)
+            except Damaged as error:
+                problems.append(str(error))
+            else:
+                for problem in problems:
+                    warn(f"warning: {problem}")
+                return path, manifest
+        if problems:
+            raise UserError(
+                f"no checkpoint can be resumed: {'; '.join(problems)}. "
+                "Set trainer.resume=never to start over."
+            )
+        return None
+
+    def tidy(self) -> None:
+        """Finish or undo what a killed save left."""
+        for old in self.folder.glob(".replaced_step_*"):
+            target = old.with_name(old.name.removeprefix(".replaced_"))
+            if not target.exists():
+                old.rename(target)
+        for leftover in (self.draft, self.folder / ".trash", *self.folder.glob(".replaced_*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def publish(self, step: int, keep: int) -> Path:
+        """Give the draft its name, and only then remove older checkpoints."""
+        for path in (*self.draft.rglob("*"), self.draft):
+            _flush(path)
+        target = self.folder / f"step_{step}"
+        if target.exists():  # a stop in the next rollout saves the same step with a fuller pool
+            target.rename(self.folder / f".replaced_{target.name}")
+        self.draft.rename(target)
+        _flush(self.folder)
+        self.tidy()
+        for old in self.published()[:-keep]:
+            shutil.rmtree(old.rename(self.folder / ".trash"))
+        return target

@@ -1,0 +1,71 @@
+"""`megarl bench`."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+
+from megarl.builder import prepare
+from megarl.cli.train import banner
+from megarl.config import AlgorithmConfig, Config, TrainerConfig
+from megarl.config.checks import AROUND_THE_STEPS, TRAINING_ONLY, idle_keys, unused_keys
+from megarl.diagnostics.bench_train import TrainBench
+from megarl.diagnostics.workload import Workload
+from megarl.distributed.stop_signal import StopSignal
+from megarl.distributed.world import World
+from megarl.observability.metrics import Metrics
+from megarl.observability.run_folder import RunFolder
+
+DEFAULT_STEPS = 6
+
+
+def rollout(
+    config: Config, world: World, workload: Workload, backends: dict[str, float | None]
+) -> None:
+    set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
+    unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
+    unused += ("data.val_files",) if config.data.train_files else ()
+    for note in unused_keys(config, "bench rollout", unused):
+        world.say(f"note: {note}")
+    files = config.data.train_files or config.data.val_files
+    data = replace(config.data, train_files=files, val_files=[])
+    job = prepare(replace(config, data=data, algorithm=AlgorithmConfig()), world)
+
+    from megarl.diagnostics.bench_rollout import RolloutBench
+
+    RolloutBench(workload.shape(job), config.trainer.steps or DEFAULT_STEPS, backends).run()
+    job.task.close()
+
+
+def train(config: Config, world: World, workload: Workload) -> None:
+    """Real steps, without evaluation or saving, logged into a folder that is then removed."""
+    unused = (*AROUND_THE_STEPS, "data.val_files", "trainer.output_dir")
+    for note in unused_keys(config, "bench train", unused) + idle_keys(config):
+        world.say(f"note: {note}")
+    scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
+    run = TrainerConfig(
+        steps=config.trainer.steps or DEFAULT_STEPS,
+        seed=config.trainer.seed,
+        output_dir=scratch,
+        save_every=0,
+        timeout_s=config.trainer.timeout_s,
+    )
+    config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
+    job = workload.shape(prepare(config, world))
+    bench = TrainBench(world, job.dtype)
+    world.say(banner(job))
+
+    class RecordingFolder(RunFolder):
+        def log(self, step: int, metrics: Metrics) -> None:
+            super().log(step, metrics)
+            if metrics:
+                bench.record(metrics)
+
+    from megarl.trainer import Trainer
+
+    stop = StopSignal(world, job.output_dir, None)
+    Trainer(job, RecordingFolder(job, None), stop, None).fit()
+    if len(bench.steps) > 1:
+        world.say(bench.table())
+    if world.rank == 0:
+        shutil.rmtree(scratch)
+    job.task.close()

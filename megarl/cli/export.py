@@ -1,0 +1,61 @@
+"""`megarl export`: a checkpoint as a Hugging Face folder, in one process."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_manifest
+from megarl.checkpoint.manager import CheckpointManager, step_of
+from megarl.models import adapters, files
+from megarl.models.spec import ModelSpec
+from megarl.renderers.chat import Renderer
+from megarl.utils.errors import UserError
+
+
+def run(source: Path, target: Path, as_adapter: bool = False) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already. Remove it, or choose another folder.")
+    folder, manifest = _find(source)
+    spec = ModelSpec.read(folder / MODEL)
+    if rank := manifest.config.get("model.lora.rank"):
+        spec = spec.with_adapters(rank, manifest.config["model.lora.alpha"])
+    elif as_adapter:
+        raise UserError(f"--adapter: {folder} was trained without model.lora.rank")
+    dtype, tensors = getattr(torch, manifest.dtype), read_tensors(folder, spec, "weight")
+    if as_adapter:
+        adapters.write_adapter(target.resolve(), spec, manifest.config["model.path"], tensors)
+    else:
+        if rank:
+            tensors = adapters.merged(spec, itertools.chain(tensors, _base_tensors(manifest)))
+        cast = ((name, tensor.to(dtype)) for name, tensor in tensors)
+        files.write_model(target.resolve(), spec, Renderer(spec).tokenizer, cast)
+    print(f"wrote step {manifest.step} to {target}")
+
+
+def _base_tensors(manifest: Manifest) -> Iterator[tuple[str, torch.Tensor]]:
+    """A checkpoint of adapters does not hold the frozen weights."""
+    spec = files.find_model(path := manifest.config["model.path"])
+    if (reader := files.WeightReader(spec)).fingerprint() != manifest.model:
+        raise UserError(f"{path} is no longer the model that these adapters were trained on")
+    return ((name, reader.read(name, (slice(None),))) for name in spec.tensor_shapes())
+
+
+def _find(source: Path) -> tuple[Path, Manifest]:
+    if (source / MANIFEST).exists() or (source.is_dir() and step_of(source) is not None):
+        return source, read_manifest(source)
+    for folder in (source / "checkpoints", source):
+        if newest := CheckpointManager(folder).newest(print):
+            return newest
+    raise UserError(f"{source} is neither a checkpoint nor a run that has one")
+
+
+def read_tensors(folder: Path, spec: ModelSpec, kind: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """All tensors of one kind, a few gigabytes at a time."""
+    empty = ((name, torch.empty(shape)) for name, shape in spec.tensor_shapes().items())
+    for tensors in files.in_shards(empty):
+        wanted = {f"{kind}/{name}": tensor for name, tensor in tensors.items()}
+        dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder / TENSORS), no_dist=True)
+        yield from tensors.items()

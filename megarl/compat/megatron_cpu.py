@@ -1,0 +1,113 @@
+"""Lets Megatron run without a GPU, by answering the few places where it names CUDA.
+
+On a GPU everything here is inert.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch.overrides import TorchFunctionMode
+
+from megarl.distributed import device
+
+
+class _CpuAsCuda(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return args[0].type().replace("torch.", "torch.cuda.")
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+
+def cuda_names() -> contextlib.AbstractContextManager[Any]:
+    """Redirect CUDA names. It slows each operation, so forward and backward stay outside it."""
+    return contextlib.nullcontext() if device.is_gpu() else _CpuAsCuda()
+
+
+class _TorchForSchedules:
+    """The schedules name CUDA only to make a token counter."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        kwargs["device"] = "cpu"
+        return torch.zeros(*args, **kwargs)
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one DP rank a buffer is its own shard, which gloo would still copy several times."""
+
+    def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr():
+            return None
+        return collective(output, source, group=group, **kwargs)
+
+    return call
+
+
+class _ApexWeightGradients:
+    @staticmethod
+    def wgrad_gemm_accum_fp32(
+        inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        total.addmm_(grad_output.flatten(0, -2).T, inputs.flatten(0, -2))
+
+
+def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
+    for name in ("input_splits", "output_splits", "output_splits_tp"):
+        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+            setattr(dispatcher, name, splits.numpy())
+    return tokens_per_expert
+
+
+def accumulates_in_place(dtype: torch.dtype) -> bool:
+    """Whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
+    return tensor_parallel.layers._grad_accum_fusion_available and (
+        device.is_gpu() or dtype == torch.float32
+    )
+
+
+def adapt(seed: int) -> None:
+    """Call once Megatron's process groups exist."""
+    if device.is_gpu():
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    elif not isinstance(schedules.torch, _TorchForSchedules):
+        patches: list[tuple[Any, str, Any]] = [
+            (torch.cuda, "current_device", lambda: "cpu"),
+            (torch.cuda, "is_current_stream_capturing", lambda: False),
+            (torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream()),
+            (torch.cuda, "synchronize", lambda *_: None),
+            # The model has no dropout, so there is no random state to fork.
+            (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
+            (
+                tensor_parallel.random,
+                "_get_all_rng_states",
+                lambda: (),
+            ),  # nor any to recompute with
+            (tensor_parallel.random, "_set_all_rng_states", lambda: None),
+            (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
+            (tensor_parallel.layers, "_grad_accum_fusion_available", True),
+            (schedules, "torch", _TorchForSchedules()),
+            # The experts' token counts are on the host already, so no stream has to copy them.
+            (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
+            (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _plain_splits),
+        ]
+        for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+            collective = getattr(param_and_grad_buffer, name)
+            patches.append((param_and_grad_buffer, name, _unless_alone(collective)))
+        for owner, name, replacement in patches:
+            setattr(owner, name, replacement)

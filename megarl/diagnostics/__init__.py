@@ -1,0 +1,1 @@
+"""Tools that check or time a job: doctor, selftest and the benchmarks."""

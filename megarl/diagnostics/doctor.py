@@ -1,0 +1,120 @@
+"""Each check yields findings. What a run itself would refuse is left to `prepare`."""
+
+import importlib
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from megarl.builder import Job
+from megarl.diagnostics import memory
+from megarl.distributed import device
+from megarl.models.files import WeightReader
+from megarl.rewards.math import as_answer
+
+_TESTED = {
+    "torch": ("2.13.",),
+    "transformers": ("5.19.",),
+    "megatron.core": ("0.16.", "0.21."),
+    "vllm": ("0.32.",),
+}
+_ROWS_TO_SCORE = 4
+
+
+class Finding(NamedTuple):
+    verdict: str  # ok, warn or FAIL
+    text: str
+
+
+def versions() -> Iterator[Finding]:
+    found = [f"Python {platform.python_version()}"]
+    for name, tested in _TESTED.items():
+        try:
+            version = importlib.import_module(name).__version__
+        except Exception as error:  # a build for another torch raises anything
+            yield Finding(
+                "FAIL", f"{name} does not import: {error!r}. See docs/troubleshooting.md."
+            )
+            continue
+        found.append(f"{name} {version}")
+        if not version.startswith(tested):
+            yield Finding("warn", f"{name} is {version}; megarl is tested on {'x, '.join(tested)}x")
+    yield Finding("ok", f"versions: {', '.join(found)}")
+
+
+def devices(is_planned: bool) -> Iterator[Finding]:
+    name, gib = device.describe()
+    yield Finding("ok", f"devices here: {name}, {gib:.0f} GiB")
+    for build in metadata.packages_distributions().get("vllm", ()):
+        is_for_cpu = "cpu" in build + metadata.version(build)
+        if is_for_cpu == (device.is_gpu() or is_planned):
+            needed = "gpu" if is_for_cpu else "cpu"
+            verdict = "warn" if is_planned else "FAIL"
+            yield Finding(
+                verdict, f"{build} is built for another device. Install the {needed} extra."
+            )
+
+
+def weights(job: Job) -> Iterator[Finding]:
+    if any(job.spec.folder.glob("*.safetensors")):
+        yield Finding("ok", f"weights: {WeightReader(job.spec).fingerprint()}")
+    else:
+        yield Finding(
+            "warn", f"weights: none in {job.spec.folder} yet, so only the shape is checked"
+        )
+
+
+def data(job: Job) -> Iterator[Finding]:
+    for key, prompts in {"data.train_files": job.prompts, "data.val_files": job.validation}.items():
+        if prompts:
+            yield Finding(
+                "warn" if prompts.too_long else "ok",
+                f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens, "
+                f"{prompts.too_long} dropped as too long",
+            )
+    if not job.text.tokenizer.chat_template:
+        yield Finding("warn", "the model has no chat template; messages are joined by empty lines")
+
+
+def reward(job: Job) -> Iterator[Finding]:
+    """Scores each row's own label, and an answer that says nothing."""
+    scorer, pairs = job.task.scorer, []
+    for row in map(job.prompts.row, range(min(_ROWS_TO_SCORE, len(job.prompts)))):
+        samples = [
+            row.reward_arguments(answer, [{"role": "assistant", "content": answer}])
+            for answer in (as_answer(row.ground_truth), "I do not know.")
+        ]
+        scores = [future.result() for future in scorer.submit_group(samples)]
+        if failure := next((score.failure for score in scores if score.failure), None):
+            yield Finding("FAIL", f"{scorer.key} fails on {row.where}: {failure}")
+            return
+        pairs.append([score.value for score in scores])
+    text = f"{scorer.key} gives the label, and no answer: " + ", ".join(
+        f"{right:g} and {wrong:g}" for right, wrong in pairs
+    )
+    if all(right > wrong for right, wrong in pairs):
+        yield Finding("ok", text)
+    else:
+        yield Finding("warn", f"{text}. If answers should state the label, check both.")
+
+
+def memory_estimate(job: Job, ranks: int, device_gib: float) -> Iterator[Finding]:
+    stages, lines, peaks = job.config.actor.pipeline_parallel, [], []
+    for stage in range(stages):
+        first, last = stage * ranks // stages, (stage + 1) * ranks // stages - 1
+        who = f"rank {first}" if first == last else f"ranks {first} to {last}"
+        phases = memory.by_phase(job, ranks, stage, device_gib * device.GIB)
+        for phase, parts in phases.items():
+            listed = ", ".join(
+                f"{name} {size / device.GIB:.2f}" for name, size in parts.items() if size
+            )
+            lines.append(f"{who}, {phase}: {sum(parts.values()) / device.GIB:.2f} GiB ({listed})")
+        peaks.append(max(sum(parts.values()) for parts in phases.values()) / device.GIB)
+    # On CPU all ranks share the machine's memory.
+    needed = max(peaks) if device.is_gpu() else sum(peaks) * ranks / stages
+    text = f"memory: about {max(peaks):.2f} GiB on the fullest rank"
+    text += f", so {needed:.1f} of the device's {device_gib:.0f} GiB"
+    if needed > device_gib:
+        text += ". Raise TP or PP, lower actor.max_tokens_per_microbatch, or set actor.recompute."
+    verdict = "FAIL" if needed > 1.25 * device_gib else "warn" if needed > device_gib else "ok"
+    yield Finding(verdict, "\n".join([text, *lines]))

@@ -1,1 +1,0 @@
-"""Devices, the process world, and who sends what to whom."""

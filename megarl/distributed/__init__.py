@@ -1,0 +1,1 @@
+"""Devices, process groups, the device mesh, load balancing and the watchdog."""

@@ -1,0 +1,133 @@
+"""Ends the whole job, with the real cause, when a rank fails, dies or stalls.
+
+Two threads on each rank do the watching, since the main one may be stuck in a collective.
+"""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megarl.distributed.world import World
+from megarl.utils.errors import describe, exit_now
+
+_POLL_S = 0.5
+_GRACE_S = 2.0  # for other ranks to learn of a failure before the launcher takes the store away
+# What a collective raises when another rank has gone. That rank is the cause, not this one.
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError")
+
+
+class Watchdog:
+    def __init__(self, world: World) -> None:
+        self.world, self._launcher = world, os.getppid()
+        self._store = world.connect_to_store()
+        self._node = os.environ.get("GROUP_RANK", "0")
+        self._ending, self._finished = threading.Lock(), False
+        self._threads = [self._start(self._poll)]
+
+    def watch_neighbour(self) -> None:
+        """The kernel closes a dead process's sockets, which a pending receive notices at once."""
+        if self.world.size > 1:
+            self._ring = dist.new_group(timeout=timedelta(days=365), backend="gloo")
+            self._places = self.world.all_gather(f"pid {os.getpid()} on {socket.gethostname()}")
+            self._threads.append(self._start(self._await_farewell))
+
+    def finish(self) -> None:
+        self.world.barrier()
+        self._finished = True
+        if self.world.size > 1:
+            dist.send(torch.zeros(1), (self.world.rank - 1) % self.world.size, self._ring)
+        for thread in self._threads:
+            thread.join()
+
+    def fail(self, message: str, is_stall: bool = False) -> NoReturn:
+        """The first failure of the job is printed, once on each node. The others follow from it."""
+        self._ending.acquire()  # a second thread that gets here waits for the exit
+        own = {"message": message, "rank": self.world.rank, "node": self._node, "stall": is_stall}
+        first = own
+        with contextlib.suppress(dist.DistError):
+            first = json.loads(self._store.compare_set("failure", "", json.dumps(own)))
+        speaks_for_node = first["node"] != self._node and os.environ["LOCAL_RANK"] == "0"
+        if first["rank"] == self.world.rank or speaks_for_node:
+            print(first["message"], file=sys.stderr, flush=True)
+        if first["stall"]:
+            time.sleep(_POLL_S * 2)  # so that the cause stays on top
+            print(self._whereabouts(), file=sys.stderr, flush=True)
+        time.sleep(_GRACE_S if self.world.size > 1 else 0)
+        exit_now(1)
+
+    def _whereabouts(self) -> str:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack = "".join(traceback.format_stack(frame)).rstrip()
+        return f"rank {self.world.rank} is in phase {self.world.phase}:\n{stack}"
+
+    def _start(self, target: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=target, daemon=True)
+        thread.start()
+        return thread
+
+    def _await_farewell(self) -> None:
+        neighbour = (self.world.rank + 1) % self.world.size
+        try:
+            dist.recv(torch.zeros(1), neighbour, self._ring)
+        except RuntimeError:
+            self.fail(
+                f"megarl: rank {neighbour} ({self._places[neighbour]}) died without a message. "
+                "It was killed, ran out of memory or crashed, or its node is gone."
+            )
+
+    def _poll(self) -> None:
+        world, limit = self.world, self.world.timeout.total_seconds()
+        while not self._finished:
+            if world.has_launcher and os.getppid() != self._launcher:
+                self.fail(f"megarl: the launcher of rank {world.rank} has died")
+            if world.last_progress and time.monotonic() - world.last_progress > limit:
+                self.fail(self._stalled(), is_stall=True)
+            try:
+                if self._store.check(["failure"]):
+                    self.fail("")
+            except dist.DistError:
+                if not self._finished:
+                    self.fail("megarl: the job's first node, which holds its store, is gone")
+            time.sleep(_POLL_S)
+
+    def _stalled(self) -> str:
+        return (
+            f"megarl: rank {self.world.rank} has made no progress in phase {self.world.phase} for "
+            f"{self.world.timeout.total_seconds():g} s (trainer.timeout_s). Each rank's stack "
+            "follows; the stalled rank's differs from the others', or is missing."
+        )
+
+    def report(self, error: BaseException) -> NoReturn:
+        if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
+            self.fail(self._stalled(), is_stall=True)
+        if _LOST_PEER.search(str(error)):
+            time.sleep(2 * _GRACE_S)  # the thread that watches that rank can name it
+        self.fail(describe(error))
+
+
+@contextlib.contextmanager
+def joined(timeout_s: float) -> Iterator[World]:
+    """Run the body on every rank of the job."""
+    world = World(timeout_s)
+    watch = Watchdog(world)
+    try:
+        world.connect()
+        watch.watch_neighbour()
+        yield world
+        watch.finish()
+    except KeyboardInterrupt:
+        watch.fail("megarl: interrupted. To save first, send SIGTERM instead.")
+    except BaseException as error:  # torch's checkpoint errors are no Exceptions
+        watch.report(error)

@@ -1,1 +1,0 @@
-"""Checks of a job, before it waits in a queue."""

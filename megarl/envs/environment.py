@@ -1,0 +1,43 @@
+"""Asks the environment, or the tools, for the reply to a model's turn."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.config import RolloutConfig
+from megarl.utils.failures import FailureRate
+from megarl.utils.workers import Workers
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    messages: Messages | None  # None ends the episode
+    errors: int = 0  # tool calls that were malformed or raised
+    failure: str | None = None
+
+
+class Environment(Workers):
+    def __init__(self, config: RolloutConfig) -> None:
+        self._has_tools = bool(config.tools)
+        super().__init__(
+            "rollout.tools" if config.tools else "rollout.environment",
+            config.tools or config.environment,
+            config.tool_workers,
+            config.tool_timeout_s,
+            "rollout.tool_timeout_s",
+        )
+        outcome = "becomes a message to the model" if config.tools else "ends the episode"
+        self.failure_rate = FailureRate(
+            self.key, outcome, config.max_tool_failure_rate, "rollout.max_tool_failure_rate"
+        )
+
+    def submit(self, messages: Messages, extra_info: Any) -> Future[Reply]:
+        return self._submit({"messages": messages, "extra_info": extra_info}, self._reply)
+
+    def _reply(self, result: tuple[Messages | None, int] | str) -> Reply:
+        if not isinstance(result, str):
+            return Reply(*result)
+        told = [{"role": "tool", "content": "Error: the tool crashed or took too long."}]
+        return Reply(told if self._has_tools else None, failure=result)

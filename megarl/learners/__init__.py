@@ -1,0 +1,1 @@
+"""The training methods. Each turns a batch into updates by calling `ModelChunk`."""

@@ -1,0 +1,52 @@
+"""The line that a step prints."""
+
+import statistics
+from collections import deque
+from datetime import timedelta
+
+from megarl.observability.metrics import Metrics
+
+_COLUMNS = {
+    "critic/score/mean": "reward {:.3f}",
+    "response_length/mean": "length {:.0f}",
+    "critic/vf_explained_var": "explained {:.2f}",
+    "actor/entropy": "entropy {:.2f}",
+    "actor/grad_norm": "grad {:.2f}",
+    "training/rollout_probs_diff_max": "mismatch {:.0e}",
+    "timing_s/step": "{:.1f} s",
+}
+_WHEN_NOT_ZERO = {
+    "partial/stale_token_ratio": "stale {:.0%}",
+    "filter/dropped_groups": "dropped {:.0f}",
+    "filter/score_before_filter": "reward before filter {:.3f}",
+    "reward/failures": "REWARD FAILURES {:.0f}",
+    "tools/failures": "TOOL FAILURES {:.0f}",
+    "critic/skipped_updates": "SKIPPED CRITIC UPDATES {:.0f}",
+    "actor/skipped_updates": "SKIPPED UPDATES {:.0f}",
+}
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self._recent_seconds: deque[float] = deque(maxlen=10)
+        self._first_validation: Metrics = {}
+
+    def lines(self, step: int, metrics: Metrics) -> list[str]:
+        label = f"step {step:>{len(str(self.steps))}}/{self.steps}"
+        lines = []
+        if "timing_s/step" in metrics:
+            self._recent_seconds.append(metrics["timing_s/step"])
+            left = round(statistics.fmean(self._recent_seconds) * (self.steps - step))
+            shown = _COLUMNS | {k: form for k, form in _WHEN_NOT_ZERO.items() if metrics.get(k)}
+            cells = [form.format(metrics[key]) for key, form in shown.items() if key in metrics]
+            lines.append(" | ".join([label, *cells, f"ETA {timedelta(seconds=left)}"]))
+        for key, value in metrics.items():
+            if key.startswith("val-core/") and "/mean@" in key:
+                name = key.removeprefix("val-core/").replace("/reward/", " ")
+                before = self._first_validation.get(key)
+                change = "" if before is None else f" (before training: {before:.3f})"
+                lines.append(f"{label} | validation {name} {value:.3f}{change}")
+                if step == 0:
+                    self._first_validation[key] = value
+        return lines

@@ -1,0 +1,1 @@
+"""`megarl report`: one HTML page about some runs."""

@@ -1,0 +1,59 @@
+"""Simulates partial rollout on a run's own lengths and engine speed, to suggest its settings."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+from megarl.config import Config, DataConfig, PartialConfig, RolloutConfig
+from megarl.observability.report.runs import Run
+from megarl.rollout.cost_model import Cost
+from megarl.rollout.simulation import Simulation
+from megarl.rollout.worker import training_rules
+
+_OVERSAMPLES, _AGES = (1.25, 1.5, 2.0, 3.0), (1, 2, 4, 8)
+_STEPS, _MOST_REPLICAS, _MOST_STRIDES = 24, 4, 128
+_WORTH_IT = 1.05
+
+
+@dataclass
+class Forecast:
+    partial: PartialConfig
+    gain: float  # in trained tokens a second of rollout, over mode none
+    stale: float
+
+    @property
+    def keys(self) -> str:
+        names = ("mode", "oversample", "max_age") + ("keep_kv",) * self.partial.keep_kv
+        return " ".join(f"rollout.partial.{n}={getattr(self.partial, n)}".lower() for n in names)
+
+
+def suggestions(run: Run) -> list[Forecast]:
+    """Without and with a kept cache: the least stale setting that is nearly as fast as the best."""
+    if not run.rollouts:
+        return []
+    last, rng = run.rollouts[-1], random.Random(0)
+    replicas = min(last["replicas"], _MOST_REPLICAS)
+    batch = math.ceil(len(last["lengths"]) * replicas / last["replicas"])
+    recent = [group for line in run.rollouts[-_STEPS:] for group in line["lengths"]]
+    lengths = rng.choices(recent, k=batch * _STEPS)
+    stride = math.ceil(max(max(group[1:]) for group in lengths) / _MOST_STRIDES)
+
+    def outcome(partial: PartialConfig) -> tuple[float, float]:
+        config = Config(data=DataConfig(batch_size=batch), rollout=RolloutConfig(partial=partial))
+        rules, cost = training_rules(config), Cost(*last["cost"])
+        return Simulation(rules, replicas, lengths, cost, partial.keep_kv, stride=stride).outcome(
+            _STEPS
+        )
+
+    plain, chosen = outcome(PartialConfig())[0], []
+    for keep_kv in (False, True):
+        forecasts = []
+        for oversample, age in itertools.product(_OVERSAMPLES, _AGES):
+            if oversample <= age + 1:
+                rate, stale = outcome(partial := PartialConfig("stop", age, oversample, keep_kv))
+                forecasts.append(Forecast(partial, rate / plain, stale))
+        enough = max(_WORTH_IT, max(forecast.gain for forecast in forecasts) / _WORTH_IT)
+        if good := [forecast for forecast in forecasts if forecast.gain >= enough]:
+            chosen.append(min(good, key=lambda forecast: forecast.stale))
+    return chosen

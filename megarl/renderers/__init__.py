@@ -1,0 +1,1 @@
+"""Messages to token ids and back, through the model's chat template."""

@@ -1,0 +1,1 @@
+"""Scoring of episodes: users' functions, the math reward and reward models."""

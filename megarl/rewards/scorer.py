@@ -1,0 +1,51 @@
+"""Scores answers with the reward function or the reward model."""
+
+import functools
+from concurrent.futures import Future
+from typing import Any
+
+from megarl.config import RewardConfig
+from megarl.types import Score
+from megarl.utils.failures import FailureRate
+from megarl.utils.workers import Workers
+
+
+class Scorer(Workers):
+    def __init__(self, config: RewardConfig) -> None:
+        key = "reward.model" if config.model else "reward.function"
+        keywords = {"strict": True} if config.strict else config.kwargs
+        model, function = (config.model, config.label, config.device), (config.function, keywords)
+        setting = model if config.model else function
+        super().__init__(key, setting, config.workers, config.timeout_s, "reward.timeout_s")
+        self.failure_rate = FailureRate(
+            key, "scores 0", config.max_failure_rate, "reward.max_failure_rate"
+        )
+
+    @functools.cached_property
+    def takes_groups(self) -> bool:
+        return self._threads.submit(self._worker).result().takes_groups
+
+    def submit(self, **arguments: Any) -> Future[Score]:
+        return self._submit(arguments, _score)
+
+    def submit_group(self, samples: list[dict[str, Any]]) -> list[Future[Score]]:
+        if not self.takes_groups:
+            return [self.submit(**sample) for sample in samples]
+        parts: list[Future[Score]] = [Future() for _ in samples]
+
+        def share_out(whole: Future[Any]) -> None:
+            for index, part in enumerate(parts):
+                if whole.cancelled():
+                    part.cancel()
+                elif error := whole.exception():
+                    part.set_exception(error)
+                else:
+                    reply = whole.result()
+                    part.set_result(_score(reply if isinstance(reply, str) else reply[index]))
+
+        self._submit({"samples": samples}, lambda reply: reply).add_done_callback(share_out)
+        return parts
+
+
+def _score(reply: dict[str, float] | str) -> Score:
+    return Score(0.0, failure=reply) if isinstance(reply, str) else Score(reply.pop("score"), reply)

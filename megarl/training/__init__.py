@@ -1,0 +1,1 @@
+"""The Megatron side: the model, packed sequences, log-probs, the optimizer, offload."""

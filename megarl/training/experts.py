@@ -1,0 +1,60 @@
+"""Counts the experts' load, and adds the loss that evens it out.
+
+Megatron's own auxiliary loss would count filler tokens, and is scaled for its own token count.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
+
+from megarl.distributed import device
+from megarl.models.spec import ModelSpec
+from megarl.utils.statistics import Tally, tally
+
+# Megatron's router reads this name, which it defines only beside Transformer Engine.
+vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+class ExpertLoad:
+    def __init__(self, spec: ModelSpec, layers: Iterable[Any], coef: float) -> None:
+        self.spec, self.coef = spec, coef
+        self.total_tokens = 1  # of the optimizer step, over all ranks
+        self._counts = torch.zeros(spec.layers, spec.experts, device=device.current())
+        self._is_real = torch.empty(0)
+        for layer in layers:
+            layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
+            layer.mlp.router.register_forward_hook(self._count)
+
+    def _note_tokens(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        # For each layer, since one that is recomputed belongs to an earlier micro-batch.
+        group = parallel_state.get_tensor_and_context_parallel_group()
+        self._is_real = kwargs["packed_seq_params"].layout.is_real.chunk(group.size())[group.rank()]
+
+    def _count(self, router: Any, inputs: Any, result: tuple[torch.Tensor, torch.Tensor]) -> Any:
+        if not torch.is_grad_enabled():
+            return result
+        weights, chosen = result
+        counts = chosen[self._is_real].sum(dim=0, dtype=torch.float32)
+        self._counts[router.layer_number - 1] += counts
+        if not self.coef:
+            return result
+        dist.all_reduce(counts, group=parallel_state.get_tensor_and_context_parallel_group())
+        shares = self.spec.experts * counts / counts.sum().clamp(min=1)
+        scores = inputs[0].flatten(0, -2)[self._is_real].float() @ router.weight.float().T
+        loss = (scores.softmax(dim=-1) @ shares).sum() / (self.total_tokens * self.spec.layers)
+        return moe_utils.MoEAuxLossAutoScaler.apply(weights, self.coef * loss), chosen
+
+    def take(self) -> Tally:
+        """All ranks call this together, after an update."""
+        dist.all_reduce(self._counts)
+        load = self._counts / self._counts.mean(dim=1, keepdim=True)
+        self._counts.zero_()
+        return tally(
+            expert_load_max=load.amax(dim=1),
+            expert_load_min=load.amin(dim=1),
+            idle_experts=load == 0,
+        )

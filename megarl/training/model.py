@@ -1,0 +1,197 @@
+"""Builds this rank's part of Megatron's GPTModel from a Hugging Face model's shape."""
+
+import functools
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from megarl.compat import megatron_cpu
+from megarl.config import ActorConfig
+from megarl.distributed import device
+from megarl.models import traces
+from megarl.models.families import QK_NORMS, QKV_BIAS
+from megarl.models.spec import ModelSpec
+from megarl.training import context_parallel
+from megarl.training.layer_spec import block_spec
+from megarl.training.layers import Packed
+from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
+from megarl.training.packing import MicroBatch
+
+
+def transformer_config(
+    spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig
+) -> TransformerConfig:
+    tp, pp, recompute = actor.tensor_parallel, actor.pipeline_parallel, actor.recompute
+    stages = [["decoder"] * size for size in spec.stage_sizes(actor.stages)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return TransformerConfig(
+        num_layers=spec.layers,
+        hidden_size=spec.hidden,
+        ffn_hidden_size=spec.ffn,
+        num_attention_heads=spec.heads,
+        num_query_groups=spec.kv_heads,
+        kv_channels=spec.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=spec.hf_config.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        use_te_activation_func=True,  # despite its name: the module that the layer's spec names
+        gradient_accumulation_fusion=megatron_cpu.accumulates_in_place(dtype),
+        add_bias_linear=False,
+        add_qkv_bias=spec.family.has(QKV_BIAS.megatron),
+        qk_layernorm=spec.family.has(QK_NORMS[0].megatron),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        tensor_model_parallel_size=tp,
+        sequence_parallel=tp > 1,
+        pipeline_model_parallel_size=pp,
+        pipeline_model_parallel_layout=stages if pp > 1 else None,
+        virtual_pipeline_model_parallel_size=interleaving(actor),
+        context_parallel_size=actor.context_parallel,
+        # The interleaved schedule can deadlock on the exchange of shapes, so it gets one length.
+        variable_seq_lengths=not interleaving(actor),
+        moe_token_dispatcher_type="alltoall",  # variable lengths ask for it, even without experts
+        batch_p2p_comm=False,
+        calculate_per_token_loss=True,  # Megatron then sums, and the loss alone divides
+        use_cpu_initialization=not device.is_gpu(),
+        perform_initialization=False,
+        recompute_granularity="full" if recompute else None,
+        recompute_method="uniform" if recompute else None,
+        recompute_num_layers=1 if recompute else None,
+        **(_expert_options(spec, actor) if spec.experts else {}),
+    )
+
+
+def interleaving(actor: ActorConfig) -> int | None:
+    return actor.virtual_pipeline if actor.virtual_pipeline > 1 else None
+
+
+def _expert_options(spec: ModelSpec, actor: ActorConfig) -> dict[str, Any]:
+    return {
+        "num_moe_experts": spec.experts,
+        "moe_ffn_hidden_size": spec.ffn,
+        "moe_router_topk": spec.experts_per_token,
+        # A softmax over the chosen experts is the same as one over all, normalised again.
+        "moe_router_pre_softmax": not getattr(spec.hf_config, "norm_topk_prob", True),
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "expert_model_parallel_size": actor.expert_parallel,
+        "expert_tensor_parallel_size": 1,
+    }
+
+
+class ModelChunk(GPTModel):
+    """One stage of a GPTModel. The last ends at the hidden states, and `head` does the rest."""
+
+    def __init__(
+        self, spec: ModelSpec, config: TransformerConfig, actor: ActorConfig, chunk: int
+    ) -> None:
+        dtype, rank = config.params_dtype, parallel_state.get_pipeline_model_parallel_rank()
+        with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
+        stage = chunk * actor.pipeline_parallel + rank
+        layers = spec.stage_sizes(actor.stages)[stage]
+        tp = parallel_state.get_tensor_model_parallel_group()
+        rows = math.ceil(spec.vocab / tp.size())
+        super().__init__(
+            config,
+            block_spec(config, layers, with_te),
+            vocab_size=rows * tp.size(),
+            max_sequence_length=spec.context,
+            pre_process=stage == 0,
+            post_process=stage == actor.stages - 1,
+            share_embeddings_and_output_weights=spec.tied,
+            position_embedding_type="none",
+            vp_stage=chunk if interleaving(actor) else None,
+        )
+        if spec.values and self.post_process:
+            self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
+        self.to(device.current())
+        self.spec, self.stage, self.has_grouped_experts = spec, stage, with_te
+        if spec.lora_rank:
+            self.requires_grad_(False)
+        if spec.lora_rank and self.pre_process:  # or a recomputed layer would get no backward pass
+            self.embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_())
+        start = tp.rank() * rows
+        self.vocabulary = Vocabulary(start, min(rows, spec.vocab - start), tp)
+        frequencies, self.rope_factor = spec.rope()
+        self.rope_frequencies = frequencies.repeat(2).to(device.current())
+
+    def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        return hidden_states
+
+    def inputs(self, micro: MicroBatch) -> dict[str, Any]:
+        """The arguments of `forward`."""
+        angles = micro.layout.positions[:, None, None] * self.rope_frequencies
+        cos, sin = (
+            (wave * self.rope_factor).to(self.config.params_dtype)
+            for wave in (angles.cos(), angles.sin())
+        )
+        own = context_parallel.own_tokens(len(angles))
+        return {
+            "input_ids": micro.input_ids()[None, own] if self.pre_process else None,
+            "position_ids": None,
+            "attention_mask": None,
+            "packed_seq_params": Packed(qkv_format="thd", layout=micro.layout, cos=cos, sin=sin),
+        }
+
+    def places(self) -> dict[str, torch.nn.Module]:
+        layers = self.decoder.layers
+        embedding = self.embedding if self.pre_process else None
+        return traces.places(embedding, layers, layers[0].layer_number - 1)
+
+    def head(
+        self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each trained token's log-prob and the entropy where it was drawn, or the value there."""
+        if self.config.sequence_parallel:
+            # A shard of the vocabulary gives a part of the gradient; a value head gives it all.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=not self.spec.values
+            )
+        positions, targets = micro.predicting_positions(), micro.gather("tokens")
+        if context_parallel.size() == 1:
+            return self._outputs(hidden.squeeze(1).index_select(0, positions), targets, temperature)
+        own = context_parallel.own_tokens(len(micro.layout.positions))
+        first, last = (int((positions < edge).sum()) for edge in (own.start, own.stop))
+        hidden = hidden.squeeze(1).index_select(0, positions[first:last] - own.start)
+        outputs, entropy = self._outputs(hidden, targets[first:last], temperature)
+        join = functools.partial(context_parallel.joined, first=first, total=len(positions))
+        return join(outputs), None if entropy is None else join(entropy)
+
+    def _outputs(
+        self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.spec.values:
+            return hidden.float() @ self.output_layer.weight[0].float(), None
+        tied = self.share_embeddings_and_output_weights
+        return log_probs_and_entropy(
+            hidden,
+            self.shared_embedding_or_output_weight() if tied else self.output_layer.weight,
+            targets,
+            self.vocabulary,
+            temperature,
+            chunk_tokens=max(
+                1, device.logits_per_chunk() * self.vocabulary.group.size() // self.vocab_size
+            ),
+            kept_chunks=device.kept_logit_chunks(),
+        )
+
+
+def recording(chunks: Sequence[ModelChunk]) -> AbstractContextManager[traces.Trace]:
+    def hidden(output: Any) -> Any:
+        part = output[0] if isinstance(output, tuple) else output
+        group = parallel_state.get_tensor_and_context_parallel_group()
+        return tensor_parallel.gather_from_sequence_parallel_region(part, group=group)
+
+    return traces.recording({k: v for chunk in chunks for k, v in chunk.places().items()}, hidden)
