@@ -1,7 +1,7 @@
-"""Has all of a rank's gloo groups share one polling thread.
+"""Makes all gloo process groups of a rank share one polling thread.
 
 Each group would start its own, which wakes a hundred times a second. Megatron and vLLM make dozens
-of groups, and on a virtual machine 40 idle ones took 8% of a core.
+of groups, and on a virtual machine 40 idle ones took 8% of a core. GPU jobs have gloo groups too.
 """
 
 from datetime import timedelta
@@ -13,8 +13,11 @@ from torch.distributed import distributed_c10d
 _Gloo: Any = dist.ProcessGroupGloo
 
 
-class _SharingThread(type):
-    """Stands where torch expects the class, since it takes no options for a gloo group."""
+class _SharedDeviceFactory(type):
+    """Replaces the class `ProcessGroupGloo`, since `new_group` passes no options to a gloo group.
+
+    The thread belongs to a gloo "device", so later groups reuse the first group's devices.
+    """
 
     first: Any = None
 
@@ -31,5 +34,9 @@ class _SharingThread(type):
         return isinstance(instance, _Gloo)
 
 
+_factory = _SharedDeviceFactory("ProcessGroupGloo", (), {})
+
+
 def share_polling_thread() -> None:
-    vars(distributed_c10d)["ProcessGroupGloo"] = _SharingThread("ProcessGroupGloo", (), {})
+    """Applies to the groups that are made from now on."""
+    vars(distributed_c10d)["ProcessGroupGloo"] = _factory

@@ -1,4 +1,4 @@
-"""The one place that tells a CPU from a GPU."""
+"""Everything that differs between a CPU and a GPU: defaults, memory, kernels and timing."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ def is_gpu() -> bool:
 
 @contextlib.contextmanager
 def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
-    """Give a GPU's defaults, as on a login node that has none. Nothing may be computed inside."""
+    """Use a GPU's defaults, to plan a job on a login node. Nothing may be computed inside."""
     global _is_planning_for_gpu
     _is_planning_for_gpu = is_wanted
     try:
@@ -36,10 +36,10 @@ def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
 
 
 def describe() -> tuple[str, float]:
-    """This node's devices in words, and the GiB of one."""
-    if is_gpu():
-        first = torch.cuda.get_device_properties(0)
-        return f"{count()} x {first.name}", first.total_memory / GIB
+    """This node's devices in words, such as "8 x NVIDIA H100", and the GiB of memory of one."""
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        return f"{torch.cuda.device_count()} x {gpu.name}", gpu.total_memory / GIB
     return f"a CPU with {psutil.cpu_count()} cores", psutil.virtual_memory().total / GIB
 
 
@@ -53,7 +53,7 @@ def count() -> int | None:
 
 
 def claim(local_rank: int) -> str:
-    """Bind this process to its device, and name the backend for collectives on it."""
+    """Bind this process to its device, and return the torch.distributed backend for it."""
     if is_gpu():
         torch.cuda.set_device(local_rank)
         return "nccl"
@@ -84,7 +84,7 @@ def has_fused_norm(tensor: torch.Tensor) -> bool:
 
 
 def has_transformer_engine(dtype: torch.dtype) -> bool:
-    """It has no attention over packed sequences in float32."""
+    """Whether Transformer Engine can be used. It has no packed (THD) attention in float32."""
     is_installed = importlib.util.find_spec("transformer_engine") is not None
     return is_gpu() and is_installed and dtype == torch.bfloat16
 
@@ -98,7 +98,7 @@ def logits_per_chunk() -> int:
 
 
 def kept_logit_chunks() -> int:
-    """How many chunks wait for the backward pass, in place of being computed again."""
+    """How many chunks of logits are kept for the backward pass; the rest are recomputed."""
     return 1 if is_gpu() else 6
 
 
@@ -107,7 +107,7 @@ def weights_per_bucket() -> int:
 
 
 def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
-    """The operations a second that products of large square matrices sustain here."""
+    """The FLOP/s that large square matrix products sustain here: the peak that MFU refers to."""
     size = 8192 if is_gpu() else 1024
     generator = torch.Generator(current()).manual_seed(0)
     left, right, product = torch.randn(
@@ -122,10 +122,12 @@ def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
 
 
 def host_bytes(size: int) -> torch.Tensor:
+    """A host buffer for offloading, pinned if there is a GPU."""
     return torch.empty(size, dtype=torch.uint8, pin_memory=is_gpu())
 
 
 def sleep_frees_memory() -> bool:
+    """Whether vLLM has a sleep mode on this device."""
     return is_gpu()
 
 
@@ -152,20 +154,19 @@ def engine_head_sizes() -> tuple[int, ...] | None:
 
 
 def prepare_libraries() -> None:
-    """Set what vLLM and Megatron read when they are imported."""
+    """Set the environment variables that depend on the device and rank. May be called again."""
     if is_gpu():
-        # Megatron's sequence parallel counts on kernels starting in the order of their launch.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         # Engines that compile into one folder corrupt each other's files.
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
-        os.environ["VLLM_CACHE_ROOT"] = str(root / f"rank_{os.environ['RANK']}")
+        if root.name != (own := f"rank_{os.environ['RANK']}"):
+            os.environ["VLLM_CACHE_ROOT"] = str(root / own)
     else:
         # Compiling takes longer than it saves.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 def subprocess_environment(local_ranks: range) -> dict[str, str]:
-    """Gives an engine in another process the devices and the allocator of these ranks."""
+    """The variables that give vLLM in another process these ranks' GPUs, or their allocator."""
     if is_gpu():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[i] if visible else str(i) for i in local_ranks]

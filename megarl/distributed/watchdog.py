@@ -29,21 +29,27 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError"
 
 
 class Watchdog:
+    """One thread polls the store for another rank's failure, and this rank's heartbeat.
+
+    The other waits on a receive from the next rank, which fails as soon as that process dies.
+    """
+
     def __init__(self, world: World) -> None:
-        self.world, self._launcher = world, os.getppid()
+        self.world, self._launcher_pid = world, os.getppid()
         self._store = world.connect_to_store()
         self._node = os.environ.get("GROUP_RANK", "0")
         self._ending, self._finished = threading.Lock(), False
         self._threads = [self._start(self._poll)]
 
     def watch_neighbour(self) -> None:
-        """The kernel closes a dead process's sockets, which a pending receive notices at once."""
+        """Start watching the next rank. All ranks call this together, once connected."""
         if self.world.size > 1:
             self._ring = dist.new_group(timeout=timedelta(days=365), backend="gloo")
-            self._places = self.world.all_gather(f"pid {os.getpid()} on {socket.gethostname()}")
-            self._threads.append(self._start(self._await_farewell))
+            self._processes = self.world.all_gather(f"pid {os.getpid()} on {socket.gethostname()}")
+            self._threads.append(self._start(self._wait_for_neighbour))
 
     def finish(self) -> None:
+        """Stop watching after a clean run. All ranks call this together."""
         self.world.barrier()
         self._finished = True
         if self.world.size > 1:
@@ -52,22 +58,22 @@ class Watchdog:
             thread.join()
 
     def fail(self, message: str, is_stall: bool = False) -> NoReturn:
-        """The first failure of the job is printed, once on each node. The others follow from it."""
+        """End this process. Only the job's first failure is printed, once on each node."""
         self._ending.acquire()  # a second thread that gets here waits for the exit
         own = {"message": message, "rank": self.world.rank, "node": self._node, "stall": is_stall}
         first = own
         with contextlib.suppress(dist.DistError):
             first = json.loads(self._store.compare_set("failure", "", json.dumps(own)))
-        speaks_for_node = first["node"] != self._node and os.environ["LOCAL_RANK"] == "0"
-        if first["rank"] == self.world.rank or speaks_for_node:
+        prints_for_node = first["node"] != self._node and os.environ["LOCAL_RANK"] == "0"
+        if first["rank"] == self.world.rank or prints_for_node:
             print(first["message"], file=sys.stderr, flush=True)
         if first["stall"]:
             time.sleep(_POLL_S * 2)  # so that the cause stays on top
-            print(self._whereabouts(), file=sys.stderr, flush=True)
+            print(self._main_thread_stack(), file=sys.stderr, flush=True)
         time.sleep(_GRACE_S if self.world.size > 1 else 0)
         exit_now(1)
 
-    def _whereabouts(self) -> str:
+    def _main_thread_stack(self) -> str:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame)).rstrip()
         return f"rank {self.world.rank} is in phase {self.world.phase}:\n{stack}"
@@ -77,23 +83,23 @@ class Watchdog:
         thread.start()
         return thread
 
-    def _await_farewell(self) -> None:
+    def _wait_for_neighbour(self) -> None:
         neighbour = (self.world.rank + 1) % self.world.size
         try:
             dist.recv(torch.zeros(1), neighbour, self._ring)
         except RuntimeError:
             self.fail(
-                f"megarl: rank {neighbour} ({self._places[neighbour]}) died without a message. "
+                f"megarl: rank {neighbour} ({self._processes[neighbour]}) died without a message. "
                 "It was killed, ran out of memory or crashed, or its node is gone."
             )
 
     def _poll(self) -> None:
         world, limit = self.world, self.world.timeout.total_seconds()
         while not self._finished:
-            if world.has_launcher and os.getppid() != self._launcher:
+            if world.has_launcher and os.getppid() != self._launcher_pid:
                 self.fail(f"megarl: the launcher of rank {world.rank} has died")
             if world.last_progress and time.monotonic() - world.last_progress > limit:
-                self.fail(self._stalled(), is_stall=True)
+                self.fail(self._stall_message(), is_stall=True)
             try:
                 if self._store.check(["failure"]):
                     self.fail("")
@@ -102,7 +108,7 @@ class Watchdog:
                     self.fail("megarl: the job's first node, which holds its store, is gone")
             time.sleep(_POLL_S)
 
-    def _stalled(self) -> str:
+    def _stall_message(self) -> str:
         return (
             f"megarl: rank {self.world.rank} has made no progress in phase {self.world.phase} for "
             f"{self.world.timeout.total_seconds():g} s (trainer.timeout_s). Each rank's stack "
@@ -110,20 +116,24 @@ class Watchdog:
         )
 
     def report(self, error: BaseException) -> NoReturn:
+        """End the job because the main thread has raised `error`."""
         if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
-            self.fail(self._stalled(), is_stall=True)
+            self.fail(self._stall_message(), is_stall=True)
         if _LOST_PEER.search(str(error)):
             time.sleep(2 * _GRACE_S)  # the thread that watches that rank can name it
         self.fail(describe(error))
 
 
 @contextlib.contextmanager
-def joined(timeout_s: float) -> Iterator[World]:
-    """Run the body on every rank of the job."""
+def joined(timeout_s: float, computes: bool = True, generates: bool = True) -> Iterator[World]:
+    """Join the job and run the body under a watchdog. Any error in it ends the process.
+
+    `computes` and `generates` go to `World.connect`.
+    """
     world = World(timeout_s)
     watch = Watchdog(world)
     try:
-        world.connect()
+        world.connect(computes, generates)
         watch.watch_neighbour()
         yield world
         watch.finish()

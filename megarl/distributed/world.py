@@ -1,6 +1,8 @@
-"""Joining the job that torchrun started, and talking to all of its ranks."""
+"""Joins the job that torchrun started, and exchanges small Python objects among its ranks."""
 
+import itertools
 import os
+import resource
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,54 +12,101 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from megarl.compat import torch_gloo
-from megarl.distributed import device
+from megarl.distributed import device, installation, network
 from megarl.utils.errors import UserError, printable
 
 T = TypeVar("T")
 
+_OPEN_FILES = 65536
+_world_numbers = itertools.count()
+
 
 class World:
-    """All ranks of the job. Small facts travel over gloo, whatever the device."""
+    """All ranks of the job: torchrun's, those of the caller's process group, or this process alone.
+
+    Its collectives carry Python objects over gloo, so they never wait for a GPU.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
-        self.phase, self.last_progress = "start-up", 0.0
-        self.dispatch_s = 0.0  # spent on dispatching and collecting
+        self.phase, self.last_progress = "start-up", 0.0  # for the watchdog
+        self.dispatch_s = 0.0  # spent on sending samples between ranks
         self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
-        if "RANK" in os.environ:
+        _raise_open_file_limit()
+        store, self.rank, self.size = self._rendezvous()
+        # vLLM reads these too.
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.size))
+        if "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = str(_local_rank_without_torchrun(self.rank))
+        # The store may still hold the keys of an attempt that failed, or of an earlier `World`.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self.store = dist.PrefixStore(f"megarl/{attempt}/{next(_world_numbers)}", store)
+
+    def _rendezvous(self) -> tuple[dist.Store, int, int]:
+        """The job's key-value store, this process's rank, and the number of ranks."""
+        if dist.is_initialized():
+            default: Any = dist.group.WORLD
+            return default.get_group_store(), dist.get_rank(), dist.get_world_size()
+        is_alone = os.environ.get("WORLD_SIZE") == "1" and "MASTER_ADDR" not in os.environ
+        if "RANK" in os.environ and not is_alone:
+            has_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            if has_agent_store and network.may_span_hosts(int(os.environ["WORLD_SIZE"])):
+                network.route_to_master()  # fails at once, where torch would retry until timeout
             try:
-                store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+                return next(dist.rendezvous("env://", timeout=self.timeout))
             except (ValueError, dist.DistError) as error:
                 raise UserError(f"RANK is set, but the job cannot be joined: {error}") from None
-        elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
             raise UserError(
                 "srun started several tasks without torchrun, and each would train alone. "
                 "Use launch/slurm/train.sbatch."
             )
-        else:
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-            store, self.rank, self.size = dist.HashStore(), 0, 1
-        # torchrun keeps its store across restarts, with the keys of the attempt that failed.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(f"megarl/{attempt}", store)
+        return dist.HashStore(), 0, 1
 
-    def connect(self) -> None:
+    def connect(self, computes: bool = True, generates: bool = True) -> None:
+        """Bind this rank to its device, and create the default process group unless there is one.
+
+        It first refuses an installation that does not fit the node. `generates=False` accepts a
+        vLLM for the other device, and `computes=False`, for planning a job, accepts anything.
+        """
+        if computes:
+            installation.check_gpus_are_usable()
+        if computes and generates:
+            installation.check_vllm_build()
+        backend = self._claim_device()
+        device.prepare_libraries()
+        if network.may_span_hosts(self.size):
+            network.choose_interface(self.store, self.rank, self.size)
+        torch_gloo.share_polling_thread()
+        if not dist.is_initialized():
+            dist.init_process_group(
+                backend,
+                store=self.store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=self.timeout,
+            )
+        elif f"{device.current().type}:{backend}" not in dist.get_backend_config():
+            raise UserError(
+                f"torch.distributed is initialised with {dist.get_backend_config()}, but megarl "
+                f"needs {backend} here. Pass that to init_process_group, or leave the call out."
+            )
+        self.group = self.new_group(range(self.size))
+
+    def _claim_device(self) -> str:
         local_rank, gpus = int(os.environ["LOCAL_RANK"]), device.count()
         if gpus is not None and local_rank >= gpus:
             raise UserError(f"this node has {gpus} GPUs. Lower torchrun's --nproc_per_node.")
-        device.prepare_libraries()
-        torch_gloo.share_polling_thread()
-        dist.init_process_group(
-            device.claim(local_rank),
-            store=self.store,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=self.timeout,
-        )
-        self.group = self.new_group(range(self.size))
+        try:
+            return device.claim(local_rank)
+        except RuntimeError as error:
+            # Once vLLM is imported, torch counts GPUs without starting CUDA, and fails only here.
+            if "driver" not in str(error):
+                raise
+            raise installation.unusable_gpus() from None
 
     def connect_to_store(self) -> Any:
-        """A connection of its own, since the main thread may be waiting on the first."""
+        """A further connection, for another thread: the main one may be blocked on the first."""
         return self.store.clone()  # type: ignore[attr-defined]
 
     def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
@@ -66,6 +115,7 @@ class World:
         return group
 
     def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
@@ -81,14 +131,31 @@ class World:
 
     @contextmanager
     def dispatching(self) -> Iterator[None]:
+        """Add the body's time to `dispatch_s`."""
         start = time.perf_counter()
         yield
         self.dispatch_s += time.perf_counter() - start
 
     def say(self, text: str) -> None:
+        """Print on rank 0 only."""
         if self.rank == 0:
             print(printable(text), flush=True)
 
     def note_progress(self) -> None:
-        """From the first call on, a rank that makes none for `timeout` counts as stalled."""
+        """A heartbeat. After the first, the watchdog ends the job if none comes for `timeout`."""
         self.last_progress = time.monotonic()
+
+
+def _raise_open_file_limit() -> None:
+    """Each gloo group keeps a socket for each peer, which passes the usual 1,024 in a large job."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _local_rank_without_torchrun(rank: int) -> int:
+    """A caller who has made a process group has also chosen each rank's GPU."""
+    if dist.is_initialized() and device.is_gpu():
+        return device.current().index
+    return rank % (device.count() or rank + 1)

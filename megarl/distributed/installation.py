@@ -1,0 +1,99 @@
+"""Refuses a job that would run on another device than the user expects, and names the mend."""
+
+import glob
+import os
+import shutil
+import subprocess
+
+import torch
+
+from megarl.compat.libraries import vllm_build
+from megarl.distributed import device
+from megarl.utils.errors import UserError
+
+_GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
+_OR_USE_CPU = "To run on the CPU on purpose, set MEGARL_DEVICE=cpu."
+
+
+def check_gpus_are_usable() -> None:
+    """torch only warns when it cannot use a node's GPUs, and the job would train on the CPU."""
+    wanted = os.environ.get("MEGARL_DEVICE", "")
+    if wanted not in ("", "cpu", "gpu"):
+        raise UserError(f"MEGARL_DEVICE must be cpu or gpu, not {wanted}")
+    if device.is_gpu():
+        if wanted == "cpu":
+            raise UserError(
+                "MEGARL_DEVICE=cpu came after CUDA had started in this process. "
+                'Start it with CUDA_VISIBLE_DEVICES="" instead.'
+            )
+        return
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if wanted == "cpu" or (is_hidden and not wanted):
+        return
+    if (drivers := _driver_of_each_gpu()) or glob.glob(_GPU_DEVICE_FILES):
+        raise unusable_gpus(drivers)
+    if wanted or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        reason = "MEGARL_DEVICE is gpu" if wanted else "SLURM gave this job GPUs"
+        raise UserError(
+            f"{reason}, but this node shows none. Run on a GPU node, and in a container pass "
+            f"the GPUs through. {_OR_USE_CPU}"
+        )
+
+
+def unusable_gpus(drivers: list[str] | None = None) -> UserError:
+    """The error for a node that has GPUs on which torch cannot start CUDA."""
+    drivers = _driver_of_each_gpu() if drivers is None else drivers
+    cuda = torch.version.cuda
+    oldest = _OLDEST_DRIVER.get((cuda or "").partition(".")[0], 0)
+    if cuda is None:
+        cause = f"torch {torch.__version__} is built without CUDA. {_reinstall('gpu')}"
+    elif not drivers:
+        cause = (
+            "nvidia-smi lists none. Check that the job asks for GPUs (--gpus-per-node), and that "
+            "the NVIDIA driver is loaded."
+        )
+    elif int(drivers[0].partition(".")[0]) < oldest:
+        cause = (
+            f"it needs NVIDIA driver {oldest} or newer for CUDA {cuda}, and the node has "
+            f"{drivers[0]}. Update the driver, or put NVIDIA's cuda-compat libraries on "
+            "LD_LIBRARY_PATH."
+        )
+    else:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        cause = (
+            f"CUDA {cuda} does not start with driver {drivers[0]}. Check CUDA_VISIBLE_DEVICES "
+            f"({'not set' if visible is None else repr(visible)}); for CUDA's own message run: "
+            'python -c "import torch; torch.cuda.init()".'
+        )
+    return UserError(f"this node has GPUs, but torch cannot use them: {cause} {_OR_USE_CPU}")
+
+
+def check_vllm_build() -> None:
+    """vLLM is built for one device. Without any vLLM the trainer still works, so that passes."""
+    if vllm_build() == "cpu" and device.is_gpu():
+        raise UserError(
+            f"this job runs on GPUs, but vLLM is built for the CPU. {_reinstall('gpu')} "
+            + _OR_USE_CPU
+        )
+    if vllm_build() == "gpu" and not device.is_gpu():
+        raise UserError(
+            "this job runs on the CPU, but vLLM is built for GPUs. Run it where a GPU is visible, "
+            f"or switch builds. {_reinstall('cpu')}"
+        )
+
+
+def _reinstall(target: str) -> str:
+    return (
+        f"Run MEGARL_DEVICE={target} launch/setup.sh, or install megarl[{target}] "
+        "in a new environment."
+    )
+
+
+def _driver_of_each_gpu() -> list[str]:
+    """Versions such as 580.65.06. Empty if nvidia-smi is missing or cannot reach the driver."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return [] if result.returncode else result.stdout.split()
