@@ -80,8 +80,8 @@ class _Scanner:
                 return value
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as stream:
+def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    with open_text(path, encoding, "data.encoding") as stream:
         scanner, number = _Scanner(path, stream), 0
         while scanner.peek():
             if not scanner.take("["):

@@ -66,13 +66,29 @@ def find_files(key: str, patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def read_records(file: str, prompt_keys: Sequence[str], encoding: str | None) -> Records:
+    """Stream the records of one file.
+
+    `prompt_keys` identify the header of a table. `encoding` is `data.encoding`.
+    """
+    if encoding is not None:
+        _check_encoding(encoding)
     if file in BUILTIN:
         return ((f"row {number}", row) for number, row in enumerate(BUILTIN[file](), 1))
     if _ending(file) == ".parquet":
         return _read_parquet(Path(file))
     if _ending(file) in (".csv", ".tsv"):
-        return read_table(Path(file), prompt_keys)
-    return read_json(Path(file))
+        return read_table(Path(file), prompt_keys, encoding)
+    return read_json(Path(file), encoding)
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"data.encoding: {encoding!r} is not a text encoding. Use Python's name for it, such "
+            "as shift_jis, gbk or cp1251."
+        ) from None
 
 
 def _read_parquet(path: Path) -> Records:

@@ -15,9 +15,11 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 
 
-def read_table(path: Path, prompt_keys: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def read_table(
+    path: Path, prompt_keys: Sequence[str], encoding: str | None
+) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(limits.ROW_SIZE)
-    with open_text(path) as stream:
+    with open_text(path, encoding, "data.encoding") as stream:
         lines = _lines(path, stream)
         above, header, dialect = _find_header(path, lines, prompt_keys)
         reader, names = csv.reader(lines, **dialect), [name.casefold() for name in header]

@@ -1,11 +1,11 @@
-"""Opens a user's text file, whatever saved it."""
+"""Opens a user's text file as a stream. chardet tells the encoding, unless the user names it."""
 
-import codecs
 import contextlib
 import gzip
 import io
-import json
-import re
+import itertools
+import logging
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +13,29 @@ from typing import BinaryIO, TextIO, cast
 
 from megarl.utils.errors import UserError
 
-_BLOCK = 2**20
-# UTF-8's accents, punctuation and longer characters. A few of its pairs are also Western text.
-_UTF8 = rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}"
-# Western text has its accents among plain letters, and leaves these five bytes unused.
-_NOT_WESTERN = re.compile(_UTF8 + rb"|[\xc0-\xff][\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
+_UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "le", "be")))
+# Recognised only to be refused: chardet confuses them. Other Latin code pages are not offered,
+# since it would take short Windows-1252 files for them.
+_OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1251")
+# chardet sees all ASCII as "a": it would take a text that starts with "BMI" for a bitmap.
+_MASK_ASCII = bytes.maketrans(bytes(range(0x1A, 0x80)), b"a" * (0x80 - 0x1A))
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None = None, key: str | None = None) -> Iterator[TextIO]:
+    """Open `path`, gzipped or not, with uniform line ends. What is unreadable raises a UserError.
+
+    `key` is the config key with which the user can set `encoding`, if there is one.
+    """
+    mend = f"Save it as UTF-8, or set {key} to its encoding." if key else "Save it as UTF-8."
+    try:
+        codec = encoding or _detect(path, mend)
+        with io.TextIOWrapper(_open_bytes(path), codec) as stream:
+            yield stream
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid {codec} ({_describe(error)}). {mend}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
 
 
 def _open_bytes(path: Path) -> BinaryIO:
@@ -26,51 +44,26 @@ def _open_bytes(path: Path) -> BinaryIO:
     return cast(BinaryIO, gzip.open(path)) if is_zipped else path.open("rb")
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    with _open_bytes(path) as stream:
-        yield from iter(lambda: stream.read(_BLOCK), b"")
+def _detect(path: Path, mend: str) -> str:
+    import chardet  # slow enough that `import megarl` should not pay for it
+
+    with _open_bytes(path) as stream:  # the first accent may come after gigabytes of ASCII
+        blocks = iter(lambda: stream.read(4096), b"")
+        sample = b"".join(itertools.islice((b for b in blocks if not b.isascii() or 0 in b), 16))
+    candidates = (*_UNICODE, "cp1252", *_OTHER_SCRIPTS)
+    codec = chardet.detect(
+        sample.translate(_MASK_ASCII), include_encodings=candidates, compat_names=False
+    )["encoding"]
+    if codec is None or codec in _OTHER_SCRIPTS:
+        raise UserError(f"{path} looks like {codec or 'binary data'}, not like UTF-8. {mend}")
+    if codec == "cp1252" and os.environ.get("RANK", "0") == "0":  # nearly any bytes pass for it
+        logging.getLogger(__name__).warning(
+            "%s is not UTF-8, and is read as Windows-1252. Is that wrong? %s", path, mend
+        )
+    return codec
 
 
-def _encoding(path: Path) -> str:
-    """What a byte order mark or zero bytes say; else UTF-8 if all of it is; else Windows-1252."""
-    if (marked := json.detect_encoding(next(_blocks(path), b""))) != "utf-8":
-        return marked
-    strict = codecs.getincrementaldecoder("utf-8")()
-    try:
-        unbroken = 0
-        for block in _blocks(path):
-            strict.decode(block)
-            unbroken = 0 if b"," in block or b"\n" in block else unbroken + len(block)
-            if unbroken > 16 * _BLOCK:  # the reader will refuse it; there may be gigabytes more
-                break
-        else:
-            strict.decode(b"", final=True)
-        return "utf-8"
-    except UnicodeError:
-        return _legacy_encoding(path)
-
-
-def _legacy_encoding(path: Path) -> str:
-    line = 1
-    for block in _blocks(path):
-        other = _NOT_WESTERN.search(block)
-        line += block.count(b"\n", 0, other.start() if other else None)
-        if other:
-            raise UserError(
-                f"{path}, line {line}: the file is neither all UTF-8 nor all Windows-1252. "
-                "Save it as UTF-8."
-            )
-    return "cp1252"
-
-
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Unzipped, decoded, and with every kind of line end as a newline."""
-    try:
-        encoding = _encoding(path)
-        with io.TextIOWrapper(_open_bytes(path), encoding) as stream:
-            yield stream
-    except UnicodeError:
-        raise UserError(f"{path} is not {encoding.upper()} throughout. Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+def _describe(error: UnicodeError) -> str:
+    if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start
+        return f"at the end of {error.object[max(0, error.start - 40) : error.end]!r}"
+    return str(error)

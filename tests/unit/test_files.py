@@ -91,6 +91,74 @@ def test_joined_files_and_bytes_that_look_like_utf8(read):
     assert pairs(read("legacy.csv", table(rows=rows).encode("cp1252"))) == rows
 
 
+@pytest.mark.parametrize(
+    "encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+)
+def test_one_character_tells_the_encoding(read, encoding):
+    for character in bytes(range(128, 256)).decode("cp1252", "ignore").replace("\xa0", ""):
+        content = f"answer,question\n1,{character}".encode(encoding)
+        assert pairs(read("short.csv", content)) == [(character, "1")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "BMI,question,answer\n20,é,1\n",
+        "question,answer\né,1\n\x1a",
+        'note,question,answer\n<meta charset="utf-16">,é,1\n',
+        "question,answer\n" + ("x" * 10**5 + ",1\n") * 12 + "é,1\n",
+    ],
+    ids=["like a bitmap", "Ctrl-Z", "HTML", "late accent"],
+)
+def test_ascii_text_has_no_say_in_the_encoding(read, encoding, text):
+    assert pairs(read("a.csv", text.encode(encoding)))[-1] == ("é", "1")
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "жизнь"), ("shift_jis", "二足す二")])
+def test_another_encoding_is_named(read, encoding, text):
+    line = json.dumps({"question": text, "answer": "1"}, ensure_ascii=False)
+    rows = [(text, "1")]
+    for name, content in {"a.csv": table(rows=rows), "a.jsonl": line}.items():
+        assert pairs(read(name, content.encode(encoding), encoding=encoding)) == rows
+
+
+def test_another_script_is_refused_if_it_is_recognised(read):
+    content = table(rows=[("小明有三个苹果", "1")] * 10).encode("gbk")
+    with pytest.raises(UserError, match=r"a\.csv looks like gb18030.* or set data\.encoding"):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", ""])
+def test_an_unknown_encoding_is_refused(read, encoding):
+    with pytest.raises(UserError, match=f"data.encoding: '{encoding}' is not a text encoding"):
+        read("a.jsonl", JSONL, encoding=encoding)
+
+
+MIXED = "question,answer\né,1\n".encode() + "é,2\n".encode("cp1252")
+
+
+@pytest.mark.parametrize("content", [MIXED, "question,answer\nżółć,1\n".encode("cp1250")])
+def test_what_passes_for_windows_1252_comes_with_a_warning(read, caplog, content):
+    read("a.csv", content)
+    (warning,) = caplog.messages
+    assert re.search(r"a\.csv is not UTF-8, .* Windows-1252.* set data\.encoding", warning)
+
+
+def test_unicode_and_a_named_encoding_come_with_no_warning(read, caplog):
+    read("a.csv", table())
+    read("a.csv", "question,answer\nq,1\n")
+    read("a.csv", table().encode("cp1252"), encoding="cp1252")
+    assert caplog.messages == []
+
+
+def test_a_stray_byte_is_shown(read):
+    with pytest.raises(UserError, match=r"a\.csv is not valid utf-8 .*,1\\n\\xe9'"):
+        read("a.csv", MIXED, encoding="utf-8")
+    with pytest.raises(UserError, match=r"a\.csv is not valid utf-8 .*late \\xe9'"):
+        read("a.csv", table(rows=[("é" * 10**5, "1")]).encode() + b"late \xe9,1\n")
+
+
 def test_files_with_different_schemas(tmp_path):
     (tmp_path / "a.csv").write_text("problem,solution\np,1\n")
     (tmp_path / "b.json").write_text(
@@ -110,8 +178,8 @@ REFUSED = [
     ("a.csv", "Question,QUESTION,answer\nq,r,1\n", "Question and QUESTION could both be"),
     ("a.csv", "What is 1 + 1?,2\n", "no header with a column prompt or question"),
     ("a.csv", "", "there are no rows"),
-    ("a.csv", "question,answer\né,1\n".encode() + "é,2\n".encode("cp1252"), "neither all UTF-8"),
-    ("a.csv", "question,answer\nжизнь,1\n".encode("cp1251"), "line 2: the file is neither"),
+    ("a.csv", table().encode("utf-16")[:-1], "is not valid utf-16"),
+    ("a.csv", bytes(range(256)), "looks like binary data"),
     ("a.csv", "question,answer\n" + "x" * 2 * limits.ROW_SIZE, "line 2: a row may have at most"),
     ("a.json", json.dumps(RECORDS)[:-1], "followed by neither , nor ]"),
     ("a.jsonl", JSONL + "{'question': 1}\n" + JSONL, "line 4: not valid JSON"),
