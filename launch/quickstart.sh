@@ -3,13 +3,15 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 "$root/launch/setup.sh"
+venv=$(cd "$root" && cd "${MEGARL_VENV:-.venv}" && pwd)
 
 ranks=2
-if [[ $(< "$root/.venv/megarl-stamp") == gpu* && $(nvidia-smi -L | wc -l) == 1 ]]; then
-  ranks=1
+# torch counts the GPUs, since nvidia-smi ignores CUDA_VISIBLE_DEVICES.
+if [[ $(< "$venv/megarl-stamp") == gpu* ]]; then
+  (($("$venv/bin/python" -c 'import torch; print(torch.cuda.device_count())') > 1)) || ranks=1
 fi
-# torchrun would give each rank one thread, however many cores there are.
-cores=$(getconf _NPROCESSORS_ONLN)
+# torchrun would give each rank one thread, however many cores this process may use.
+cores=$(nproc)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > ranks ? cores / ranks : 1))}
-exec "$root/.venv/bin/torchrun" --standalone --nproc_per_node "$ranks" \
+exec "$venv/bin/torchrun" --standalone --nproc_per_node "$ranks" \
   "$root/launch/train.py" --config quickstart "$@"
