@@ -4,7 +4,9 @@
 # the checkout is mounted. MEGARL_MOUNTS adds mounts, as SOURCE:TARGET,SOURCE:TARGET.
 #SBATCH --job-name=megarl
 #SBATCH --ntasks-per-node=1
+# --exclusive grants a node's cores and GPUs, but not its memory, which offloading needs.
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

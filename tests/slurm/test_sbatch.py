@@ -35,8 +35,10 @@ def submit(tmp_path):
         "SLURM_GPUS_ON_NODE": "8",
         "STATUS": "0",
     }
-    return lambda script="train.sbatch", **changes: start(
-        ["bash", SCRIPTS / script, "data.train_files=a b.jsonl"], cwd=tmp_path, env=job | changes
+    return lambda script="train.sbatch", *words, **changes: start(
+        ["bash", SCRIPTS / script, *words, "data.train_files=a b.jsonl"],
+        cwd=tmp_path,
+        env=job | changes,
     )
 
 
@@ -63,6 +65,29 @@ def test_the_warning_requeues_only_after_a_good_save(submit, tmp_path, status):
     assert finish(job)[0] == status
     assert ("requeue 4711" in (tmp_path / "scontrol.log").read_text()) == (status == 0)
     assert not list(tmp_path.glob(".megarl-stop-*"))
+
+
+def test_the_selftest_is_never_requeued(submit, tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$@" > srun.log; kill -USR1 $PPID; sleep 0.2\n')
+    assert finish(submit("train.sbatch", "selftest")) == (0, "")
+    command = (tmp_path / "srun.log").read_text()
+    assert command.endswith(f" {ROOT}/launch/selftest.py data.train_files=a b.jsonl\n")
+    assert "requeue" not in (tmp_path / "scontrol.log").read_text()
+
+
+def test_each_torchrun_gets_its_nodes_name_who_hosts_and_the_venv(submit, tmp_path):
+    torchrun = tmp_path / "other" / "bin" / "torchrun"
+    code, output = finish(submit(MEGARL_VENV=str(tmp_path / "other")))
+    assert code == 1 and f"there is no {torchrun}" in output
+    torchrun.parent.mkdir(parents=True)
+    torchrun.write_text('#!/bin/sh\necho "$PET_LOCAL_ADDR $PET_RDZV_CONF ${PATH%%:*}"\n')
+    torchrun.chmod(0o755)
+    (tmp_path / "srun").write_text(
+        "#!/usr/bin/env bash\nwhile [[ $1 == --* ]]; do shift; done\n"
+        'for n in 7 8; do SLURMD_NODENAME=node$n "$@"; done\n'
+    )
+    output = f"node7 is_host=1 {torchrun.parent}\nnode8 is_host=0 {torchrun.parent}\n"
+    assert finish(submit(MEGARL_VENV=str(tmp_path / "other"))) == (0, output)
 
 
 def test_the_container_variant(submit, tmp_path):
@@ -112,6 +137,7 @@ def test_a_real_slurm_warns_and_the_job_saves_and_comes_back(model_folder, tmp_p
         return log.exists() and text in log.read_text()
 
     wait_until(lambda: said("requeueing job") or said("rror"), timeout=240)
+    assert "MinMemoryNode=0" in launch(["scontrol", "show", "job", job.strip()])[1]
     assert said("trainer TP1 x PP1 x DP2") and said("requeueing job"), log.read_text()
     stopped_at = read_lines(run / "metrics.jsonl")[-1]["step"]
     wait_until(lambda: said(f"resuming from {run}/checkpoints/step_{stopped_at}"), timeout=240)
