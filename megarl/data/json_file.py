@@ -1,4 +1,9 @@
-"""Streams the rows of a JSON file: one on each line, one after the other, or in an array."""
+"""Streams the records of a JSON file: one on each line, one after the other, or in an array.
+
+The standard library parses each record, and this file only finds where the next one starts.
+`json.load` would hold the whole file in memory. ijson streams, but gives no line numbers, and
+rejects NaN (as Python writes it) and integers beyond 64 bits (which occur as labels).
+"""
 
 import json
 import re
@@ -12,10 +17,11 @@ from megarl.utils.errors import UserError
 from megarl.utils.textfile import open_text
 
 _BLOCK = 2**18
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joined files carry
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte order marks and Ctrl-Z inside
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. Of a repeated key, `json` would silently keep the last value."""
     if len(result := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} stands twice")
@@ -26,11 +32,14 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 class _Scanner:
+    """A cursor in a text stream: `text[position]` is the next character, on line `line`."""
+
     def __init__(self, path: Path, stream: TextIO) -> None:
         self.path, self.stream = path, stream
         self.text, self.position, self.line = "", 0, 1
 
     def _read_more(self) -> bool:
+        """Drop what has been read and at least double the rest. False at the end of the file."""
         rest = self.text[self.position :]
         self.text, self.position = rest + self.stream.read(max(_BLOCK, len(rest))), 0
         return len(self.text) > len(rest)
@@ -40,7 +49,7 @@ class _Scanner:
         self.position = position
 
     def peek(self) -> str:
-        """The next character that is no space, or nothing at the end of the file."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self.text, self.position)
             self._move_to(space.end() if space else self.position)
@@ -48,6 +57,7 @@ class _Scanner:
                 return self.text[self.position : self.position + 1]
 
     def take(self, character: str) -> bool:
+        """Step over `character` if it comes next, and say whether it did."""
         is_there = self.peek() == character
         self.position += is_there
         return is_there
@@ -57,6 +67,7 @@ class _Scanner:
         return UserError(f"{self.path}, line {line}: not valid JSON ({reason})")
 
     def value(self) -> Any:
+        """Parse the next JSON value, reading on until the buffer holds all of it."""
         self.peek()
         where = f"{self.path}, line {self.line}"
         while True:
@@ -81,6 +92,7 @@ class _Scanner:
 
 
 def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    """Yield each record with its place, such as "line 3" or "row 2 at line 7"."""
     with open_text(path, encoding, "data.encoding") as stream:
         scanner, number = _Scanner(path, stream), 0
         while scanner.peek():

@@ -1,4 +1,7 @@
-"""Finds data files, and reads each into plain records."""
+"""Expands `data.train_files` and `data.val_files` into files, and streams each file's records.
+
+A record is what the file holds for one row, usually a dict. rows.py finds its prompt and label.
+"""
 
 import glob
 import gzip
@@ -12,7 +15,7 @@ from megarl.data.json_file import read_json
 from megarl.data.table_file import read_table
 from megarl.utils.errors import UserError
 
-Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
+Records = Iterator[tuple[str, Any]]  # (a place for messages, such as "line 3"; the record)
 BUILTIN = {
     "builtin:arithmetic-train": arithmetic.training_rows,
     "builtin:arithmetic-val": arithmetic.validation_rows,
@@ -33,7 +36,10 @@ def _is_on_hub(pattern: str) -> bool:
 
 
 def find_sources(key: str, patterns: Sequence[str]) -> list[str]:
-    """Files and names of data sets. Nothing is read or fetched yet."""
+    """Expand globs and check that the files exist. Names of data sets pass through unfetched.
+
+    `key` is the config key that holds `patterns`, for messages.
+    """
     sources = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
@@ -55,7 +61,7 @@ def find_sources(key: str, patterns: Sequence[str]) -> list[str]:
 
 
 def find_files(key: str, patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each file, with the `data_source` of the rows that name none."""
+    """Yield each file with its rows' default `data_source`. Downloads data sets from the Hub."""
     for source in find_sources(key, patterns):
         if source in BUILTIN:
             yield source, "arithmetic"

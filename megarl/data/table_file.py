@@ -1,4 +1,8 @@
-"""Reads CSV and TSV. Cells stay text, since nothing in the file says what 007 is."""
+"""Streams the records of a CSV or TSV file. Cells stay text, so that a label 007 is not 7.
+
+The `csv` module parses the cells, and this file finds the header and the separator. `csv.Sniffer`
+fails on a title above the header, and on a table with one column.
+"""
 
 import csv
 import itertools
@@ -18,13 +22,14 @@ _HEADER_WITHIN = 50  # lines
 def read_table(
     path: Path, prompt_keys: Sequence[str], encoding: str | None
 ) -> Iterator[tuple[str, Any]]:
+    """Yield each row as a dict, with its place. Empty rows and repeated headers are skipped."""
     csv.field_size_limit(limits.ROW_SIZE)
     with open_text(path, encoding, "data.encoding") as stream:
         lines = _lines(path, stream)
-        above, header, dialect = _find_header(path, lines, prompt_keys)
+        header_line, header, dialect = _find_header(path, lines, prompt_keys)
         reader, names = csv.reader(lines, **dialect), [name.casefold() for name in header]
         while True:
-            place = f"line {above + reader.line_num + 1}"
+            place = f"line {header_line + reader.line_num + 1}"
             try:
                 cells = next(reader, None)
             except csv.Error as error:
@@ -42,16 +47,20 @@ def read_table(
 
 
 def _lines(path: Path, stream: TextIO) -> Iterator[str]:
+    """The stream's lines. One over the size limit is refused before all of it is read."""
     for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_SIZE + 1), ""), 1):
         if len(line) > limits.ROW_SIZE:
             raise limits.too_large(f"{path}, line {number}")
-        yield line.removeprefix("\ufeff")  # of a file that was joined on
+        yield line.removeprefix("\ufeff")  # the byte order mark of an appended file
 
 
 def _find_header(
     path: Path, lines: Iterator[str], prompt_keys: Sequence[str]
 ) -> tuple[int, list[str], dict[str, Any]]:
-    """The first line that names the prompt's column. It also tells the separator."""
+    """Read up to the header, which is the first line that names the prompt's column.
+
+    Returns its line number, its column names, and the options for `csv.reader`.
+    """
     wanted = {plain_name(name) for key in prompt_keys for name in (key, key.partition(".")[0])}
     separators = "\t" + _SEPARATORS if ".tsv" in path.name.lower() else _SEPARATORS
     first = ""
@@ -76,6 +85,7 @@ def _find_header(
 
 
 def _record(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
+    """Pair cells with column names. Empty cells and unnamed columns are left out."""
     named = max(i for i, name in enumerate(header, 1) if name)
     if any(cell.strip() for cell in cells[named:]):
         raise UserError(

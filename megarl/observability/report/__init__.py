@@ -1,1 +1,1 @@
-"""`megarl report`: one HTML page about some runs."""
+"""`megarl report`: one self-contained HTML page that compares the curves of runs."""

@@ -18,18 +18,25 @@ _WORTH_IT = 1.05
 
 @dataclass
 class Forecast:
+    """What the simulation predicts for one setting of `rollout.partial`."""
+
     partial: PartialConfig
     gain: float  # in trained tokens a second of rollout, over mode none
-    stale: float
+    stale: float  # the share of trained tokens that an older policy version sampled
 
     @property
     def keys(self) -> str:
+        """The setting as command-line overrides."""
         names = ("mode", "oversample", "max_age") + ("keep_kv",) * self.partial.keep_kv
         return " ".join(f"rollout.partial.{n}={getattr(self.partial, n)}".lower() for n in names)
 
 
 def suggestions(run: Run) -> list[Forecast]:
-    """Without and with a kept cache: the least stale setting that is nearly as fast as the best."""
+    """Up to two settings of partial rollout, one without `keep_kv` and one with it.
+
+    Each has the fewest off-policy tokens among the settings within 5% of the fastest. A setting
+    that gains less than 5% is not suggested.
+    """
     if not run.rollouts:
         return []
     last, rng = run.rollouts[-1], random.Random(0)

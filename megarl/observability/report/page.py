@@ -1,4 +1,4 @@
-"""Chooses what the report shows."""
+"""Chooses the report's metrics, and fills the template page.html with them."""
 
 import statistics
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from megarl.observability.report.runs import Run
 from megarl.utils.errors import printable
 
 _MISMATCH, _FRESH_MISMATCH = "training/rollout_probs_diff_max", "training/fresh_probs_diff_max"
+# A chart for each metric whose name starts with one of these, in this order.
 _TITLES = {
     "critic/score/mean": "Reward",
     "filter/score_before_filter": "Reward before the filter",
@@ -26,6 +27,7 @@ _TITLES = {
     "moe/expert_load_max": "Load of the fullest expert",
     "timing_s/step": "Seconds a step",
 }
+# The timers `timing_s/NAME` that make up the bar of a step's time.
 _PHASES = (
     "gen",
     "update_actor",
@@ -55,17 +57,20 @@ def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
 
 
 def _seconds_a_step(run: Run) -> dict[str, float]:
+    """Mean seconds of each phase, over all steps: validation and saving do not run in each."""
     steps = len(run.curves.get("timing_s/step", ())) or 1
     totals = {p: sum(s for _, s in run.curves.get(f"timing_s/{p}", ())) for p in _PHASES}
     return {phase: total / steps for phase, total in totals.items()}
 
 
 def _late_reward(run: Run) -> float | None:
+    """Mean reward of the last five steps, before any filter dropped groups."""
     curve = run.curves.get("filter/score_before_filter") or run.curves.get("critic/score/mean")
     return statistics.fmean(value for _, value in curve[-5:]) if curve else None
 
 
 def render(runs: Sequence[Run]) -> str:
+    """The page's HTML. Prompts and responses in it are escaped."""
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = jinja.from_string(resources.files(__package__).joinpath("page.html").read_text())
     seconds = list(map(_seconds_a_step, runs))

@@ -1,4 +1,4 @@
-"""Reads what a run has written. It may still be running, or have been killed."""
+"""Reads a run's output folder for the report. The run may still be going, or have been killed."""
 
 import json
 import math
@@ -13,11 +13,13 @@ EXAMPLES, ROLLOUTS = "examples.jsonl", "rollouts.jsonl"
 
 @dataclass
 class Run:
+    """The contents of one `trainer.output_dir`. docs/output.md describes its files."""
+
     name: str
     curves: dict[str, list[tuple[int, float]]]  # steps and values, by metric
-    examples: list[dict[str, Any]]
-    rollouts: list[dict[str, Any]]
-    config: str
+    examples: list[dict[str, Any]]  # sampled responses, with their scores
+    rollouts: list[dict[str, Any]]  # each step's response lengths and engine speed
+    config: str  # the text of config.yaml
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -34,11 +36,12 @@ class Run:
         return cls(str(folder), curves, examples, rollouts, text)
 
     def last(self, name: str) -> float | None:
+        """The latest value of a metric, or None if the run never logged it."""
         return self.curves[name][-1][1] if name in self.curves else None
 
 
 def read_records(file: Path) -> list[dict[str, Any]]:
-    """A kill may have torn the last line, which is left out."""
+    """The records of a JSONL log, if it exists. A last line that is not complete is left out."""
     whole_lines = file.read_bytes().split(b"\n")[:-1] if file.is_file() else []
     records = []
     for number, line in enumerate(whole_lines, 1):
