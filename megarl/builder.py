@@ -24,6 +24,8 @@ from megarl.models.spec import ModelSpec
 from megarl.renderers.chat import Renderer
 from megarl.renderers.observations import ObservationEncoder
 from megarl.rewards.scorer import Scorer
+from megarl.rollout.arguments import engine_arguments
+from megarl.rollout.engine_kwargs import check_engine_kwargs
 from megarl.rollout.episodes import Task
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker, replica_mesh, training_rules
@@ -80,8 +82,6 @@ class Job:
         return automatic if self.config.actor.offload is None else self.config.actor.offload
 
     def engine_arguments(self, sleeps: bool = False) -> dict[str, object]:
-        from megarl.rollout.engine import engine_arguments  # importing vLLM takes seconds
-
         rollout = self.config.rollout
         longest = max(prompts.longest for prompts in (self.prompts, self.validation) if prompts)
         sampling = self.sampling
@@ -90,7 +90,14 @@ class Job:
         requests = training_rules(self.config).in_flight * rollout.n
         requests = max(requests, len(self.validation or ()) * rollout.val_n)
         arguments = engine_arguments(
-            self.spec, rollout, self.dtype, max_length, requests, sleeps, self.trainer_offloads
+            self.spec,
+            rollout,
+            self.dtype,
+            max_length,
+            requests,
+            sleeps,
+            self.trainer_offloads,
+            replicas=max(self.world.size // rollout.tensor_parallel, 1),
         )
         timeouts = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")
         return arguments | dict.fromkeys(timeouts, math.ceil(self.config.trainer.timeout_s))
@@ -111,6 +118,7 @@ class Job:
 def prepare(config: Config, world: World, needs_weights: bool = True) -> Job:
     """All ranks call this together."""
     rollout = config.rollout
+    check_engine_kwargs(rollout)
     scorer = Scorer(config.reward)
     environment = Environment(rollout) if config.has_environment else None
     for workers in (scorer, environment):

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -178,30 +177,6 @@ def subprocess_environment(local_ranks: range) -> dict[str, str]:
     }
 
 
-def default_cache_bytes(request_bytes: int, requests: int) -> int | None:
-    """The size of the KV cache. With None vLLM fills its share of the GPU."""
-    return None if is_gpu() else max(request_bytes, min(request_bytes * requests, 2 * GIB))
-
-
 def engine_share(sleeps: bool, offloads: bool) -> float:
-    """Of a GPU's memory."""
+    """The fraction of a GPU's memory for the engine's weights, activations and KV cache."""
     return 0.3 if not sleeps else 0.8 if offloads else 0.5
-
-
-def engine_options(
-    sleeps: bool, offloads: bool, cuda_graphs: bool | None, max_length: int
-) -> dict[str, Any]:
-    """vLLM's arguments for this device."""
-    if is_gpu():
-        return {
-            "enable_sleep_mode": sleeps,
-            "enforce_eager": cuda_graphs is False,
-            "gpu_memory_utilization": engine_share(sleeps, offloads),
-        }
-    return {
-        "enforce_eager": True,
-        # After a partial prefill vLLM rewinds the request's generator, which only CUDA's can do.
-        "enable_chunked_prefill": False,
-        "max_num_batched_tokens": max(max_length, 2048),
-        "block_size": 32,  # with the default of 128, short prompts share no prefix
-    }

@@ -41,6 +41,8 @@ class RemoteEngine:
             self._engine = self._events.run(start())
 
     def generate(self, requests: Sequence[Request]) -> int:
+        """Run all requests to their end. Returns the tokens sampled."""
+
         async def one(request: Request) -> int:
             params = sampling_params(request, self._with_log_probs, stream=False)
             outputs = self._engine.generate(prompt_of(request), params, request.id)

@@ -1,54 +1,72 @@
-"""Fits the time of an engine step to what it did, for the simulator."""
+"""A linear model of an engine step's time, fitted during a run for the simulator."""
 
 import itertools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 
 class Cost(NamedTuple):
-    """In seconds."""
+    """The seconds that an engine step takes for itself, and for each unit of its work."""
 
     step: float
-    sequence: float
-    context_token: float
+    sequence: float  # that gets a token
+    context_token: float  # that those sequences attend to
     prefill_token: float
 
 
 class StepTimeMeter:
+    """Times an engine's steps. It keeps totals, so that recording a step visits no request.
+
+    A request is taken to get a token in every step from its first to its last. That overstates
+    the context only while vLLM has preempted some.
+    """
+
     def __init__(self) -> None:
-        self._waiting: dict[str, int] = {}  # lengths, by request
-        self._running: dict[str, int] = {}
-        self._products = np.zeros((5, 5))  # of the four counts and the seconds
+        self._prompts: dict[str, int] = {}  # lengths of the requests that await their first token
+        self._offsets: dict[str, int] = {}  # of the others: a request's length less `_steps`
+        self._steps = self._offset_total = 0
+        self._prefill, self._seconds = 0, 0.0  # since the last step that delivered tokens
+        self._products = np.zeros((5, 5))  # X'X, where a row of X is the four counts and the time
 
-    def add(self, request: str, length: int) -> None:
-        self._waiting[request] = length
+    def add(self, request: str, prompt_length: int) -> None:
+        """A request has entered the engine."""
+        self._prompts[request] = prompt_length
 
-    def drop(self, requests: Iterable[str]) -> None:
-        for request in requests:
-            self._waiting.pop(request, None)
-            self._running.pop(request, None)
+    def start(self, request: str, cached_tokens: int) -> None:
+        """It has got a token in the step that is recorded next. Only the first call counts."""
+        if (length := self._prompts.pop(request, None)) is not None:
+            self._prefill += length - cached_tokens
+            self._offsets[request] = length - self._steps
+            self._offset_total += self._offsets[request]
 
-    def record(self, cached_tokens: dict[str, int], seconds: float) -> None:
-        """One step, in which these requests got a token."""
-        prefill = context = 0
-        for request, cached in cached_tokens.items():
-            if request in self._waiting:
-                self._running[request] = self._waiting.pop(request)
-                prefill += self._running[request] - cached
-            self._running[request] += 1
-            context += self._running[request]
-        row = np.array([1, len(cached_tokens), context, prefill, seconds])
+    def remove(self, request: str) -> None:
+        """It has ended or been aborted."""
+        self._prompts.pop(request, None)
+        self._offset_total -= self._offsets.pop(request, 0)
+
+    def record(self, sequences: int, seconds: float) -> None:
+        """One step, in which so many sequences got a token."""
+        self._seconds += seconds
+        if sequences == 0:  # it launched a batch or prefilled a chunk, which a later step delivers
+            return
+        self._steps += 1
+        context = self._offset_total + self._steps * len(self._offsets)
+        row = np.array([1, sequences, context, self._prefill, self._seconds])
         self._products += np.outer(row, row)
+        self._prefill, self._seconds = 0, 0.0
 
     def cost(self) -> Cost:
-        """Least squares without negative terms, by trying each choice of terms."""
+        """The non-negative least-squares fit: the best of numpy's fits to each subset of terms.
+
+        numpy and torch have no such solver, and SciPy's `nnls` is not worth a new dependency of
+        its size for four unknowns.
+        """
         left, right = self._products[:4, :4], self._products[:4, 4]
         best = np.zeros(4)
         for terms in itertools.product([0, 1], repeat=4):
             scale = terms / np.sqrt(left.diagonal().clip(min=1))
             fit = scale * np.linalg.lstsq(left * np.outer(scale, scale), right * scale)[0]
-            if (fit >= 0).all() and fit @ right > best @ right:
+            if (fit >= 0).all() and fit @ right > best @ right:  # it leaves a smaller residual
                 best = fit
         return Cost(*best.tolist())

@@ -12,42 +12,47 @@ _IDLE_WAIT_S = 0.01
 
 
 def lead(
-    pool: RolloutScheduler,
+    scheduler: RolloutScheduler,
     episodes: EpisodeRunner,
     replica: Replica,
-    ballot: GroupStatusSync,
+    status_sync: GroupStatusSync,
     version: int,
     lockstep: bool,
     wants_halt: Callable[[], bool],
 ) -> bool:
-    """Decode until the pool can fill a batch. False means that the run was asked to end first.
+    """On each replica's leader: decode until the scheduler gives the stop signal.
 
-    Leaders leave after the same vote, although each has taken its own number of engine steps.
-    In lockstep every vote follows the same number of steps, so the clock decides nothing.
+    All leaders stop after the same round of `status_sync`, although each has taken its own number
+    of engine steps. In `lockstep` every round follows the same number, so the clock decides
+    nothing. Returns False if `wants_halt` ended the rollout on some rank before the batch was full.
     """
     mine = replica.mesh.coordinate.dp_rank
     steps = STEPS_PER_COMMAND if lockstep or replica.mesh.has_peers else 1
-    groups_per_replica = -(-pool.rules.batch_size // pool.replicas)
+    groups_per_replica = -(-scheduler.rules.batch_size // scheduler.replicas)
     episodes.begin(version, groups_per_replica * episodes.sampling.n)
-    plan = pool.begin(version)
+    plan = scheduler.begin(version)
     while not plan.stop:
         for group in plan.start:
-            if pool.entries[group].replica == mine:
-                episodes.start(group, pool.entries[group].capped)
+            if scheduler.entries[group].replica == mine:
+                episodes.start(group, scheduler.entries[group].capped)
         plan = Plan()
         episodes.absorb(replica.command(Command(add=episodes.take_requests(), steps=steps)))
         idle = not episodes.is_decoding
         episodes.collect(None if lockstep else _IDLE_WAIT_S if idle else 0)
-        if not ballot.is_open:
-            ballot.cast(episodes.take_events(), wants_halt(), pool.span)
-        if lockstep or idle or ballot.is_complete:
-            result = ballot.count()
-            pool.record(result.events)
+        if not status_sync.in_progress:
+            status_sync.start(episodes.take_events(), wants_halt(), scheduler.span)
+        if lockstep or idle or status_sync.is_complete:
+            result = status_sync.wait()
+            scheduler.record(result.events)
             for group, state in result.events:
                 if state is State.DROPPED:
                     episodes.groups.pop(group, None)
             if result.halt:
-                return False
+                break
             if result.events:
-                plan = pool.plan()
-    return True
+                plan = scheduler.plan()
+    # Unfinished episodes get their tokens now, while these still count as this policy version's.
+    episodes.absorb(replica.command(Command(drain=True)))
+    if lockstep:
+        episodes.collect(None)
+    return plan.stop

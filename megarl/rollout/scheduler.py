@@ -1,8 +1,10 @@
 """Which groups to admit, when to stop, and what to train or carry. Pure: no I/O and no clock.
 
 Every replica's leader has a copy and feeds it the same events, so all take the same decisions.
-A group's deadline is the last version at which it may be trained. The pool never admits, or
-leaves behind, more groups than the coming steps can train by their deadlines.
+`RolloutScheduler.should_stop` is the stop signal of partial rollout.
+
+A group is due at the last policy version at which it may be trained. The scheduler never admits, or
+leaves behind, more groups than the coming steps can train by the time they are due.
 """
 
 import heapq
@@ -16,10 +18,12 @@ from megarl.utils.errors import UserError
 
 
 class State(IntEnum):
+    """Where a group stands."""
+
     RUNNING = 0
     PAUSED = 1  # has used up this step's token budget
-    ACCEPTED = 2
-    DROPPED = 3
+    ACCEPTED = 2  # finished and scored: ready to be trained
+    DROPPED = 3  # by dynamic sampling, since all its scores are equal
 
 
 Event = tuple[int, State]  # a group's id and its new state
@@ -27,30 +31,40 @@ Event = tuple[int, State]  # a group's id and its new state
 
 @dataclass
 class Entry:
+    """A group that has been admitted, and not yet trained or dropped."""
+
     born: int  # the policy version at which it was admitted
     replica: int
     state: State = State.RUNNING
-    capped: bool = False
+    capped: bool = False  # its episodes pause at this step's token budget
 
 
 @dataclass(frozen=True)
 class SchedulerRules:
+    """The limits of a rollout, counted in groups."""
+
     batch_size: int
-    in_flight: int
-    max_age: int = 0
+    in_flight: int  # admitted at once; above `batch_size` when oversampling
+    max_age: int = 0  # policy versions from a group's admission until it is due
     refills: int = 0  # how many accepted groups give their place to a new one
-    budgeted: bool = False
+    budgeted: bool = False  # groups that are not due have a token budget for each step
     max_dropped: int | None = None  # in one step
 
 
 @dataclass
 class Plan:
-    stop: bool = False
+    """What the replicas do next."""
+
+    stop: bool = False  # the stop signal: end the rollout, and carry what is unfinished
     start: list[int] = field(default_factory=list)  # groups to begin, or to go on with
 
 
 class RolloutScheduler:
-    """Each id below `cursor` has been trained, has been dropped, or is in `entries`."""
+    """Decides which groups run on which replica, and when a step's rollout ends.
+
+    A step is `begin`, then `record` and `plan` until a plan says stop, then `take_batch`.
+    Each group id below `cursor` has been trained, has been dropped, or is in `entries`.
+    """
 
     def __init__(self, rules: SchedulerRules, replicas: int, cursor: int = 0) -> None:
         self.rules, self.replicas, self.cursor = rules, replicas, cursor
@@ -60,12 +74,13 @@ class RolloutScheduler:
 
     @property
     def span(self) -> range:
+        """A range of ids that covers all `entries`."""
         return range(next(iter(self.entries), self.cursor), self.cursor)
 
     def begin(self, version: int) -> Plan:
         """Open a step. Carried groups go on before any new one starts."""
         self.version, self.dropped_this_step = version, 0
-        # Kept up as groups change, so that a vote costs as much as its events and not the pool.
+        # Kept up as groups change, so that no decision has to visit every group.
         self._counts: defaultdict[int, Counter[State]] = defaultdict(Counter)  # by steps left
         self._loads = [0] * self.replicas
         carried = [i for i, entry in self.entries.items() if entry.state is not State.ACCEPTED]
@@ -78,6 +93,7 @@ class RolloutScheduler:
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def record(self, events: Iterable[Event]) -> None:
+        """Take note of groups that have changed state, on any replica."""
         for group, state in events:
             if state is State.DROPPED:
                 self._tally(self.entries.pop(group), -1)
@@ -86,8 +102,13 @@ class RolloutScheduler:
             else:
                 self._change(self.entries[group], state)
 
+    def should_stop(self) -> bool:
+        """The stop signal: a batch is accepted, and every other group can wait for a later step."""
+        return all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs())
+
     def plan(self) -> Plan:
-        if all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs()):
+        """Stop, or start the groups that there is now room or need for."""
+        if self.should_stop():
             return Plan(stop=True)
         if self.rules.max_dropped is not None and self.dropped_this_step > self.rules.max_dropped:
             raise self._starved()
@@ -120,13 +141,14 @@ class RolloutScheduler:
         return sum(counts[state] for counts in due for state in states)
 
     def _needs(self) -> Iterator[tuple[int, int]]:
-        """Of the groups that are due within some steps, how many this step has to train."""
+        """Pairs (k, n): this step must train n of the groups that are due within k steps."""
         batch = self.rules.batch_size
         for steps in sorted(self._counts):
             yield steps, min(self._count(steps, *State) - steps * batch, batch)
         yield self.rules.max_age, batch
 
     def _admit(self) -> list[int]:
+        """Give each free place to a new group, on the replica with the fewest unfinished ones."""
         rules, accepted = self.rules, self._count(self.rules.max_age, State.ACCEPTED)
         if accepted >= rules.batch_size:
             return []  # only due groups are awaited, and new ones would slow them
@@ -147,7 +169,7 @@ class RolloutScheduler:
         return admitted
 
     def _lift_caps(self) -> list[int]:
-        """Wake the oldest paused groups, where the others could not end the step."""
+        """Let the oldest paused groups go on, if the batch cannot be filled without them."""
         lifted = []
         for steps, need in self._needs():
             short = need - self._count(steps, State.ACCEPTED, State.RUNNING)

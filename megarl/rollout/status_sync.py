@@ -1,6 +1,11 @@
-"""One asynchronous all-reduce among the replicas' leaders, kept open while they decode.
+"""How the stop signal of partial rollout reaches every replica without pausing any.
 
-A vote has two bits for each group in the pool, which only that group's leader sets.
+No rank sends "stop". In each round the replicas' leaders tell each other which groups have changed
+state, by one asynchronous all-reduce that runs while they decode. Each feeds the result to its own
+`RolloutScheduler`, so all see `should_stop` after the same round.
+
+A leader's part of a round is its vote: a byte that asks to end the run, and two bits for each group
+in flight, which only that group's leader sets.
 """
 
 from collections.abc import Sequence
@@ -15,11 +20,14 @@ from megarl.rollout.scheduler import Event, State
 
 @dataclass(frozen=True)
 class Result:
+    """What all leaders reported in one round."""
+
     events: list[Event]
     halt: bool  # some rank has been asked to end the run
 
 
 def encode(events: Sequence[Event], halt: bool, groups: range) -> np.ndarray:
+    """One leader's vote, as uint8. Votes combine by bitwise or."""
     vote = np.zeros(2 + len(groups) // 4, np.uint8)
     vote[0] = halt
     for group, state in events:
@@ -29,6 +37,7 @@ def encode(events: Sequence[Event], halt: bool, groups: range) -> np.ndarray:
 
 
 def decode(vote: np.ndarray, groups: range) -> Result:
+    """Read the combined votes. The events come in the order of their groups."""
     events = [
         (groups[4 * byte + place], State(state))
         for byte in np.flatnonzero(vote[1:]).tolist()
@@ -39,27 +48,30 @@ def decode(vote: np.ndarray, groups: range) -> Result:
 
 
 class GroupStatusSync:
+    """The rounds among the leaders, one at a time: `start`, decode on, then `wait`."""
+
     def __init__(self, leaders: dist.ProcessGroup) -> None:
         self._leaders = leaders
         self._work: dist.Work | None = None
-        self.is_open = False
+        self.in_progress = False
 
     @property
     def is_complete(self) -> bool:
+        """Whether `wait` would return at once."""
         return self._work is None or self._work.is_completed()
 
-    def cast(self, events: Sequence[Event], halt: bool, groups: range) -> None:
-        """All leaders name the same `groups`, since their pools are alike between two counts."""
+    def start(self, events: Sequence[Event], halt: bool, groups: range) -> None:
+        """Send this leader's vote. All name the same `groups`, as their schedulers are alike."""
         self._vote, self._groups = encode(events, halt, groups), groups
-        self.is_open = True
+        self.in_progress = True
         if self._leaders.size() > 1:  # gloo's thread would take turns with the engine for nothing
             self._work = dist.all_reduce(
                 torch.from_numpy(self._vote), dist.ReduceOp.BOR, self._leaders, async_op=True
             )
 
-    def count(self) -> Result:
+    def wait(self) -> Result:
         """Wait for the other leaders' votes."""
         if self._work is not None:
             self._work.wait()
-        self._work, self.is_open = None, False
+        self._work, self.in_progress = None, False
         return decode(self._vote, self._groups)

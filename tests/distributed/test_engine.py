@@ -1,13 +1,14 @@
 """The real vLLM engine, against plain transformers."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
 
 from megarl.config import RolloutConfig
-from megarl.distributed import device
 from megarl.models.files import find_model
+from megarl.rollout.arguments import engine_arguments
 from megarl.rollout.replica import Request
 from megarl.utils.errors import UserError
 from tests.support import oracle
@@ -17,13 +18,31 @@ from tests.support.runs import forget_parallel_state
 PROMPT = list(range(3, 93))
 
 
-def build(folder):
-    from megarl.rollout.engine import VllmEngine, engine_arguments
+def build(folder, asynchronous=False, **settings):
+    from megarl.rollout.engine import VllmEngine
 
     forget_parallel_state()
     spec = find_model(str(folder))
-    arguments = engine_arguments(spec, RolloutConfig(), torch.float32, 128, 40, sleeps=False)
-    return VllmEngine(spec, arguments, with_log_probs=True, from_files=False)
+    arguments = engine_arguments(spec, RolloutConfig(**settings), torch.float32, 128, 40)
+    with asynchronous_scheduling() if asynchronous else contextlib.nullcontext():
+        return VllmEngine(spec, arguments, with_log_probs=True, from_files=False)
+
+
+def asynchronous_scheduling():
+    """vLLM switches it off on a CPU, where it gains nothing. Its code runs there all the same."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    original = CpuPlatform.check_and_update_config
+
+    def check(config):
+        original(config)
+        config.scheduler_config.async_scheduling = True
+
+    return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(check))
+
+
+def weights_of(model):
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
 def sample(world, folder, weights):
@@ -45,8 +64,7 @@ def sample(world, folder, weights):
 @pytest.mark.parametrize("name", FAMILY_MODELS)
 def test_an_engine_that_starts_from_dummy_weights_equals_transformers(ranks, model_folder, name):
     model = load_model(model_folder(name))
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    (samples,) = ranks(1).run(sample, model_folder(name), weights)
+    (samples,) = ranks(1).run(sample, model_folder(name), weights_of(model))
     for prompt, tokens, logprobs in samples[::8]:
         expected, _ = oracle.log_probs(model, prompt + tokens, [-1] * len(prompt) + [0] * 20, 0.6)
         assert (torch.tensor(logprobs) - expected).abs().max() < 1e-4
@@ -70,22 +88,6 @@ def test_a_missing_or_repeated_tensor_is_an_error(ranks, model_folder):
     assert "model.norm.weight is unknown, repeated" in repeated
 
 
-def cache_size(world, folder, gigabytes):
-    from megarl.rollout.engine import engine_arguments
-
-    config = RolloutConfig(kv_cache_gb=gigabytes)
-    try:
-        arguments = engine_arguments(find_model(str(folder)), config, torch.float32, 128, 4, False)
-    except UserError as error:
-        return str(error)
-    return arguments["kv_cache_memory_bytes"]
-
-
-def test_the_size_of_the_cache(ranks, model_folder):
-    assert ranks(1).run(cache_size, model_folder("llama"), 0.25) == [2**28]
-    assert "cannot hold one sequence" in ranks(1).run(cache_size, model_folder("llama"), 1e-6)[0]
-
-
 def prefill_siblings(world, folder):
     engine = build(folder)
     for number in range(4):
@@ -97,17 +99,53 @@ def test_a_prompts_whole_blocks_are_prefilled_once(ranks, model_folder):
     assert ranks(1).run(prefill_siblings, model_folder("llama")) == [[0, 64, 64, 64]]
 
 
-def gpu_arguments(world, folder, cuda_graphs):
-    from vllm import EngineArgs
+def interrupt_a_batch(world, folder):
+    engine = build(folder, asynchronous=True)
+    engine.add(Request("0", PROMPT, 20, 1.0, (), 0, cache_version=0))
+    counts = [len(step()) for step in (engine.step, engine.step, engine.drain, engine.drain)]
+    for action in (lambda: engine.load_weights([]), lambda: engine.abort(["0"]), engine.sleep):
+        assert engine.step() == []
+        with pytest.raises(RuntimeError, match="still in flight"):
+            action()
+    return counts
 
-    from megarl.rollout.engine import engine_arguments
 
-    spec, config = find_model(str(folder)), RolloutConfig(cuda_graphs=cuda_graphs)
-    with mock.patch.object(device, "is_gpu", lambda: True):
-        arguments = EngineArgs(**engine_arguments(spec, config, torch.bfloat16, 128, 4, True, True))
-    return arguments.enable_sleep_mode, arguments.enforce_eager, arguments.kv_cache_memory_bytes
+def test_a_batch_in_flight_is_drained_and_never_overtaken(ranks, model_folder):
+    assert ranks(1).run(interrupt_a_batch, model_folder("llama")) == [[0, 1, 1, 0]]
 
 
-def test_vllm_takes_the_arguments_for_a_gpu(ranks, model_folder):
-    assert ranks(1).run(gpu_arguments, model_folder("llama"), None) == [(True, False, None)]
-    assert ranks(1).run(gpu_arguments, model_folder("llama"), False) == [(True, True, None)]
+def freed_blocks(world, folder):
+    engine = build(folder)
+    ids = [f"{number:02d}" for number in range(12)]
+    orders = []
+    for abort in (engine.abort, engine.vllm.abort_request):
+        for number, request_id in enumerate(ids):
+            engine.add(Request(request_id, [number, *PROMPT], 9, 1.0, (), 0, cache_version=0))
+        engine.step()
+        cache = engine.vllm.engine_core.engine_core.scheduler.kv_cache_manager
+        with mock.patch.object(cache, "free", wraps=cache.free) as free:
+            abort(ids)
+        orders.append([call.args[0].request_id[:2] for call in free.call_args_list])
+    return ids, *orders
+
+
+def test_aborted_requests_free_their_blocks_in_the_given_order(ranks, model_folder):
+    ((ids, ours, vllms),) = ranks(1).run(freed_blocks, model_folder("llama"))
+    assert ours == ids == sorted(vllms)
+    assert vllms != ids, "vLLM keeps the order now, so one call can abort all"
+
+
+def start_with_too_small_a_cache(world, folder):
+    from megarl.rollout.engine import VllmEngine
+
+    forget_parallel_state()
+    spec = find_model(str(folder))
+    arguments = engine_arguments(spec, RolloutConfig(), torch.float32, 128, 4)
+    with pytest.raises(UserError) as error:
+        VllmEngine(spec, arguments | {"kv_cache_memory_bytes": 2**16}, True, from_files=False)
+    return str(error.value)
+
+
+def test_an_engine_without_enough_memory_names_the_keys(ranks, model_folder):
+    (message,) = ranks(1).run(start_with_too_small_a_cache, model_folder("llama"))
+    assert "No available memory" in message and "rollout.kv_cache_gb" in message

@@ -58,6 +58,9 @@ class ScriptedEngine:
         self.log.append(("step", None))
         return [self._advance(*entry) for entry in list(self.running.values())]
 
+    def drain(self):
+        return []
+
     def _advance(self, request, new):
         length = scripted_length(self.lengths, request.tokens[1], request.seed)
         sampled = len(request.tokens) - 2 + len(new) + 1

@@ -2,8 +2,6 @@
 
 from unittest import mock
 
-import pytest
-
 from megarl.distributed import device
 from megarl.weight_sync.colocated import ColocatedWeightSync
 
@@ -39,11 +37,3 @@ def test_without_sleep_or_offload_only_the_weights_move():
     log, memory = handover(sleeps=False, offloads=False)
     memory.to_engine()
     assert log.mock_calls == [mock.call.engine.load_weights("weights")]
-
-
-@pytest.mark.parametrize(
-    ("sleeps", "offloads", "share"), [(True, True, 0.8), (True, False, 0.5), (False, True, 0.3)]
-)
-def test_the_engine_leaves_room_for_what_stays_on_the_gpu(sleeps, offloads, share):
-    with mock.patch.object(device, "is_gpu", lambda: True):
-        assert device.engine_options(sleeps, offloads, None, 99)["gpu_memory_utilization"] == share

@@ -29,10 +29,15 @@ def test_the_meter_finds_the_cost_of_a_step():
         if number % 7 == 0:
             lengths[str(number)] = rng.randint(40, 90)
             meter.add(str(number), lengths[str(number)])
+            meter.start(str(number), cached_tokens=32)
             prefill = lengths[str(number)] - 32
+        if number % 17 == 16:
+            meter.remove(oldest := next(iter(lengths)))
+            del lengths[oldest]
         lengths = {request: length + 1 for request, length in lengths.items()}
         seconds = 0.04 + 0.003 * len(lengths) + 1e-6 * sum(lengths.values()) + 0.002 * prefill
-        meter.record(dict.fromkeys(lengths, 32), seconds)
+        meter.record(0, 0.01)  # as when asynchronous scheduling only launches a batch
+        meter.record(len(lengths), seconds - 0.01)
     assert meter.cost() == pytest.approx((0.04, 0.003, 1e-6, 0.002), rel=1e-4)
 
 

@@ -1,0 +1,93 @@
+"""Lets vLLM's engine start, pause and end inside a process that it does not own."""
+
+import contextlib
+import ctypes
+import random
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm import LLM
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+from megarl.compat.noise import quiet
+
+
+def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
+    """`vllm.LLM(**arguments)`, without its side effects on the rest of the process."""
+    with quiet(), _keeping_random_state(is_gpu), contextlib.nullcontext() if is_gpu else _on_cpu():
+        llm = LLM(**arguments)
+    # Garbage collection would destroy every process group, the trainer's included.
+    llm.llm_engine.engine_core._finalizer.detach()
+    return llm
+
+
+@contextlib.contextmanager
+def _keeping_random_state(is_gpu: bool) -> Iterator[None]:
+    """vLLM seeds the global generators of Python, numpy, torch and every GPU."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() if is_gpu else 0)):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
+    with (
+        # On AVX-512 the TP ranks would meet in shared memory, under a name that all jobs share
+        # and that a killed job leaves taken. This sends them over gloo, as on other CPUs.
+        mock.patch.object(
+            CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda _: False
+        ),
+        # vLLM replaces this function by one that does nothing. It is put back afterwards.
+        mock.patch.object(torch, "set_num_threads", torch.set_num_threads),
+    ):
+        yield
+
+
+def has_batch_in_flight(engine: Any) -> bool:
+    """Whether asynchronous scheduling has launched a batch whose tokens are not yet delivered.
+
+    `LLMEngine` does not tell, and pausing it does not wait for that batch.
+    """
+    return bool(engine.engine_core.engine_core.batch_queue)
+
+
+def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
+    """vLLM's own shutdown of an `LLMEngine`, less the end of torch's default process group."""
+
+    def destroy_only_vllms_world() -> None:
+        parallel_state.get_world_group().destroy()
+        parallel_state._WORLD = None
+
+    engine._finalizer()  # removes torch.compile's hooks, which keep the weights alive
+    with (
+        _retiring_sleep_allocator() if uses_sleep_allocator else contextlib.nullcontext(),
+        mock.patch.object(
+            parallel_state, "destroy_distributed_environment", destroy_only_vllms_world
+        ),
+    ):
+        engine.engine_core.engine_core.shutdown()
+
+
+@contextlib.contextmanager
+def _retiring_sleep_allocator() -> Iterator[None]:
+    """Give back all GPU memory of the sleep-mode allocator, and leave it empty for the next engine.
+
+    Freeing its pools would unmap a sleeping engine's memory a second time, and waking it first
+    needs the memory that the trainer holds. So the pools live for ever, as mere address space.
+    """
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    allocator = CuMemAllocator.get_instance()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator.allocator_and_pools))  # even past exit
+    allocator.allocator_and_pools = {}
+    yield
+    allocator.sleep(offload_tags=())
+    allocator.pointer_to_data.clear()
