@@ -1,4 +1,10 @@
-"""Log-probs and entropy from hidden states, without ever holding tokens x vocabulary."""
+"""Log-probs and entropy from hidden states, without ever holding logits [tokens, vocabulary].
+
+The vocabulary is cut into chunks, and each chunk gets its own softmax. Chunks then merge as the
+blocks of an online softmax do (Milakov and Gimelshein, 2018), and so do the tensor-parallel ranks'
+shards, in one collective. Because a chunk has all tokens, one matrix product gives the final
+gradient of its rows of the LM head, and nothing of the head's size is accumulated.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -7,19 +13,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_COLUMN_ALIGNMENT = 64  # for tensor cores
+
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """This tensor-parallel rank's part of the vocabulary."""
+    """This tensor-parallel rank's shard of the vocabulary."""
 
     start: int
     size: int  # without the padding rows, which must get no probability
     group: dist.ProcessGroup
 
-    def reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
-        if self.group.size() > 1:
-            dist.all_reduce(tensor, op, self.group)
-        return tensor
+
+def chunk_columns(tokens: int, logits_per_chunk: int) -> int:
+    """How much of the vocabulary a chunk takes, so that it has about this many logits."""
+    return max(1, logits_per_chunk // max(1, tokens) // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT
 
 
 def log_probs_and_entropy(
@@ -28,24 +36,59 @@ def log_probs_and_entropy(
     targets: torch.Tensor,
     vocabulary: Vocabulary,
     temperature: float,
-    chunk_tokens: int,
+    chunk_columns: int,
     kept_chunks: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient of `hidden` is this rank's part; the caller sums it over the ranks."""
+    """Each target's log-prob under softmax(hidden @ weight.T / temperature), and the entropy.
+
+    Args:
+        hidden: [tokens, hidden]. Its gradient is this rank's part, which the caller sums over TP.
+        weight: this rank's shard of the LM head, [padded shard of the vocabulary, hidden].
+        targets: token ids, [tokens].
+        chunk_columns: how much of the vocabulary to handle at once.
+        kept_chunks: how many chunks' probabilities to keep. The backward pass recomputes the rest.
+
+    Returns:
+        Two float32 tensors [tokens], the same on all TP ranks.
+    """
     log_probs, entropy = _ChunkedSoftmax.apply(
-        hidden, weight, targets, vocabulary, temperature, chunk_tokens, kept_chunks
+        hidden, weight, targets, vocabulary, temperature, chunk_columns, kept_chunks
     )
     return log_probs, entropy
 
 
 def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> torch.Tensor:
-    logits = (hidden @ weight.T).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+    """[tokens, columns] in float32, after the temperature."""
+    if hidden.dtype == torch.float32:
+        return (hidden / temperature) @ weight.T
+    # The product is rounded to 16 bits first, as the engine's is. One pass then casts and divides.
+    return (hidden @ weight.T) / hidden.new_full((1, 1), temperature, dtype=torch.float32)
+
+
+def _merge(parts: torch.Tensor) -> torch.Tensor:
+    """From the softmaxes over disjoint parts of the vocabulary to the one over their union.
+
+    `parts` is [parts, 3, tokens] and the result [3, tokens]. The three are the logsumexp of the
+    logits, the target's log-prob (-inf where the target is in another part), and the entropy.
+    """
+    logsumexp, log_prob, entropy = parts.unbind(1)
+    log_mass = logsumexp.log_softmax(dim=0)  # each part's share of the probability
+    return torch.stack(
+        [
+            logsumexp.logsumexp(dim=0),
+            (log_prob + log_mass).amax(dim=0),
+            (log_mass.exp() * (entropy - log_mass)).sum(dim=0),
+        ]
+    )
+
+
+def _locate(ids: torch.Tensor, chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's column in a chunk (any valid one if it is outside), and if it is inside."""
+    columns = ids.clamp(chunk.start, chunk.stop - 1)
+    return columns - chunk.start, columns == ids
 
 
 class _ChunkedSoftmax(torch.autograd.Function):
-    """Keeps a fixed number of chunks, and computes the others' logits again in backward."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -54,57 +97,69 @@ class _ChunkedSoftmax(torch.autograd.Function):
         targets: torch.Tensor,
         vocabulary: Vocabulary,
         temperature: float,
-        chunk_tokens: int,
+        chunk_columns: int,
         kept_chunks: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        columns = (targets.long() - vocabulary.start)[:, None]
-        is_mine = (columns >= 0) & (columns < vocabulary.size)
-        columns = columns * is_mine
-        chunks = [slice(i, i + chunk_tokens) for i in range(0, len(hidden), chunk_tokens)]
-        top = hidden.new_empty(len(hidden), dtype=torch.float32)
-        sums = top.new_empty(3, len(hidden))
+        ids = (targets.long() - vocabulary.start)[:, None]
+        starts = range(0, vocabulary.size, chunk_columns)
+        chunks = [slice(start, min(start + chunk_columns, vocabulary.size)) for start in starts]
         ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
-        for chunk in chunks:
-            logits = _logits(hidden[chunk], weight[: vocabulary.size], temperature)
-            top[chunk] = vocabulary.reduce(logits.amax(dim=1), dist.ReduceOp.MAX)
-            logits -= top[chunk, None]
-            sums[0, chunk] = (logits.gather(1, columns[chunk]) * is_mine[chunk]).squeeze(1)
-            exponentials = logits.exp()
-            sums[1, chunk] = exponentials.sum(dim=1)
-            sums[2, chunk] = logits.mul_(exponentials).sum(dim=1)
-            ctx.kept.append(exponentials)
-        picked, total, weighted = vocabulary.reduce(sums)
-        entropy = total.log() - weighted / total
-        ctx.save_for_backward(hidden, weight, columns, is_mine, top, total, entropy)
-        ctx.settings = vocabulary.size, temperature, chunks
+        parts = hidden.new_empty(len(chunks), 3, len(hidden), dtype=torch.float32)
+        for chunk, part in zip(chunks, parts, strict=True):
+            columns, is_inside = _locate(ids, chunk)
+            logits = _logits(hidden, weight[chunk], temperature)
+            log_probs, logit = logits.log_softmax(dim=1), logits.gather(1, columns)
+            log_prob = log_probs.gather(1, columns)
+            probs = torch.exp(log_probs, out=logits)
+            entropy = -torch.bmm(probs[:, None], log_probs[:, None].mT)[:, 0]
+            of_target = log_prob.masked_fill(~is_inside, -torch.inf)
+            part.copy_(torch.cat([logit - log_prob, of_target, entropy], dim=1).T)
+            ctx.kept.append(probs)
+            del logits, log_probs, probs  # before the next chunk's are made
+
+        merged = _merge(parts)
+        if (ranks := vocabulary.group.size()) > 1:
+            of_ranks = merged.new_empty(ranks * 3, len(hidden))
+            dist.all_gather_into_tensor(of_ranks, merged, group=vocabulary.group)
+            merged = _merge(of_ranks.unflatten(0, (ranks, 3)))
+        logsumexp, log_prob, entropy = merged
+        ctx.save_for_backward(hidden, weight, ids, parts[:, 0] - logsumexp, entropy)
+        ctx.chunks, ctx.temperature = chunks, temperature
         ctx.set_materialize_grads(False)
-        return picked - total.log(), entropy
+        return log_prob.clone(), entropy.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, columns, is_mine, top, total, entropy = ctx.saved_tensors
-        size, temperature, chunks = ctx.settings
-        by_log_prob = (torch.zeros_like(entropy) if grads[0] is None else grads[0]) / temperature
-        grad_hidden = torch.empty_like(hidden)
-        is_trained = ctx.needs_input_grad[1]
-        grad_weight = torch.zeros_like(weight[: None if is_trained else 0], dtype=torch.float32)
-        for chunk in reversed(chunks):
-            factor = -by_log_prob[chunk, None]
-            if ctx.kept and grads[1] is None:
-                grad = ctx.kept.pop().mul_(factor / total[chunk, None])
+        """By the logits z: d log p_t = onehot(t) - p, and d entropy = -p (log p + entropy)."""
+        hidden, weight, ids, log_masses, entropy = ctx.saved_tensors
+        by_log_prob = torch.zeros_like(entropy) if grads[0] is None else grads[0]
+        by_log_prob = by_log_prob[:, None] / ctx.temperature
+        by_entropy = None if grads[1] is None else grads[1][:, None] / ctx.temperature
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if grad_weight is not None:
+            grad_weight[ctx.chunks[-1].stop :].zero_()  # the padding rows
+
+        for chunk, log_mass in reversed(list(zip(ctx.chunks, log_masses[..., None], strict=True))):
+            # `probs` is the chunk's own softmax. The gradient is `probs * factor`, plus the onehot.
+            mass = log_mass.exp()
+            factor = -by_log_prob * mass
+            if by_entropy is not None:
+                log_probs = _logits(hidden, weight[chunk], ctx.temperature).log_softmax(dim=1)
+                probs, slope = log_probs.exp(), -by_entropy * mass
+                offset = factor + slope * (log_mass + entropy[:, None])
+                factor = torch.addcmul(offset, log_probs, slope, out=log_probs)
+            elif ctx.kept:
+                probs = ctx.kept.pop()
             else:
-                log_probs = _logits(hidden[chunk], weight[:size], temperature)
-                log_probs -= top[chunk, None] + total[chunk, None].log()
-                if grads[1] is not None:
-                    by_entropy = grads[1][chunk, None] / temperature
-                    factor = factor - by_entropy * (log_probs + entropy[chunk, None])
-                grad = log_probs.exp_().mul_(factor)
-            grad.scatter_add_(1, columns[chunk], by_log_prob[chunk, None] * is_mine[chunk])
-            grad = grad.to(weight.dtype)
-            grad_hidden[chunk] = grad @ weight[:size]
-            if is_trained and weight.dtype == torch.float32:
-                grad_weight[:size].addmm_(grad.T, hidden[chunk])
-            elif is_trained:
-                grad_weight[:size] += grad.T @ hidden[chunk]
-        by_weight = grad_weight.to(weight.dtype) if is_trained else None
-        return grad_hidden, by_weight, None, None, None, None, None
+                probs = _logits(hidden, weight[chunk], ctx.temperature).softmax(dim=1)
+            # The target's 1 - p is taken in float32. In 16 bits it would cancel when p is near 1.
+            columns, is_inside = _locate(ids, chunk)
+            at_target = probs.gather(1, columns) * factor.expand_as(probs).gather(1, columns)
+            at_target += by_log_prob * is_inside
+            grad = probs if weight.dtype == probs.dtype else weight.new_empty(probs.shape)
+            torch.mul(probs, factor, out=grad).scatter_(1, columns, at_target.to(grad.dtype))
+            grad_hidden += grad @ weight[chunk]
+            if grad_weight is not None:
+                torch.mm(grad.T, hidden, out=grad_weight[chunk])
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None

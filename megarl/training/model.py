@@ -21,7 +21,7 @@ from megarl.models.spec import ModelSpec
 from megarl.training import context_parallel
 from megarl.training.layer_spec import block_spec
 from megarl.training.layers import Packed
-from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
+from megarl.training.logprobs import Vocabulary, chunk_columns, log_probs_and_entropy
 from megarl.training.packing import MicroBatch
 
 
@@ -181,9 +181,7 @@ class ModelChunk(GPTModel):
             targets,
             self.vocabulary,
             temperature,
-            chunk_tokens=max(
-                1, device.logits_per_chunk() * self.vocabulary.group.size() // self.vocab_size
-            ),
+            chunk_columns=chunk_columns(len(hidden), device.logits_per_chunk()),
             kept_chunks=device.kept_logit_chunks(),
         )
 
