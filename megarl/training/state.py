@@ -11,37 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import (
-    MCoreSavePlanner,
-    TorchDistSaveShardedStrategy,
-    mcore_to_pyt_state_dict,
-)
 
-from megarl.compat import megatron_cpu
+from megarl.compat import megatron_checkpoint, megatron_cpu
 from megarl.models.families import HEAD, ShardKind
 from megarl.models.sharding import boxes
 from megarl.training.engine import MOMENTS, TrainEngine
 from megarl.training.weights import local_weights
 
 
-class _WriteInProcess(TorchDistSaveShardedStrategy):
-    """Megatron's own writer starts processes, which outlive a killed rank or hang the save."""
-
-    def save(self, shards: dict[str, list[ShardedTensor]], folder: Path) -> None:
-        # From 0.21 on Megatron puts an empty dict among the tensors. Format 1 has a file for it.
-        if shards.pop("common_state", None) and torch.distributed.get_rank() == 0:
-            torch.save({}, Path(folder, "common.pt"))
-        planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-        dcp.save(mcore_to_pyt_state_dict(shards), storage_writer=writer, planner=planner)
-
-
 def save(engines: Sequence[TrainEngine], folder: Path) -> None:
+    """Write the engines' state into an existing folder. All ranks call this together."""
     shards = {k: v for engine in engines for k, v in _shards(engine, with_copies=False).items()}
-    strategy = _WriteInProcess("torch_dist", 1)
+    strategy = megatron_checkpoint.SaveStrategy(engines[0].mesh.world.group)
     # torch's planner checks that the shards cover each tensor exactly once.
     dist_checkpointing.save(shards, str(folder), strategy, validate_access_integrity=False)
 
@@ -51,7 +34,8 @@ def load(engine: TrainEngine, folder: Path) -> None:
     """Set `engine.adam_steps` first."""
     shards = _shards(engine, with_copies=True)
     with megatron_cpu.cuda_names():
-        dist_checkpointing.load(shards, str(folder), validate_access_integrity=False)
+        strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
+        dist_checkpointing.load(shards, str(folder), strategy, validate_access_integrity=False)
         for optimizer in engine.optimizer.chained_optimizers:
             optimizer._copy_main_params_to_model_params()
         for chunk in engine.wrapped:
@@ -59,6 +43,7 @@ def load(engine: TrainEngine, folder: Path) -> None:
 
 
 def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTensor]]:
+    """Views of this rank's state, by key. `with_copies` adds what another rank saves too."""
     spec, tp = engine.spec, parallel_state.get_tensor_model_parallel_group()
     shards: dict[str, list[ShardedTensor]] = {}
     owner = "critic/" if spec.values else ""
