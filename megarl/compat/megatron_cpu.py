@@ -1,6 +1,6 @@
 """Lets Megatron run without a GPU, by answering the few places where it names CUDA.
 
-On a GPU everything here is inert.
+On a GPU none of this applies, and `adapt` installs the patches of `megatron_gpu` instead.
 """
 
 import contextlib
@@ -15,10 +15,13 @@ from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch.overrides import TorchFunctionMode
 
+from megarl.compat import megatron_gpu
 from megarl.distributed import device
 
 
 class _CpuAsCuda(TorchFunctionMode):
+    """Keeps `.cuda()` and `device="cuda"` on the CPU, and passes checks of `tensor.type()`."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -38,7 +41,7 @@ def cuda_names() -> contextlib.AbstractContextManager[Any]:
 
 
 class _TorchForSchedules:
-    """The schedules name CUDA only to make a token counter."""
+    """Stands in for `torch` in the pipeline schedules, which make a token counter on CUDA."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
@@ -49,7 +52,7 @@ class _TorchForSchedules:
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """With one DP rank a buffer is its own shard, which gloo would still copy several times."""
+    """Skips a collective of one rank onto its own buffer, which gloo would copy several times."""
 
     def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
         if group.size() == 1 and output.data_ptr() == source.data_ptr():
@@ -60,6 +63,8 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ApexWeightGradients:
+    """Apex's kernel that adds a weight's gradient to Megatron's buffer, in plain torch."""
+
     @staticmethod
     def wgrad_gemm_accum_fp32(
         inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor
@@ -68,6 +73,7 @@ class _ApexWeightGradients:
 
 
 def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
+    """The MoE dispatcher's copy of its split sizes to the host, without CUDA streams."""
     for name in ("input_splits", "output_splits", "output_splits_tp"):
         if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
             setattr(dispatcher, name, splits.numpy())
@@ -82,22 +88,19 @@ def accumulates_in_place(dtype: torch.dtype) -> bool:
 
 
 def adapt(seed: int) -> None:
-    """Call once Megatron's process groups exist."""
+    """Patch Megatron for this device, and seed it. Call once its process groups exist."""
     if device.is_gpu():
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
+        megatron_gpu.avoid_host_syncs()
     elif not isinstance(schedules.torch, _TorchForSchedules):
         patches: list[tuple[Any, str, Any]] = [
             (torch.cuda, "current_device", lambda: "cpu"),
             (torch.cuda, "is_current_stream_capturing", lambda: False),
             (torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream()),
             (torch.cuda, "synchronize", lambda *_: None),
-            # The model has no dropout, so there is no random state to fork.
+            # The model has no dropout, so there is no random state to fork or to recompute with.
             (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
-            (
-                tensor_parallel.random,
-                "_get_all_rng_states",
-                lambda: (),
-            ),  # nor any to recompute with
+            (tensor_parallel.random, "_get_all_rng_states", lambda: ()),
             (tensor_parallel.random, "_set_all_rng_states", lambda: None),
             (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
             (tensor_parallel.layers, "_grad_accum_fusion_available", True),
