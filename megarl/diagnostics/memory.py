@@ -27,7 +27,7 @@ def _parameters(spec: ModelSpec, actor: ActorConfig, ranks: int, pp_rank: int) -
     for weight in spec.weights():
         is_last = pp_rank == stages - 1
         is_here = weight.layer in layers if weight.layer is not None else is_last
-        if weight.link is EMBEDDING:
+        if weight.mapping is EMBEDDING:
             is_here = pp_rank == 0 or (spec.tied and is_last)
         size = is_here * math.prod(shard_shape(weight, actor.tensor_parallel))
         split = actor.tensor_parallel

@@ -1,1 +1,1 @@
-"""Hugging Face models: their shapes, their files, and their names in Megatron."""
+"""Hugging Face models: their architectures, their files, and their mapping to Megatron."""

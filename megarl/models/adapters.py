@@ -1,4 +1,4 @@
-"""LoRA adapters under Hugging Face's names: starting, merging and writing them."""
+"""LoRA adapters under Hugging Face's names: initialising, merging and writing them."""
 
 import json
 import zlib
@@ -13,7 +13,7 @@ from megarl.models.spec import ModelSpec
 
 
 def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
-    """As PEFT starts it, and whatever the layout."""
+    """An adapter matrix as PEFT initialises it. Seeded by name, so it is the same at any layout."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -21,7 +21,7 @@ def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
 
 
 def merged(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """The model's own tensors with their adapters added, which must come before them."""
+    """The stream with each weight W replaced by W + alpha / rank * B A. A and B come before W."""
     waiting: dict[str, torch.Tensor] = {}
     for name, tensor in tensors:
         module = name.removesuffix("weight")
@@ -36,7 +36,7 @@ def merged(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.
 
 
 def write_adapter(folder: Path, spec: ModelSpec, base_model: str, tensors: NamedTensors) -> None:
-    """A folder that PEFT loads."""
+    """Write the adapters among `tensors` as a folder that PEFT loads."""
     named = {
         f"base_model.model.{name}": tensor.to("cpu", copy=True).contiguous()
         for name, tensor in tensors

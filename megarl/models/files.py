@@ -77,11 +77,12 @@ class WeightReader:
                 )
 
     def read(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
+        """The tensor of this name, indexed by `part`."""
         tensor: torch.Tensor = self._file_of[name].get_slice(name)[part]
         return tensor
 
     def fingerprint(self) -> str:
-        """Tells models apart by their shapes, their RoPE and the first rows of every tensor."""
+        """Names the base model in checkpoints: a checksum of shapes, RoPE and first rows."""
         spec = self._spec
         checksum = zlib.crc32(repr((spec.tensor_shapes(), spec.heads)).encode())
         checksum = zlib.crc32(
@@ -103,7 +104,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def drafted(folder: Path) -> Iterator[Path]:
-    """A folder to write into, which takes this one's place once it is whole."""
+    """A temporary folder that replaces `folder` if the body succeeds."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -119,7 +120,7 @@ def write_model(folder: Path, spec: ModelSpec, tokenizer: Any, tensors: NamedTen
 
 
 def write_description(folder: Path, spec: ModelSpec, tokenizer: Any, dtype: str = "") -> None:
-    """All of a model's files but its weights."""
+    """Write a model's config, generation config and tokenizer."""
     folder.mkdir(exist_ok=True)
     config = json.loads((spec.folder / "config.json").read_bytes())
     if dtype:
@@ -133,6 +134,7 @@ def write_description(folder: Path, spec: ModelSpec, tokenizer: Any, dtype: str 
 
 
 def _write_weights(folder: Path, tensors: NamedTensors) -> str:
+    """Write safetensors files, and return the name of the weights' dtype."""
     file_of, total, dtype = {}, 0, ""
     for number, shard in enumerate(in_shards(tensors), 1):
         name = f"model-{number:05d}.safetensors"
@@ -149,6 +151,7 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> str:
 
 
 def in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
+    """Host copies of the tensors, grouped into files of at most `SHARD_BYTES`."""
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:

@@ -14,21 +14,25 @@ from megarl.models.spec import ModelSpec, Weight
 
 
 class Piece(NamedTuple):
+    """A range of a Hugging Face tensor, along the axis that tensor parallel divides."""
+
     name: str
     start: int
     stop: int
 
 
 def _axis(weight: Weight) -> int:
-    return 1 if weight.link.cut is ShardKind.COLUMNS else 0
+    return 1 if weight.mapping.shard is ShardKind.COLUMNS else 0
 
 
 def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece]:
     """The ranges of Hugging Face tensors that lie end to end in `rank`'s shard."""
     sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
-    if not weight.link.cut.divides:
+    if not weight.mapping.shard.divides:
         return [Piece(name, 0, size) for name, size in sizes.items()]
-    blocks = spec.kv_heads if weight.link.cut is ShardKind.QKV else ranks if len(sizes) > 1 else 1
+    blocks = (
+        spec.kv_heads if weight.mapping.shard is ShardKind.QKV else ranks if len(sizes) > 1 else 1
+    )
     width = math.ceil(sum(sizes.values()) / ranks)
     result, offset = [], -rank * width  # where the next block starts, seen from this shard
     for block in range(blocks):
@@ -42,9 +46,10 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
 
 
 def shard_shape(weight: Weight, ranks: int) -> list[int]:
+    """The shape of the Megatron parameter on each of `ranks` tensor-parallel ranks."""
     axis, shapes = _axis(weight), list(weight.shapes.values())
     shape = list(shapes[0])
-    parts = ranks if weight.link.cut.divides else 1
+    parts = ranks if weight.mapping.shard.divides else 1
     shape[axis] = math.ceil(sum(other[axis] for other in shapes) / parts)
     return shape
 
@@ -52,6 +57,7 @@ def shard_shape(weight: Weight, ranks: int) -> list[int]:
 def _places(
     spec: ModelSpec, weight: Weight, shard: torch.Tensor, rank: int, ranks: int
 ) -> Iterator[tuple[Piece, torch.Tensor]]:
+    """Each piece, with the view of `shard` that holds it."""
     offset = 0
     for piece in pieces(spec, weight, rank, ranks):
         yield piece, shard.narrow(_axis(weight), offset, piece.stop - piece.start)
@@ -66,6 +72,7 @@ def fill_shard(
     ranks: int,
     read: Callable[[str, tuple[slice, ...]], torch.Tensor],
 ) -> None:
+    """Fill `rank`'s shard in place. `read(name, slices)` gives a part of a Hugging Face tensor."""
     shard.zero_()  # the padding of the vocabulary
     for (name, start, stop), place in _places(spec, weight, shard, rank, ranks):
         place.copy_(read(name, (slice(None),) * _axis(weight) + (slice(start, stop),)))
@@ -92,9 +99,10 @@ def boxes(
     start: int,
     width: int,
 ) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
-    """Views of `flat`, each with the name of a Hugging Face tensor and its offset in it.
+    """Locates a rank's slice of the distributed optimizer in the Hugging Face tensors.
 
-    `flat` is the run from `start` on of `rank`'s flattened shard, whose rows are `width` long.
+    `flat` holds the elements from `start` on of `rank`'s flattened shard, whose rows are `width`
+    long. Yields a tensor's name, an offset in that tensor, and the view of `flat` that lies there.
     """
     axis = _axis(weight)
     for corner, block in _rectangles(flat, start, width):
@@ -112,7 +120,7 @@ def boxes(
 def _rectangles(
     flat: torch.Tensor, start: int, width: int
 ) -> Iterator[tuple[tuple[int, int], torch.Tensor]]:
-    """The end of a first row, whole rows, and the start of a last row."""
+    """Splits `flat` into a partial row, whole rows and a partial row, each with its corner."""
     head = min(-start % width, len(flat))
     body = (len(flat) - head) // width * width
     for part in flat.split([head, body, len(flat) - head - body]):

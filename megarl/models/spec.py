@@ -1,12 +1,10 @@
-"""A model's shape, read from its config.json, and the layouts that it allows."""
+"""A model's architecture, read from its config.json, and the parallel layouts that it allows."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from megarl.models.families import (
     EMBEDDING,
@@ -15,29 +13,23 @@ from megarl.models.families import (
     HEAD,
     VALUE_HEAD,
     Family,
+    LayerSpec,
     ParamMapping,
 )
 from megarl.utils.errors import UserError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# Settings that change the computation, and the one value of each that the trainer computes.
-_SUPPORTED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1.0,
-    "quantization_config": None,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-}
-
 
 @dataclass(frozen=True)
 class Weight:
-    """One Megatron parameter of the whole model, and the Hugging Face tensors in it."""
+    """One Megatron parameter of the unsharded model.
 
-    link: ParamMapping
+    Attributes:
+        layer: the index of its decoder layer, or None outside the layers.
+        shapes: the full name and the shape of each Hugging Face tensor in it.
+        expert: the index of its routed expert, if it belongs to one.
+    """
+
+    mapping: ParamMapping
     layer: int | None
     shapes: dict[str, tuple[int, ...]]
     expert: int | None = None
@@ -45,26 +37,31 @@ class Weight:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's sizes and layers, as its family translates them from transformers' config."""
+
     folder: Path
     hf_config: Any
     family: Family
-    layers: int
+    layer_specs: tuple[LayerSpec, ...]
     hidden: int
-    ffn: int
+    ffn: int  # the MLP's width; in a model with experts, one expert's
+    dense_ffn: int  # the MLP's width in the layers without experts
     heads: int
     kv_heads: int
     head_dim: int
     vocab: int
-    context: int
-    tied: bool
+    context: int  # the longest sequence
+    tied: bool  # whether the LM head is the embedding
     experts: int = 0
     experts_per_token: int = 1
+    other_sizes: Mapping[str, int] = field(default_factory=dict)  # that only the family knows
     lora_rank: int = 0
     lora_alpha: float = 0.0
-    values: int = 0  # a critic has these outputs, in place of the vocabulary's
+    values: int = 0  # the outputs of a critic's value head, which replaces the LM head
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
+        """The model in a Hugging Face folder. What the trainer cannot compute is refused."""
         file = folder / "config.json"
         try:
             raw = json.loads(file.read_bytes())
@@ -77,24 +74,17 @@ class ModelSpec:
             hf = AutoConfig.from_pretrained(folder)
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"model.path: transformers refuses {file}: {error}") from None
-        sizes = {ours: getattr(hf, theirs) for ours, theirs in family.sizes.items()}
+        sizes: dict[str, Any] = family.sizes(hf)
+        sizes.setdefault("dense_ffn", sizes["ffn"])
+        own = {each.name: sizes.pop(each.name) for each in fields(cls) if each.name in sizes}
+        layers = tuple(family.layer(hf, index) for index in range(hf.num_hidden_layers))
         return cls(
-            folder,
-            hf,
-            family,
-            layers=hf.num_hidden_layers,
-            hidden=hf.hidden_size,
-            ffn=sizes.get("ffn", hf.intermediate_size),
-            heads=hf.num_attention_heads,
-            kv_heads=hf.num_key_value_heads,
-            head_dim=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
-            vocab=hf.vocab_size,
-            # Within the window, sliding attention is plain attention.
-            context=min(filter(None, (hf.max_position_embeddings, sizes.get("window")))),
-            tied=hf.tie_word_embeddings,
-            experts=sizes.get("experts", 0),
-            experts_per_token=hf.num_experts_per_tok if family.expert else 1,
+            folder, hf, family, layers, tied=hf.tie_word_embeddings, other_sizes=sizes, **own
         )
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_specs)
 
     @property
     def query_width(self) -> int:
@@ -104,63 +94,68 @@ class ModelSpec:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    def size(self, name: str) -> int:
+        """The size that a weight mapping names."""
+        return self.other_sizes[name] if name in self.other_sizes else int(getattr(self, name))
+
     def with_value_head(self) -> "ModelSpec":
+        """The same model as a critic."""
         return replace(self, tied=False, values=1)
 
     def with_adapters(self, rank: int, alpha: float) -> "ModelSpec":
+        """The same model, frozen and with LoRA adapters. A rank of 0 means none."""
         return replace(self, lora_rank=rank, lora_alpha=alpha)
 
     def weight(
-        self, link: ParamMapping, layer: int | None = None, expert: int | None = None
+        self, mapping: ParamMapping, layer: int | None = None, expert: int | None = None
     ) -> Weight:
+        """A mapping with its full names and its shapes filled in."""
         prefix = "" if layer is None else f"model.layers.{layer}."
         shapes = {
-            prefix + name.format(expert): tuple(getattr(self, size) for size in sizes)
-            for name, sizes in link.sources.items()
+            prefix + name.format(expert): tuple(map(self.size, sizes))
+            for name, sizes in mapping.sources.items()
         }
-        return Weight(link, layer, shapes, expert)
+        return Weight(mapping, layer, shapes, expert)
 
     def weights(self) -> Iterator[Weight]:
-        """Every parameter once, in the order of the forward pass."""
+        """Every parameter once, layer by layer. Adapters come before the weight that they adapt."""
         yield self.weight(EMBEDDING)
-        for layer in range(self.layers):
-            for link in self.family.layer:
-                adapters = link.adapters() if self.lora_rank else ()
-                yield from (self.weight(each, layer) for each in (*adapters, link))
+        for index, layer in enumerate(self.layer_specs):
+            for mapping in layer.mappings:
+                adapters = mapping.adapters() if self.lora_rank else ()
+                yield from (self.weight(each, index) for each in (*adapters, mapping))
             for expert in range(self.experts):
-                yield from (self.weight(link, layer, expert) for link in self.family.expert)
+                yield from (self.weight(mapping, index, expert) for mapping in layer.expert)
         yield self.weight(FINAL_NORM)
         if not self.tied:
             yield self.weight(VALUE_HEAD if self.values else HEAD)
 
     def is_trained(self, weight: Weight) -> bool:
-        return weight.link.is_adapter or not self.lora_rank
+        return weight.mapping.is_adapter or not self.lora_rank
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the model itself, or if it has adapters, of those."""
+        """The trained tensors by Hugging Face name: the model's own, or with LoRA the adapters."""
         trained = filter(self.is_trained, self.weights())
         return {name: shape for weight in trained for name, shape in weight.shapes.items()}
 
     def forward_flops(self, tokens: int, attended_pairs: int, logit_tokens: int) -> int:
-        """The matrix products of a forward pass. A backward pass has twice as many."""
-        mlp = 3 * self.ffn * self.experts_per_token + self.experts
-        per_token = self.hidden * (2 * self.query_width + 2 * self.kv_width + mlp)
-        per_layer = tokens * per_token + 2 * attended_pairs * self.query_width
-        return 2 * (
-            self.layers * per_layer + logit_tokens * self.hidden * (self.values or self.vocab)
-        )
+        """The FLOPs of a forward pass's matrix products. A backward pass has twice as many.
 
-    def rope(self) -> tuple[torch.Tensor, float]:
-        """The rotary frequencies and the factor on their cosines and sines."""
-        from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-
-        rotary = LlamaRotaryEmbedding(self.hf_config)
-        return rotary.inv_freq.detach(), rotary.attention_scaling
+        `attended_pairs` counts query-key pairs, and `logit_tokens` the tokens that reach the head.
+        """
+        routed = 3 * self.ffn * self.experts_per_token + self.experts
+        mlps = sum(routed if layer.expert else 3 * self.dense_ffn for layer in self.layer_specs)
+        projections = 2 * self.layers * (self.query_width + self.kv_width)
+        attention = 2 * self.layers * attended_pairs * self.query_width
+        head = logit_tokens * self.hidden * (self.values or self.vocab)
+        return 2 * (tokens * self.hidden * (projections + mlps) + attention + head)
 
     def check_tensor_parallel(self, key: str, size: int) -> None:
+        """Refuse a TP size that does not divide the model. `key` is the config key that set it."""
+
         def fits(n: int) -> bool:
             kv_fit = self.kv_heads % n == 0 or n % self.kv_heads == 0
-            widths = (self.heads, self.ffn, self.query_width + 2 * self.kv_width)
+            widths = (self.heads, self.ffn, self.dense_ffn, self.query_width + 2 * self.kv_width)
             return kv_fit and all(width % n == 0 for width in widths)
 
         if not fits(size):
@@ -183,19 +178,22 @@ class ModelSpec:
 
 
 def _supported_family(raw: dict[str, Any], file: Path) -> Family:
+    """The family of this config.json, if it supports every setting in it."""
+
     def refuse(key: str, value: Any, supported: Any) -> UserError:
         return UserError(f"{file}: {key}={value!r} is not supported. Supported: {supported}.")
 
     family = FAMILIES.get(raw.get("model_type", ""))
     if family is None:
-        raise refuse("model_type", raw.get("model_type"), ", ".join(FAMILIES))
+        known = f"{', '.join(sorted(FAMILIES))}. To add a family, see docs/models.md"
+        raise refuse("model_type", raw.get("model_type"), known)
     if raw.get("architectures") != [family.architecture]:
         raise refuse("architectures", raw.get("architectures"), family.architecture)
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ROPE_TYPES:
-        raise refuse("rope_type", rope_type, ", ".join(ROPE_TYPES))
-    for key, supported in _SUPPORTED.items():
+    if rope_type not in family.rope_types:
+        raise refuse("rope_type", rope_type, ", ".join(family.rope_types))
+    for key, supported in family.fixed_settings.items():
         if (value := (raw | rope).get(key)) not in (None, supported):
             raise refuse(key, value, supported)
     return family

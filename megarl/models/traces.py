@@ -1,4 +1,4 @@
-"""Records what each layer of a model puts out, for comparing implementations."""
+"""Records each layer's hidden states, to find where two implementations start to differ."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-Trace = dict[str, torch.Tensor]  # for each place, one row for each token
+Trace = dict[str, torch.Tensor]  # [tokens, hidden] for each recorded module
 
 
 def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Module]:
+    """The modules to record, by the names that messages use. Layers count from `first`."""
     named = {f"layer {number}": layer for number, layer in enumerate(layers, first)}
     return named if embedding is None else {"the embedding": embedding} | named
 
@@ -18,7 +19,7 @@ def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Mo
 def recording(
     modules: Mapping[str, torch.nn.Module], read: Callable[[Any], torch.Tensor]
 ) -> Iterator[Trace]:
-    """Of each module's first call. `read` finds the hidden states in its output."""
+    """Record each module's first call. `read` finds the hidden states in a module's output."""
     trace: Trace = {}
 
     def hook_for(name: str) -> Callable[..., None]:

@@ -1,4 +1,4 @@
-"""Counts the experts' load, and adds the loss that evens it out.
+"""The experts' load, and the load-balancing loss of the Switch Transformer (Fedus et al., 2021).
 
 Megatron's own auxiliary loss would count filler tokens, and is scaled for its own token count.
 """
@@ -15,38 +15,43 @@ from megarl.distributed import device
 from megarl.models.spec import ModelSpec
 from megarl.utils.statistics import Tally, tally
 
-# Megatron's router reads this name, which it defines only beside Transformer Engine.
-vars(moe_utils).setdefault("te_general_gemm", None)
-
 
 class ExpertLoad:
+    """Hooks on the routers that count each expert's tokens, and add `coef` times the loss."""
+
     def __init__(self, spec: ModelSpec, layers: Iterable[Any], coef: float) -> None:
         self.spec, self.coef = spec, coef
         self.total_tokens = 1  # of the optimizer step, over all ranks
-        self._counts = torch.zeros(spec.layers, spec.experts, device=device.current())
-        self._is_real = torch.empty(0)
+        numbers = [number for number, layer in enumerate(spec.layer_specs, 1) if layer.expert]
+        self._row_of = {number: row for row, number in enumerate(numbers)}
+        self._counts = torch.zeros(len(numbers), spec.experts, device=device.current())
+        self._is_real = torch.empty(0)  # [this rank's tokens, 1], false on filler
         for layer in layers:
-            layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
-            layer.mlp.router.register_forward_hook(self._count)
+            if layer.layer_number in self._row_of:
+                layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
+                layer.mlp.router.register_forward_hook(self._count)
 
     def _note_tokens(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
         # For each layer, since one that is recomputed belongs to an earlier micro-batch.
         group = parallel_state.get_tensor_and_context_parallel_group()
-        self._is_real = kwargs["packed_seq_params"].layout.is_real.chunk(group.size())[group.rank()]
+        is_real = kwargs["packed_seq_params"].layout.is_real
+        self._is_real = is_real.chunk(group.size())[group.rank()][:, None]
 
     def _count(self, router: Any, inputs: Any, result: tuple[torch.Tensor, torch.Tensor]) -> Any:
         if not torch.is_grad_enabled():
             return result
-        weights, chosen = result
-        counts = chosen[self._is_real].sum(dim=0, dtype=torch.float32)
-        self._counts[router.layer_number - 1] += counts
+        probs, routing_map = result  # both [tokens, experts]
+        # Filler is masked, not indexed away: indexing by a mask would wait for the GPU.
+        counts = (routing_map & self._is_real).sum(dim=0, dtype=torch.float32)
+        self._counts[self._row_of[router.layer_number]].add_(counts)
         if not self.coef:
             return result
         dist.all_reduce(counts, group=parallel_state.get_tensor_and_context_parallel_group())
         shares = self.spec.experts * counts / counts.sum().clamp(min=1)
-        scores = inputs[0].flatten(0, -2)[self._is_real].float() @ router.weight.float().T
-        loss = (scores.softmax(dim=-1) @ shares).sum() / (self.total_tokens * self.spec.layers)
-        return moe_utils.MoEAuxLossAutoScaler.apply(weights, self.coef * loss), chosen
+        scores = inputs[0].flatten(0, -2).float() @ router.weight.float().T
+        loss = ((scores.softmax(dim=-1) * self._is_real) @ shares).sum()
+        scale = self.coef / (self.total_tokens * len(self._row_of))
+        return moe_utils.MoEAuxLossAutoScaler.apply(probs, scale * loss), routing_map
 
     def take(self) -> Tally:
         """All ranks call this together, after an update."""

@@ -1,4 +1,4 @@
-"""Backward passes written out, since autograd's own make and keep twice as many tensors."""
+"""RMSNorm and SwiGLU with explicit backward passes. Autograd's keep twice as many tensors."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 
 class RmsNorm(torch.autograd.Function):
+    """x / sqrt(mean(x^2) + eps) * weight, on [..., hidden]."""
+
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
@@ -24,6 +26,8 @@ class RmsNorm(torch.autograd.Function):
 
 
 class SwiGlu(torch.autograd.Function):
+    """silu(gate) * up, from the two side by side: [..., 2 * ffn] to [..., ffn]."""
+
     @staticmethod
     def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(both)

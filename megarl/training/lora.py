@@ -1,4 +1,4 @@
-"""LoRA beside Megatron's parallel linear layers, as hooks that leave the layers as they are."""
+"""LoRA (Hu et al., 2021) on Megatron's parallel linear layers, as forward hooks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,30 +14,37 @@ from megarl.models.spec import ModelSpec
 
 
 class Adapters:
+    """Gives each linear layer of attention and of a dense MLP the parameters `lora_a`, `lora_b`."""
+
     def __init__(self, spec: ModelSpec, layers: Any) -> None:
         self.spec, self._is_on = spec, True
         for layer in layers:
-            for link in filter(ParamMapping.adapters, spec.family.layer):
-                self._attach(layer.get_submodule(link.megatron.removesuffix(".weight")), link)
+            mappings = spec.layer_specs[layer.layer_number - 1].mappings
+            for mapping in filter(ParamMapping.adapters, mappings):
+                self._attach(layer.get_submodule(mapping.megatron.removesuffix(".weight")), mapping)
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
+        """Inside, the model is the base model, which serves as the KL reference."""
         self._is_on = False
-        yield
-        self._is_on = True
+        try:
+            yield
+        finally:
+            self._is_on = True
 
-    def _attach(self, linear: Any, link: ParamMapping) -> None:
+    def _attach(self, linear: Any, mapping: ParamMapping) -> None:
         spec, tp = self.spec, parallel_state.get_tensor_model_parallel_group()
-        for name, part in zip(("lora_a", "lora_b"), link.adapters(), strict=True):
+        for name, part in zip(("lora_a", "lora_b"), mapping.adapters(), strict=True):
             shape = shard_shape(spec.weight(part), tp.size())
             parameter: Any = torch.nn.Parameter(linear.weight.new_empty(shape))
-            # The whole one sees this rank's tokens alone, so Megatron must sum its gradient.
-            parameter.sequence_parallel = part.cut is ShardKind.WHOLE and tp.size() > 1
+            # The replicated matrix sees only this rank's tokens, so its gradient is summed over TP.
+            parameter.sequence_parallel = part.shard is ShardKind.WHOLE and tp.size() > 1
             linear.register_parameter(name, parameter)
 
-        # A fused layer has an adapter for each source. This says which one feeds each row.
-        sources = list(link.sources)
-        runs = pieces(spec, spec.weight(link), tp.rank(), tp.size())
+        # A fused layer (QKV, gate-up) has one adapter for each source. `feeds` is one-hot,
+        # [output rows, sources, 1], and says which adapter feeds each output row.
+        sources = list(mapping.sources)
+        runs = pieces(spec, spec.weight(mapping), tp.rank(), tp.size())
         owners = [torch.full([run.stop - run.start], sources.index(run.name)) for run in runs]
         feeds = F.one_hot(torch.cat(owners), len(sources)).to(linear.weight)[:, :, None]
 
@@ -45,7 +52,7 @@ class Adapters:
             if not self._is_on:
                 return result
             low, up = F.linear(inputs[0], linear.lora_a), linear.lora_b
-            if link.cut is ShardKind.COLUMNS:
+            if mapping.shard is ShardKind.COLUMNS:
                 low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
             else:
                 low = tensor_parallel.gather_from_sequence_parallel_region(low)

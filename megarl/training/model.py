@@ -1,4 +1,4 @@
-"""Builds this rank's part of Megatron's GPTModel from a Hugging Face model's shape."""
+"""Builds this rank's part of Megatron's GPTModel from a `ModelSpec`."""
 
 import functools
 import math
@@ -16,9 +16,8 @@ from megarl.compat import megatron_cpu
 from megarl.config import ActorConfig
 from megarl.distributed import device
 from megarl.models import traces
-from megarl.models.families import QK_NORMS, QKV_BIAS
 from megarl.models.spec import ModelSpec
-from megarl.training import context_parallel
+from megarl.training import context_parallel, grouped_gemm
 from megarl.training.layer_spec import block_spec
 from megarl.training.layers import Packed
 from megarl.training.logprobs import Vocabulary, chunk_columns, log_probs_and_entropy
@@ -28,26 +27,25 @@ from megarl.training.packing import MicroBatch
 def transformer_config(
     spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig
 ) -> TransformerConfig:
+    """Megatron's config for this model at the layout that `actor` gives."""
     tp, pp, recompute = actor.tensor_parallel, actor.pipeline_parallel, actor.recompute
     stages = [["decoder"] * size for size in spec.stage_sizes(actor.stages)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    return TransformerConfig(
+    common = functools.partial(
+        TransformerConfig,
         num_layers=spec.layers,
         hidden_size=spec.hidden,
-        ffn_hidden_size=spec.ffn,
+        ffn_hidden_size=spec.dense_ffn,
         num_attention_heads=spec.heads,
         num_query_groups=spec.kv_heads,
         kv_channels=spec.head_dim,
         normalization="RMSNorm",
-        layernorm_epsilon=spec.hf_config.rms_norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
         use_te_activation_func=True,  # despite its name: the module that the layer's spec names
         gradient_accumulation_fusion=megatron_cpu.accumulates_in_place(dtype),
         add_bias_linear=False,
-        add_qkv_bias=spec.family.has(QKV_BIAS.megatron),
-        qk_layernorm=spec.family.has(QK_NORMS[0].megatron),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -71,9 +69,11 @@ def transformer_config(
         recompute_num_layers=1 if recompute else None,
         **(_expert_options(spec, actor) if spec.experts else {}),
     )
+    return common(**spec.family.megatron_options(spec.hf_config))
 
 
 def interleaving(actor: ActorConfig) -> int | None:
+    """Megatron's virtual pipeline size, which is None without interleaving."""
     return actor.virtual_pipeline if actor.virtual_pipeline > 1 else None
 
 
@@ -82,8 +82,6 @@ def _expert_options(spec: ModelSpec, actor: ActorConfig) -> dict[str, Any]:
         "num_moe_experts": spec.experts,
         "moe_ffn_hidden_size": spec.ffn,
         "moe_router_topk": spec.experts_per_token,
-        # A softmax over the chosen experts is the same as one over all, normalised again.
-        "moe_router_pre_softmax": not getattr(spec.hf_config, "norm_topk_prob", True),
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "expert_model_parallel_size": actor.expert_parallel,
@@ -92,7 +90,7 @@ def _expert_options(spec: ModelSpec, actor: ActorConfig) -> dict[str, Any]:
 
 
 class ModelChunk(GPTModel):
-    """One stage of a GPTModel. The last ends at the hidden states, and `head` does the rest."""
+    """One pipeline stage. The last returns hidden states, which `head` turns into log-probs."""
 
     def __init__(
         self, spec: ModelSpec, config: TransformerConfig, actor: ActorConfig, chunk: int
@@ -100,12 +98,14 @@ class ModelChunk(GPTModel):
         dtype, rank = config.params_dtype, parallel_state.get_pipeline_model_parallel_rank()
         with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
         stage = chunk * actor.pipeline_parallel + rank
-        layers = spec.stage_sizes(actor.stages)[stage]
+        sizes = spec.stage_sizes(actor.stages)
+        indices = range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
+        is_grouped = grouped_gemm.is_used(spec, dtype, actor.grouped_gemm)
         tp = parallel_state.get_tensor_model_parallel_group()
         rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
-            block_spec(config, layers, with_te),
+            block_spec(spec, config, indices, with_te, with_te and is_grouped),
             vocab_size=rows * tp.size(),
             max_sequence_length=spec.context,
             pre_process=stage == 0,
@@ -116,22 +116,27 @@ class ModelChunk(GPTModel):
         )
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
+        for index, layer in zip(indices, self.decoder.layers, strict=True):
+            if window := spec.layer_specs[index].window:
+                layer.self_attention.core_attention.window = window
+            if spec.layer_specs[index].expert and is_grouped and not with_te:
+                grouped_gemm.install(layer.mlp)
         self.to(device.current())
-        self.spec, self.stage, self.has_grouped_experts = spec, stage, with_te
+        self.spec, self.stage, self.has_te_grouped_experts = spec, stage, with_te and is_grouped
         if spec.lora_rank:
             self.requires_grad_(False)
         if spec.lora_rank and self.pre_process:  # or a recomputed layer would get no backward pass
             self.embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_())
         start = tp.rank() * rows
         self.vocabulary = Vocabulary(start, min(rows, spec.vocab - start), tp)
-        frequencies, self.rope_factor = spec.rope()
+        frequencies, self.rope_factor = spec.family.rope(spec.hf_config)
         self.rope_frequencies = frequencies.repeat(2).to(device.current())
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
         return hidden_states
 
     def inputs(self, micro: MicroBatch) -> dict[str, Any]:
-        """The arguments of `forward`."""
+        """The keyword arguments of `forward` for a micro-batch."""
         angles = micro.layout.positions[:, None, None] * self.rope_frequencies
         cos, sin = (
             (wave * self.rope_factor).to(self.config.params_dtype)
@@ -146,6 +151,7 @@ class ModelChunk(GPTModel):
         }
 
     def places(self) -> dict[str, torch.nn.Module]:
+        """The modules of this stage whose hidden states a trace records."""
         layers = self.decoder.layers
         embedding = self.embedding if self.pre_process else None
         return traces.places(embedding, layers, layers[0].layer_number - 1)
@@ -187,6 +193,8 @@ class ModelChunk(GPTModel):
 
 
 def recording(chunks: Sequence[ModelChunk]) -> AbstractContextManager[traces.Trace]:
+    """Record the hidden states after the embedding and after each layer, for all tokens."""
+
     def hidden(output: Any) -> Any:
         part = output[0] if isinstance(output, tuple) else output
         group = parallel_state.get_tensor_and_context_parallel_group()

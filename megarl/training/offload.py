@@ -1,4 +1,4 @@
-"""Frees the device memory under tensors, and brings it back.
+"""Offloads tensors from the device to pinned host memory, and restores them.
 
 It works on storages, so Megatron's many views into its flat buffers stay valid.
 """
@@ -11,19 +11,22 @@ from megarl.distributed import device
 
 
 class Offload:
+    """The storages that are offloaded at present."""
+
     def __init__(self) -> None:
         self._away: list[tuple[torch.UntypedStorage, int, torch.Tensor | None]] = []
 
     def move(self, tensors: Iterable[torch.Tensor], keep_values: bool = True) -> None:
-        """Nothing may touch these tensors until `restore`."""
+        """Free these tensors' device memory. Nothing may touch them until `restore`."""
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            if size := storage.nbytes():  # 0 if another view has taken it along
+            if size := storage.nbytes():  # 0 if another view of it was offloaded already
                 copy = device.host_bytes(size).copy_(_bytes(storage)) if keep_values else None
                 self._away.append((storage, size, copy))
                 storage.resize_(0)
 
     def restore(self) -> None:
+        """Allocate every storage again, with its values if they were kept."""
         while self._away:
             storage, size, copy = self._away.pop()
             storage.resize_(size)

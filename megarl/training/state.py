@@ -49,7 +49,7 @@ def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTen
     owner = "critic/" if spec.values else ""
     for name, parameter, weight in itertools.chain.from_iterable(map(local_weights, engine.chunks)):
         is_tied_copy = name == HEAD.megatron and spec.tied
-        is_copy = is_tied_copy or (weight.link.cut is ShardKind.WHOLE and tp.rank() > 0)
+        is_copy = is_tied_copy or (weight.mapping.shard is ShardKind.WHOLE and tp.rank() > 0)
         if is_copy and not with_copies:
             continue
         for kind, start, flat in _optimizer_parts(engine, parameter):

@@ -1,4 +1,4 @@
-"""Moves weights between Megatron's shards and Hugging Face's names."""
+"""Loads Hugging Face tensors into Megatron's shards, and gathers the shards back into them."""
 
 import itertools
 import math
@@ -18,25 +18,25 @@ from megarl.models.sharding import fill_shard, join_shards, shard_shape
 from megarl.models.spec import ModelSpec, Weight
 from megarl.training.model import ModelChunk
 
-# What the ranks of a group hold under one name: shards of one weight, or each another expert.
+# The weights behind one parameter name: a single one, or for an expert one for each EP rank.
 Slot = list[Weight]
 
 
 def _slots(model: ModelChunk) -> dict[tuple[int, str], Slot]:
-    """The whole model, by stage and by the name there."""
+    """Every weight of the model, by pipeline stage and by its parameter's name on that stage."""
     config, spec = model.config, model.spec
     chunks = config.virtual_pipeline_model_parallel_size or 1
     sizes = spec.stage_sizes(config.pipeline_model_parallel_size * chunks)
     layers = [(stage, local) for stage, size in enumerate(sizes) for local in range(size)]
     slots: dict[tuple[int, str], Slot] = {}
     for weight in spec.weights():
-        stage, name = 0 if weight.link is EMBEDDING else len(sizes) - 1, weight.link.megatron
+        stage, name = 0 if weight.mapping is EMBEDDING else len(sizes) - 1, weight.mapping.megatron
         if weight.layer is not None:
             stage, local = layers[weight.layer]
             name = f"decoder.layers.{local}.{name}"
         if weight.expert is not None:
             name = name.format(weight.expert % (spec.experts // config.expert_model_parallel_size))
-            if model.has_grouped_experts:
+            if model.has_te_grouped_experts:  # expert 3 is `linear_fc1.weight3` there
                 name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
         slots.setdefault((stage, name), []).append(weight)
     return slots
@@ -45,7 +45,7 @@ def _slots(model: ModelChunk) -> dict[tuple[int, str], Slot]:
 def local_weights(model: ModelChunk) -> Iterator[tuple[str, torch.nn.Parameter, Weight]]:
     """Each parameter of this chunk, with the weight that it is a shard of."""
     slots, ep_rank = _slots(model), parallel_state.get_expert_model_parallel_rank()
-    if model.spec.tied:  # the last stage's copy
+    if model.spec.tied:  # the last stage has a copy of the embedding
         slots[model.stage, HEAD.megatron] = [model.spec.weight(EMBEDDING)]
     for name, parameter in model.named_parameters():
         slot = slots[model.stage, name]
@@ -68,19 +68,19 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
 
     parameter: Any
     for _, parameter, weight in itertools.chain.from_iterable(map(local_weights, chunks)):
-        if weight.link is VALUE_HEAD:
+        if weight.mapping is VALUE_HEAD:
             parameter.zero_()
         else:
             fill_shard(spec, weight, parameter, tp.rank(), tp.size(), read)
-        # Megatron marks shards only where it initialises them. Unmarked, the gradient norm would
-        # take them for copies and count one rank's alone.
-        parameter.tensor_model_parallel = weight.link.cut is not ShardKind.WHOLE
-        # Also without expert parallel, the TP ranks' copies of an expert see different tokens.
-        parameter.allreduce = weight.link.cut is not ShardKind.EXPERT
+        # Megatron sets this only when it initialises a weight itself. Without it, the gradient norm
+        # would take TP shards for replicas and count only one rank's.
+        parameter.tensor_model_parallel = weight.mapping.shard is not ShardKind.WHOLE
+        # False reduces over the experts' DP group. It spans TP, whose ranks see other tokens.
+        parameter.allreduce = weight.mapping.shard is not ShardKind.EXPERT
 
 
 def _buckets(model: ModelChunk, limit: int) -> Iterator[tuple[int, dict[str, Slot]]]:
-    """Runs of one stage's slots of one kind, of at most `limit` numbers or a single slot."""
+    """Groups slots for one collective: one stage, experts or not, at most `limit` elements."""
     runs = itertools.groupby(_slots(model).items(), lambda x: (x[0][0], x[1][0].expert is None))
     for (stage, _), run in runs:
         bucket: dict[str, Slot] = {}
@@ -97,9 +97,10 @@ def _buckets(model: ModelChunk, limit: int) -> Iterator[tuple[int, dict[str, Slo
 def stream_weights(
     chunks: Sequence[ModelChunk], select: Callable[[torch.Tensor], torch.Tensor] = torch.detach
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every Hugging Face tensor, whole, on every rank, a bucket at a time.
+    """Every Hugging Face tensor, unsharded, on every rank, gathered a bucket at a time.
 
     All ranks must iterate together. A tensor may be a view that the next update changes.
+    `select` maps a parameter to the tensor of its shape that is gathered, such as its gradient.
     """
     tp = parallel_state.get_tensor_model_parallel_group()
     ep = parallel_state.get_expert_model_parallel_group()
@@ -120,7 +121,7 @@ def stream_weights(
             flat = torch.cat([select(parameters[stage, name]).flatten() for name in bucket])
         else:
             flat = torch.empty(sum(sizes), dtype=dtype, device=device.current())
-        # Shards cross the stages first, so the slow links carry each number once.
+        # Broadcast before gathering, so that the links between nodes carry each element once.
         if pp.size() > 1:
             dist.broadcast(flat, group_src=stage % pp.size(), group=pp)
         if group.size() > 1:
@@ -130,5 +131,5 @@ def stream_weights(
         for slot, shape, rows in zip(bucket.values(), shapes, parts, strict=True):
             shards = [row.view(shape) for row in rows]
             for rank, weight in enumerate(slot):
-                own = shards if weight.link.cut.divides else [shards[rank]]
+                own = shards if weight.mapping.shard.divides else [shards[rank]]
                 yield from join_shards(spec, weight, own)

@@ -17,11 +17,15 @@ from tests.support.models import MODELS, load_model, write_model
 SAMPLES = random_samples()
 EP2, EP4, CP2 = "actor.expert_parallel=2", "actor.expert_parallel=4", "actor.context_parallel=2"
 VIRTUAL, LORA = "actor.virtual_pipeline=2", ["model.lora.rank=4", "model.lora.alpha=6"]
+GROUPED = "actor.grouped_gemm=true"
 CASES = {  # ranks, TP and PP; the model; further keys
     "mistral": ((1, 1, 1), "mistral", []),
     "mixtral-EP2": ((2, 1, 1), "mixtral", [EP2]),
     "EP2": ((2, 1, 1), "qwen3_moe", [EP2]),
     "experts-TP2": ((2, 2, 1), "unnormalised", []),
+    "grouped": ((1, 1, 1), "mixtral", [GROUPED]),
+    "grouped-TP2": ((2, 2, 1), "unnormalised", [GROUPED]),
+    "grouped-EP2": ((2, 1, 1), "qwen3_moe", [GROUPED, EP2]),
     "EP2xTP2": ((4, 2, 1), "qwen3_moe", [EP2]),
     "EP2xPP2-virtual": ((4, 1, 2), "mixtral", [EP2, VIRTUAL]),
     "EP4xCP2": ((4, 1, 1), "qwen3_moe", [EP4, CP2]),
@@ -64,7 +68,8 @@ def test_interleaving_takes_any_number_of_micro_batches(
 
 
 @pytest.mark.parametrize(
-    ("layout", "keys"), [((2, 1, 1), [EP2]), ((4, 2, 1), [EP2, CP2, "actor.recompute=true"])]
+    ("layout", "keys"),
+    [((2, 1, 1), [EP2, GROUPED]), ((4, 2, 1), [EP2, CP2, "actor.recompute=true"])],
 )
 def test_the_balancing_loss_and_the_load(run, model_folder, keys, record_property):
     """One sample, so that it is the micro-batch. The other ranks' filler must not count."""
@@ -117,6 +122,7 @@ def write_and_merge(world, folder, layout, keys, target):
         ((4, 2, 2), "llama", []),
         ((4, 1, 2), "qwen3", [VIRTUAL]),
         ((2, 1, 1), "qwen3_moe", [EP2, CP2]),
+        ((1, 1, 1), "qwen3_moe", [GROUPED]),
     ],
 )
 def test_lora_equals_peft(run, model_folder, tmp_path, name, keys, record_property):

@@ -1,5 +1,6 @@
 import re
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def folder(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported. Supported: llama, qwen2"),
+        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported. Supported: llama, mistral"),
         ({"architectures": ["LlamaModel"]}, "architectures=['LlamaModel']"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "new"}}, "rope_type='new'"),
@@ -81,3 +82,24 @@ def test_a_large_export_is_written_in_shards(folder, tmp_path, monkeypatch):
     assert len(WeightReader(find_model(str(tmp_path / "hf"))).paths) > 3
     loaded = load_model(tmp_path / "hf").state_dict()
     assert all(torch.equal(loaded[name], tensor) for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("llama", "llama with 4 layers, checksum eb145baa"),
+        ("llama3", "llama with 4 layers, checksum 9e8673c9"),
+        ("qwen2", "qwen2 with 4 layers, checksum 09bfece7"),
+        ("qwen3", "qwen3 with 4 layers, checksum a363417c"),
+        ("mistral", "mistral with 4 layers, checksum cf55bb3e"),
+        ("mixtral", "mixtral with 4 layers, checksum d708d335"),
+        ("qwen3_moe", "qwen3_moe with 4 layers, checksum 8060d066"),
+    ],
+)
+def test_fingerprints_are_those_of_release_0_1(model_folder, tmp_path, name, released):
+    """Or its checkpoints are refused. Weights follow from names, not from torch's generator."""
+    folder = shutil.copytree(model_folder(name), tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file).items()
+        save_file({k: torch.full_like(v, zlib.crc32(k.encode()) % 1000) for k, v in tensors}, file)
+    assert WeightReader(find_model(str(folder))).fingerprint() == released

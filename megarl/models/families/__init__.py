@@ -1,0 +1,34 @@
+"""Model families. Each file here translates one kind of Hugging Face model, and registers itself.
+
+`base.py` has the interface, `mappings.py` the weight mappings that several families share, and
+docs/models.md shows how to add a family.
+"""
+
+import importlib
+import pkgutil
+
+from megarl.models.families.base import FAMILIES, Family, LayerSpec, register
+from megarl.models.families.mappings import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    VALUE_HEAD,
+    ParamMapping,
+    ShardKind,
+)
+
+__all__ = [
+    "EMBEDDING",
+    "FAMILIES",
+    "FINAL_NORM",
+    "HEAD",
+    "VALUE_HEAD",
+    "Family",
+    "LayerSpec",
+    "ParamMapping",
+    "ShardKind",
+    "register",
+]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

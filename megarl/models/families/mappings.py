@@ -1,0 +1,125 @@
+"""Weight mappings: which Hugging Face tensors make up which Megatron parameter.
+
+Loading, weight sync, LoRA, checkpoints and export all follow them, in both directions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+
+class ShardKind(Enum):
+    """How a parameter is divided among tensor-parallel (TP) ranks."""
+
+    WHOLE = "replicated"
+    ROWS = "column parallel: each rank has its rows of each source, one after the other"
+    COLUMNS = "row parallel: each rank has its columns"
+    VOCAB = "by rows, after padding to a multiple of the ranks"
+    QKV = "by rows, after interleaving the sources by key-value head"
+    EXPERT = "not divided: one rank of each expert-parallel group has all of it"
+
+    @property
+    def divides(self) -> bool:
+        return self not in (ShardKind.WHOLE, ShardKind.EXPERT)
+
+
+@dataclass(frozen=True)
+class ParamMapping:
+    """One Megatron parameter. Within a layer, names omit the layer's prefix.
+
+    Attributes:
+        megatron: the parameter's name. In an expert's names, `{}` stands for its number.
+        shard: how TP divides it.
+        sources: the Hugging Face tensors in it, each with its shape as names of `Family.sizes`.
+    """
+
+    megatron: str
+    shard: ShardKind
+    sources: Mapping[str, tuple[str, ...]]
+
+    @property
+    def is_adapter(self) -> bool:
+        return ".lora_" in self.megatron
+
+    def adapters(self) -> tuple["ParamMapping", ...]:
+        """The mappings of LoRA's A and B, named as in PEFT. Empty unless this is a linear layer."""
+        module, _, kind = self.megatron.rpartition(".")
+        if kind != "weight" or self.shard not in (ShardKind.QKV, ShardKind.ROWS, ShardKind.COLUMNS):
+            return ()
+        shapes = {name.removesuffix("weight"): shape for name, shape in self.sources.items()}
+        a = {f"{name}lora_A.weight": ("lora_rank", shape[1]) for name, shape in shapes.items()}
+        b = {f"{name}lora_B.weight": (shape[0], "lora_rank") for name, shape in shapes.items()}
+        # The matrix that has the layer's divided dimension is divided in the same way.
+        divides_input = self.shard is ShardKind.COLUMNS
+        return (
+            ParamMapping(f"{module}.lora_a", self.shard if divides_input else ShardKind.WHOLE, a),
+            ParamMapping(f"{module}.lora_b", ShardKind.WHOLE if divides_input else self.shard, b),
+        )
+
+
+def norm(megatron: str, source: str, size: str = "hidden") -> ParamMapping:
+    """The weight of a norm, given the two modules' names."""
+    return ParamMapping(f"{megatron}.weight", ShardKind.WHOLE, {f"{source}.weight": (size,)})
+
+
+def router(block: str) -> ParamMapping:
+    """The router of the Hugging Face module `block`."""
+    sources = {f"{block}.gate.weight": ("experts", "hidden")}
+    return ParamMapping("mlp.router.weight", ShardKind.WHOLE, sources)
+
+
+def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, ParamMapping]:
+    """One routed SwiGLU expert of the Hugging Face module `block`, given its projections' names."""
+    ours, theirs = "mlp.experts.local_experts.{}", block + ".experts.{}"
+    fc1 = {f"{theirs}.{name}.weight": ("ffn", "hidden") for name in (gate, up)}
+    fc2 = {f"{theirs}.{down}.weight": ("hidden", "ffn")}
+    return (
+        ParamMapping(f"{ours}.linear_fc1.weight", ShardKind.EXPERT, fc1),
+        ParamMapping(f"{ours}.linear_fc2.weight", ShardKind.EXPERT, fc2),
+    )
+
+
+def _qkv(kind: str, *columns: str) -> ParamMapping:
+    rows = {"q": "query_width", "k": "kv_width", "v": "kv_width"}
+    sources = {f"self_attn.{x}_proj.{kind}": (rows[x], *columns) for x in "qkv"}
+    return ParamMapping(f"self_attention.linear_qkv.{kind}", ShardKind.QKV, sources)
+
+
+EMBEDDING = ParamMapping(
+    "embedding.word_embeddings.weight",
+    ShardKind.VOCAB,
+    {"model.embed_tokens.weight": ("vocab", "hidden")},
+)
+FINAL_NORM = norm("decoder.final_layernorm", "model.norm")
+HEAD = ParamMapping("output_layer.weight", ShardKind.VOCAB, {"lm_head.weight": ("vocab", "hidden")})
+VALUE_HEAD = ParamMapping(HEAD.megatron, ShardKind.WHOLE, {"score.weight": ("values", "hidden")})
+
+ATTENTION = (
+    _qkv("weight", "hidden"),
+    ParamMapping(
+        "self_attention.linear_proj.weight",
+        ShardKind.COLUMNS,
+        {"self_attn.o_proj.weight": ("hidden", "query_width")},
+    ),
+)
+QKV_BIAS = _qkv("bias")
+QK_NORMS = (
+    norm("self_attention.q_layernorm", "self_attn.q_norm", "head_dim"),
+    norm("self_attention.k_layernorm", "self_attn.k_norm", "head_dim"),
+)
+DENSE_MLP = (
+    ParamMapping(
+        "mlp.linear_fc1.weight",
+        ShardKind.ROWS,
+        {f"mlp.{name}_proj.weight": ("dense_ffn", "hidden") for name in ("gate", "up")},
+    ),
+    ParamMapping(
+        "mlp.linear_fc2.weight",
+        ShardKind.COLUMNS,
+        {"mlp.down_proj.weight": ("hidden", "dense_ffn")},
+    ),
+)
+NORMS = (
+    norm("input_layernorm", "input_layernorm"),
+    norm("pre_mlp_layernorm", "post_attention_layernorm"),
+)

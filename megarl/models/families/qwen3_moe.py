@@ -1,0 +1,36 @@
+"""Qwen3 with a mixture of experts in every layer, such as Qwen3-30B-A3B."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from megarl.models.families.base import LayerSpec, register
+from megarl.models.families.mappings import ATTENTION, NORMS, QK_NORMS, expert, router
+from megarl.models.families.qwen3 import Qwen3
+
+
+@register
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+    fixed_settings: ClassVar[Mapping[str, Any]] = {
+        **Qwen3.fixed_settings,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }
+
+    def layer(self, hf: Any, index: int) -> LayerSpec:
+        return LayerSpec(
+            (*ATTENTION, *NORMS, *QK_NORMS, router("mlp")),
+            expert("mlp", gate="gate_proj", up="up_proj", down="down_proj"),
+        )
+
+    def sizes(self, hf: Any) -> dict[str, int]:
+        return super().sizes(hf) | {
+            "ffn": hf.moe_intermediate_size,
+            "experts": hf.num_experts,
+            "experts_per_token": hf.num_experts_per_tok,
+        }
+
+    def megatron_options(self, hf: Any) -> dict[str, Any]:
+        # A softmax over the chosen experts is the same as one over all, normalised again.
+        return super().megatron_options(hf) | {"moe_router_pre_softmax": not hf.norm_topk_prob}
