@@ -1,41 +1,63 @@
 """Copies a stream of Hugging Face tensors into a running vLLM engine."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from megarl.compat import vllm_reload
 from megarl.distributed import device
 from megarl.models.files import NamedTensors
 from megarl.models.spec import ModelSpec
 
 
-def _refresh_tied_head(model: Any) -> None:
-    # Some kernels work on a packed copy of a weight, and a reload leaves a tied head's copy stale.
-    model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
-
-
-def _forget_expert_kernels(model: Any) -> None:
-    # The CPU's kernel reads packed weights, and vLLM packs them only when it builds the kernel.
-    for module in model.modules():
-        if hasattr(module, "w13_weight"):
-            module.quant_method.moe_kernel = None
-
-
 def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
-    """vLLM only logs a missing tensor, so each one is accounted for here."""
-    awaited = spec.tensor_shapes()
+    """Replace all weights of the `LLMEngine` `vllm`. A missing or repeated tensor is an error."""
+    awaited = spec.tensor_shapes()  # vLLM itself only logs a missing tensor
 
     def checked() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
-            if awaited.pop(name, None) != tuple(tensor.shape):
+            if awaited.pop(name, None) != tensor.shape:
                 raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
             yield name, tensor
 
+    stream = checked()
+    # Under vLLM's expert parallel a rank holds only some experts, and picks them out by name.
+    if spec.experts and not vllm.vllm_config.parallel_config.enable_expert_parallel:
+        stream = stack_experts(spec, stream)
     if spec.experts and not device.is_gpu():
-        vllm.apply_model(_forget_expert_kernels)
-    vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": checked()})
+        vllm.apply_model(vllm_reload.forget_expert_kernels)
+    vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
     if awaited:
         raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")
     if spec.tied:
-        vllm.apply_model(_refresh_tied_head)
+        vllm.apply_model(vllm_reload.repack_tied_head)
+
+
+def stack_experts(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    """The stream with each projection of a layer's experts as one tensor [experts, out, in].
+
+    vLLM spends far longer on each tensor of a reload than the copy takes. It loads a stack in one
+    copy when that comes under the first expert's name. Under a fused name, such as `gate_up_proj`,
+    it would loop over the experts again.
+    """
+    place_of: dict[str, tuple[str, int]] = {}  # an expert's tensor -> its stack's name, its row
+    for index, layer in enumerate(spec.layer_specs):
+        for source in (name for mapping in layer.expert for name in mapping.sources):
+            names = [f"model.layers.{index}.{source.format(row)}" for row in range(spec.experts)]
+            place_of.update((name, (names[0], row)) for row, name in enumerate(names))
+
+    stacks: dict[str, torch.Tensor] = {}
+    filled = Counter[str]()
+    for name, tensor in tensors:
+        if name not in place_of:
+            yield name, tensor
+            continue
+        stack, row = place_of[name]
+        if stack not in stacks:
+            stacks[stack] = tensor.new_empty(spec.experts, *tensor.shape)
+        stacks[stack][row] = tensor  # copied now, so that the trainer's bucket can be freed
+        filled[stack] += 1
+        if filled[stack] == spec.experts:
+            yield stack, stacks.pop(stack)
