@@ -1,6 +1,5 @@
 """A linear model of an engine step's time, fitted during a run for the simulator."""
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +26,9 @@ class StepTimeMeter:
         self._offsets: dict[str, int] = {}  # of the others: a request's length less `_steps`
         self._steps = self._offset_total = 0
         self._prefill, self._seconds = 0, 0.0  # since the last step that delivered tokens
-        self._products = np.zeros((5, 5))  # X'X, where a row of X is the four counts and the time
+        # R of X = QR, where a row of X is a step's four counts and its time. R has the same
+        # least-squares fit as X, and does not grow.
+        self._factor = np.zeros((5, 5))
 
     def add(self, request: str, prompt_length: int) -> None:
         """A request has entered the engine."""
@@ -52,21 +53,13 @@ class StepTimeMeter:
             return
         self._steps += 1
         context = self._offset_total + self._steps * len(self._offsets)
-        row = np.array([1, sequences, context, self._prefill, self._seconds])
-        self._products += np.outer(row, row)
+        row = [1, sequences, context, self._prefill, self._seconds]
+        self._factor = np.linalg.qr(np.vstack([self._factor, row]), mode="r")
         self._prefill, self._seconds = 0, 0.0
 
     def cost(self) -> Cost:
-        """The non-negative least-squares fit: the best of numpy's fits to each subset of terms.
+        """The least-squares fit to all steps so far, with no term below zero."""
+        from scipy.optimize import nnls  # slow to import, and needless without a rollout
 
-        numpy and torch have no such solver, and SciPy's `nnls` is not worth a new dependency of
-        its size for four unknowns.
-        """
-        left, right = self._products[:4, :4], self._products[:4, 4]
-        best = np.zeros(4)
-        for terms in itertools.product([0, 1], repeat=4):
-            scale = terms / np.sqrt(left.diagonal().clip(min=1))
-            fit = scale * np.linalg.lstsq(left * np.outer(scale, scale), right * scale)[0]
-            if (fit >= 0).all() and fit @ right > best @ right:  # it leaves a smaller residual
-                best = fit
-        return Cost(*best.tolist())
+        fit, _ = nnls(self._factor[:, :4], self._factor[:, 4])
+        return Cost(*fit.tolist())

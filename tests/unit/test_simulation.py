@@ -41,6 +41,14 @@ def test_the_meter_finds_the_cost_of_a_step():
     assert meter.cost() == pytest.approx((0.04, 0.003, 1e-6, 0.002), rel=1e-4)
 
 
+def test_no_cost_is_negative_and_an_unused_engine_has_none():
+    meter = StepTimeMeter()
+    assert meter.cost() == (0, 0, 0, 0)
+    meter.record(1, 0.3)
+    meter.record(2, 0.1)  # noise: the larger batch was quicker
+    assert meter.cost() == pytest.approx((0.2, 0, 0, 0))
+
+
 @pytest.mark.parametrize(("keep_kv", "prefill"), [(False, 2 + 1 + 2), (True, 2)])
 def test_a_worked_example(keep_kv, prefill):
     """Group 1 ends after one token. Group 0 is carried, is due, and needs nine more."""
