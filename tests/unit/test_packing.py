@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 
+from megarl.compat import torch_varlen
 from megarl.distributed.balance import cost, cut_updates, micro_batches
 from megarl.training import layers
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
@@ -56,27 +57,34 @@ def test_shares_are_even_although_one_group_is_long():
     assert max(loads) < 1.1 * sum(loads) / 4
 
 
-def flash_by_its_documentation(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, enable_gqa):
-    assert window_size == (-1, 0) and enable_gqa and cu_q.dtype == cu_k.dtype == torch.int32
+def flash_by_its_documentation(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, **options):
+    left, right = window_size
+    assert right == 0 and cu_q.dtype == cu_k.dtype == torch.int32
+    assert options == ({"enable_gqa": True} if k.shape[1] < q.shape[1] else {})
     assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
     outputs = []
     for q0, q1, k0, k1 in zip(cu_q, cu_q[1:], cu_k, cu_k[1:], strict=False):
-        keys, values = (t[k0:k1].repeat_interleave(2, dim=1) for t in (k, v))
+        keys, values = (t[k0:k1].repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[q0:q1], keys) / q.shape[-1] ** 0.5
-        visible = torch.ones(q1 - q0, k1 - k0).tril(int((k1 - k0) - (q1 - q0))).bool()
+        diagonal = int((k1 - k0) - (q1 - q0))
+        visible = torch.ones(q1 - q0, k1 - k0).tril(diagonal).bool()
+        visible = visible if left == -1 else visible.triu(diagonal - left)
         weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
     return torch.cat(outputs)
 
 
-def test_the_gpu_attention_call_describes_the_same_attention():
+@pytest.mark.parametrize(("window", "has_gqa"), [(None, True), (3, True), (None, False)])
+def test_the_gpu_attention_call_describes_the_same_attention(monkeypatch, window, has_gqa):
+    monkeypatch.setattr(torch_varlen, "HAS_GQA", has_gqa)
     segments = [Segment(0, 0, 5, is_prompt=True), Segment(0, 5, 3, 0), Segment(1, 5, 1, 0)]
     layout = Layout([*segments, Segment(2, 0, 6), Segment(None, 0, 1)], torch.device("cpu"))
     tensors = torch.randn(16, 4, 8), torch.randn(16, 2, 8), torch.randn(16, 2, 8)
     stand_in = mock.create_autospec(varlen_attn, side_effect=flash_by_its_documentation)
     with mock.patch.object(layers, "varlen_attn", stand_in):
-        at_once = layers.attend_at_once(*tensors, layout)
-    torch.testing.assert_close(at_once, layers.attend_by_segment(*tensors, layout))
+        at_once = layers.attend_at_once(*tensors, layout, window)
+    torch.testing.assert_close(at_once, layers.attend_by_segment(*tensors, layout, window))
+    assert ("enable_gqa" in stand_in.call_args.kwargs) == has_gqa
 
 
 @pytest.mark.parametrize("chunk", [1, 4, 100])
