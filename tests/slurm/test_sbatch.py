@@ -136,7 +136,7 @@ def test_a_real_slurm_warns_and_the_job_saves_and_comes_back(model_folder, tmp_p
     def said(text):
         return log.exists() and text in log.read_text()
 
-    wait_until(lambda: said("requeueing job") or said("rror"), timeout=240)
+    wait_until(lambda: said("requeueing job") or said("megarl: error"), timeout=240)
     assert "MinMemoryNode=0" in launch(["scontrol", "show", "job", job.strip()])[1]
     assert said("trainer TP1 x PP1 x DP2") and said("requeueing job"), log.read_text()
     stopped_at = read_lines(run / "metrics.jsonl")[-1]["step"]
