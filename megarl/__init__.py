@@ -1,3 +1,40 @@
-"""Reinforcement learning for language models: Megatron and vLLM in every torchrun process."""
+"""Reinforcement learning for language models: Megatron and vLLM in every torchrun process.
+
+The names below are the public API (docs/api.md). Each is imported on first use, since torch takes
+seconds to load.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+__all__ = ["Policy", "Sequence", "UserError", "load_config", "train"]
+
+_MODULES = {
+    "Policy": "megarl.policy",
+    "Sequence": "megarl.types",
+    "UserError": "megarl.utils.errors",
+    "load_config": "megarl.config",
+    "train": "megarl.run",
+}
+
+if TYPE_CHECKING:
+    from megarl.config import load_config
+    from megarl.policy import Policy
+    from megarl.run import train
+    from megarl.types import Sequence
+    from megarl.utils.errors import UserError
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'megarl' has no attribute {name!r}")
+        from megarl.compat import libraries, noise
+
+        libraries.configure_libraries()
+        with noise.quiet():
+            globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,130 +1,87 @@
-"""The training loop."""
+"""The training loop. Every rank runs it; there is no controller."""
 
-import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from megarl.builder import Job
-from megarl.checkpoint import saving
 from megarl.checkpoint.resume import Resume
+from megarl.checkpoint.saving import Checkpointer
+from megarl.config import TrainerConfig
 from megarl.distributed.stop_signal import StopSignal
-from megarl.learners.credit import Estimator
-from megarl.learners.roles import Roles
-from megarl.observability import metrics
-from megarl.observability.metrics import Metrics, PhaseTimer
+from megarl.learners.base import Learner
+from megarl.observability.metrics import Throughput
 from megarl.observability.run_folder import RunFolder
-from megarl.training.engine import start_megatron
-from megarl.types import Rollout
-from megarl.weight_sync.colocated import ColocatedWeightSync
+from megarl.observability.samples import SampleLog
+from megarl.types import Metrics
+
+# Gets each step's number and metrics, on every rank. True ends the run with a save.
+Callback = Callable[[int, Metrics], object]
 
 
+@dataclass
 class Trainer:
-    """Every rank builds one and runs the same loop."""
+    """The `learner` is the algorithm: GRPO and its relatives, PPO, SFT or distillation."""
 
-    def __init__(
-        self, job: Job, folder: RunFolder, stop: StopSignal, resume: Resume | None
-    ) -> None:
-        self.job, self.folder, self.stop, self.timed = job, folder, stop, PhaseTimer(job.world)
-        config = self.config = job.config
-        self.matmul_rate = metrics.matmul_rate(job.world, job.dtype, seconds=0.2)
-
-        # The engine comes first: it sizes its cache by the memory that it finds free.
-        engine, self.rollout = job.start_rollout(from_files=False)
-        self.rollout.wants_halt = stop.noticed
-        if job.engine_sleeps:
-            engine.sleep()
-
-        mesh = start_megatron(job.world, config.actor, config.trainer.seed)
-        roles = self.roles = Roles(job, mesh, self.timed)
-        own, limit = job.functions.get("algorithm.advantage"), job.sampling.response_limit
-        self.estimator = Estimator(mesh, config, limit, own)
-        self.handover = ColocatedWeightSync(
-            engine, roles.actor, roles.others, job.engine_sleeps, job.trainer_offloads
-        )
-
-        self.step = 0  # the number of finished steps, which is the policy's version
-        self.results: Metrics = {}  # of that step
-        self.is_saved = True
-        if resume:
-            saving.restore(resume, roles, self.rollout)
-            self.step, self.results = resume.manifest.step, resume.manifest.metrics
-        stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
+    learner: Learner
+    config: TrainerConfig
+    checkpoints: Checkpointer
+    folder: RunFolder
+    samples: SampleLog
+    throughput: Throughput
+    stop: StopSignal
+    callbacks: Sequence[Callback] = ()
+    step: int = 0  # the number of finished steps, which is the policy's version
+    metrics: Metrics = field(default_factory=dict)  # of that step
+    is_saved: bool = True
 
     def fit(self) -> None:
-        self.close_step()
-        while self.step < self.job.steps and not self.stop.agreed():
-            with self.timed("step"):
-                self.hand_over_to_engine()
-                experience = self.generate()  # answers are scored while others still decode
-                if experience is None:
+        learner, timed = self.learner, self.learner.timed
+        self.end_step()  # validates before the first step, or logs a resumed step again
+        while self.step < learner.steps and not self.stop.agreed():
+            self.is_saved = False
+            with timed("step"):
+                rollout = learner.collect(version=self.step)
+                if rollout is None:  # a stop came in mid-rollout; the checkpoint keeps its tokens
                     break
-                self.hand_over_to_trainer()
-                credit = self.estimator.by_sample(experience.summaries)
-                updates = self.roles.prepare(experience, credit.advantages)
-                credit = self.estimator.by_token(updates, credit)
-                self.results = self.roles.update(updates, self.step + 1)
+                advantages, self.metrics = learner.learn(rollout, self.step + 1)
             self.step += 1
-            self.results |= metrics.batch_metrics(experience, credit)
-            self.folder.keep_samples(self.step, experience, credit)
-            self.close_step()
+            self.samples.add(self.step, rollout, advantages)
+            self.end_step()
+            if self.callbacks_say_stop():
+                self.save()
+                break
 
-    def generate(self) -> Rollout | None:
-        self.is_saved = False
-        with self.timed("gen"):
-            return self.rollout.generate(version=self.step)
-
-    def hand_over_to_engine(self) -> None:
-        with self.timed("update_weights"):
-            self.handover.to_engine()
-
-    def hand_over_to_trainer(self) -> None:
-        with self.timed("update_weights"):
-            self.handover.to_trainer()
-
-    def close_step(self) -> None:
-        """Evaluate and save where due, and log. A resumed run does this again for its last step."""
-        trainer = self.config.trainer
-        is_evaluated = any(name.startswith("val-core/") for name in self.results)
-        is_due = self.step == self.job.steps or self.is_at(trainer.eval_every)
-        if not is_evaluated and (is_due if self.step else trainer.eval_at_start):
-            self.results |= self.evaluate()
-        timings = self.timed.take()
-        self.results |= timings | metrics.performance_metrics(
-            self.results, timings, self.job.world, self.matmul_rate
-        )
-        if self.is_at(trainer.save_every) or (trainer.save_every and self.step == self.job.steps):
+    def end_step(self) -> None:
+        """Validate and save where that is due, and log."""
+        config, timed = self.config, self.learner.timed
+        is_last = self.step == self.learner.steps
+        is_due = is_last or self.is_at(config.eval_every) if self.step else config.eval_at_start
+        if is_due and not any(name.startswith("val-core/") for name in self.metrics):
+            self.metrics |= self.learner.evaluate(version=self.step)
+        timings = timed.take()
+        self.metrics |= timings | self.throughput.metrics(self.metrics, timings)
+        if self.is_at(config.save_every) or (config.save_every and is_last):
             self.save()
-        self.folder.log(self.step, self.results | self.timed.take())
+        self.metrics |= timed.take()
+        self.folder.log(self.step, self.metrics)
 
     def is_at(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
 
-    def evaluate(self) -> Metrics:
-        prompts, rollout = self.job.validation, self.config.rollout
-        if not prompts:
-            return {}
-        self.hand_over_to_engine()
-        with self.timed("testing"):
-            answers = self.rollout.sample(
-                prompts, range(len(prompts)), self.step, rollout.val_n, rollout.val_temperature
-            )
-        return metrics.validation_metrics(answers.summaries, prompts) if answers else {}
+    def callbacks_say_stop(self) -> bool:
+        answers = [callback(self.step, dict(self.metrics)) for callback in self.callbacks]
+        return bool(answers) and any(self.stop.world.all_gather(any(map(_is_true, answers))))
 
     def save(self) -> None:
         if not self.is_saved:
-            with self.timed("save_checkpoint"):
-                self.handover.to_trainer()
-                saving.save(self.job, self.roles, self.rollout, self.step, self.results)
+            with self.learner.timed("save_checkpoint"):
+                self.checkpoints.save(self.step, self.metrics, *self.learner.state())
             self.is_saved = True
 
-    def close_run(self) -> None:
-        if reason := self.stop.agreed():
-            self.save()
-            self.stop.clear()
-            self.job.world.say(
-                f"stopped after step {self.step} and saved: {reason}. The same command goes on."
-            )
-            return
-        self.handover.to_trainer()
-        with self.timed("export"):
-            self.folder.write_model(self.roles.actor.weights())
-            if self.config.model.lora.rank:
-                self.folder.write_adapter(self.roles.actor.unmerged_weights())
+    def restore(self, resume: Resume) -> None:
+        self.checkpoints.restore(resume, *self.learner.state())
+        self.step, self.metrics = resume.manifest.step, resume.manifest.metrics
+
+
+def _is_true(answer: object) -> bool:
+    """NumPy's and torch's True count, but not whatever else a callback's last call returned."""
+    return getattr(answer, "ndim", 0) == 0 and getattr(answer, "item", lambda: answer)() is True

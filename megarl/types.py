@@ -1,168 +1,271 @@
-"""The records that pass from rollout to training, one type for each stage."""
+"""The records that pass from rollout to training.
+
+A `Group` is one prompt with its `Episode`s, and an episode is a score with one or more `Sequence`s.
+Tokens stay on the rank that sampled them, their owner; all ranks know only summaries. A `Batch` is
+what a data-parallel rank gets once sequences are sharded for training.
+"""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 
-NOT_SAMPLED = -1
-Key = tuple[int, int]  # group id, index in the group
+NOT_SAMPLED = -1  # the policy version of a token that a prompt or an environment supplied
+EpisodeId = tuple[int, int]  # the group's id, and the episode's index in the group
+Metrics = dict[str, float]
+FIRST_STAGE, LAST_STAGE = "first", "last"  # of the pipeline
+
+
+@dataclass
+class Sequence:
+    """Tokens that go through the model together, and which of them are trained.
+
+    Attributes:
+        tokens: token ids, [length].
+        loss_mask: 1 on the tokens to train, else 0, [length]. The first token cannot be trained.
+        fields: inputs of the loss by name, each a number or one number for each token.
+        logprobs: the engine's log-prob of each sampled token, else 0, [length].
+        versions: the policy version that sampled each token, else -1, [length].
+    """
+
+    tokens: list[int]
+    loss_mask: list[int]
+    fields: dict[str, Any] = field(default_factory=dict)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    episode_id: EpisodeId | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if len(self.logprobs) == 0:
+            self.logprobs = [0.0] * len(self.tokens)
+        if len(self.versions) == 0:
+            self.versions = [NOT_SAMPLED] * len(self.tokens)
+
+    def extend(self, tokens: list[int], logprobs: list[float], version: int) -> None:
+        """Append sampled tokens, or with `NOT_SAMPLED` an observation, which the loss masks out."""
+        self.tokens += tokens
+        self.logprobs += logprobs
+        self.versions += [version] * len(tokens)
+        self.loss_mask += [0 if version == NOT_SAMPLED else 1] * len(tokens)
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first trained one."""
+        return self.loss_mask.index(1) if 1 in self.loss_mask else len(self.tokens)
+
+    @property
+    def last_turn(self) -> list[int]:
+        """The tokens sampled since the prompt, or since the latest observation."""
+        return self.tokens[len(self.tokens) - self.loss_mask[::-1].index(0) :]
 
 
 @dataclass
 class Score:
+    """What the reward function said of an episode, before any penalty."""
+
     value: float
-    extras: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
     failure: str | None = None  # why the reward function gave no number
 
 
 @dataclass
-class Sample:
-    """One answer with its prompt. The three lists only grow, and have equal length."""
+class Episode:
+    """One attempt at a prompt: the model's turns, any observations between them, and its score."""
 
-    tokens: list[int]
-    logprobs: list[float]
-    versions: list[int]
-    finish: str | None = None
+    sequences: list[Sequence]
+    finish: str | None = None  # "stop", "length" or another limit; None while it is unfinished
     score: Score | None = None
     # The oldest policy version in the KV cache that its latest tokens attended to.
     cache_version: int = NOT_SAMPLED
     # With an environment: the turns that it has answered, and its replies.
     messages: list[dict[str, Any]] = field(default_factory=list)
+    text: str = field(default="", compare=False)  # all after the prompt, without special tokens
 
     @classmethod
-    def from_prompt(cls, prompt: list[int]) -> "Sample":
-        return cls(list(prompt), [0.0] * len(prompt), [NOT_SAMPLED] * len(prompt))
+    def from_prompt(cls, prompt: list[int]) -> "Episode":
+        return cls([Sequence(list(prompt), [0] * len(prompt))])
 
-    def extend(self, tokens: list[int], logprobs: list[float], version: int) -> None:
-        self.tokens += tokens
-        self.logprobs += logprobs
-        self.versions += [version] * len(tokens)
+    @property
+    def sequence(self) -> Sequence:
+        """The sequence that the next token extends."""
+        return self.sequences[-1]
 
     @property
     def sampled(self) -> int:
-        return len(self.versions) - self.versions.count(NOT_SAMPLED)
-
-    @property
-    def prompt_length(self) -> int:
-        sampled_at = (i for i, version in enumerate(self.versions) if version != NOT_SAMPLED)
-        return next(sampled_at, len(self.tokens))
-
-    @property
-    def last_turn(self) -> list[int]:
-        """The tokens sampled since the prompt, or since the latest observation."""
-        return self.tokens[len(self.tokens) - self.versions[::-1].index(NOT_SAMPLED) :]
+        """The number of sampled tokens: the response length."""
+        return sum(sequence.loss_mask.count(1) for sequence in self.sequences)
 
     @property
     def turns(self) -> int:
-        return sum(a == NOT_SAMPLED != b for a, b in itertools.pairwise(self.versions))
-
-    def tensor(self, name: str) -> torch.Tensor:
-        return torch.tensor(getattr(self, name), dtype=FIELD_DTYPES[name])
-
-
-FIELD_DTYPES = {"tokens": torch.int32, "versions": torch.int32, "logprobs": torch.float32}
+        """The number of the model's turns."""
+        return sum(a < b for s in self.sequences for a, b in itertools.pairwise(s.loss_mask))
 
 
 @dataclass
 class Group:
-    """One drawn prompt and its samples. The id is its position in the prompt stream."""
+    """One prompt and its episodes, which GRPO compares with each other."""
 
-    id: int
-    samples: list[Sample]
+    id: int  # its position in the prompt stream, so unique in a run
+    episodes: list[Episode]
+    row: int = field(default=-1, compare=False)  # which prompt or data row it answers
 
 
 @dataclass(frozen=True)
 class EpisodeSummary:
-    """The small facts about a finished sample, which every rank may know."""
+    """The few numbers about a finished episode that every rank knows."""
 
     group: int
     index: int
-    owner_rank: int  # the rank that has its tokens
+    owner_rank: int  # has its tokens
     prompt_length: int
     length: int
     sampled: int
-    stale: int  # tokens sampled by an older policy version
+    stale: int  # off-policy tokens: those that an older policy version sampled
     age: int  # how many versions its first token lies behind
-    fresh_cache: bool
+    fresh_cache: bool  # its latest tokens attended to no KV cache from older weights
     finish: str
     score: Score
     turns: int = 1
 
     @classmethod
-    def of(cls, key: Key, sample: Sample, owner_rank: int, version: int) -> "EpisodeSummary":
-        assert sample.finish is not None and sample.score is not None
-        start, sampled = sample.prompt_length, sample.sampled
+    def of(cls, id: EpisodeId, episode: Episode, owner_rank: int, version: int) -> "EpisodeSummary":
+        assert episode.finish is not None and episode.score is not None
+        first, sampled = episode.sequences[0], episode.sampled
         return cls(
-            *key,
+            *id,
             owner_rank=owner_rank,
-            prompt_length=start,
-            length=len(sample.tokens),
+            prompt_length=first.prompt_length,
+            length=sum(len(sequence.tokens) for sequence in episode.sequences),
             sampled=sampled,
-            stale=sampled - sample.versions.count(version),
-            age=version - sample.versions[start],
-            fresh_cache=sample.cache_version == version,
-            finish=sample.finish,
-            score=sample.score,
-            turns=sample.turns,
+            stale=sampled - sum(sequence.versions.count(version) for sequence in episode.sequences),
+            age=version - first.versions[first.prompt_length],
+            fresh_cache=episode.cache_version == version,
+            finish=episode.finish,
+            score=episode.score,
+            turns=episode.turns,
         )
 
     @property
-    def key(self) -> Key:
+    def id(self) -> EpisodeId:
         return self.group, self.index
 
 
 def by_group(summaries: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
     """The summaries of each group, oldest group first."""
-    groups: dict[int, list[EpisodeSummary]] = {}
-    for summary in sorted(summaries, key=lambda s: s.key):
-        groups.setdefault(summary.group, []).append(summary)
-    return list(groups.values())
+    ordered = sorted(summaries, key=lambda summary: summary.id)
+    return [list(group) for _, group in itertools.groupby(ordered, lambda summary: summary.group)]
+
+
+def episodes_by_id(groups: Iterable[Group]) -> dict[EpisodeId, Episode]:
+    return {(g.id, i): episode for g in groups for i, episode in enumerate(g.episodes)}
 
 
 @dataclass
 class Rollout:
-    """The outcome of one rollout: facts about all samples, and the tokens that lie on this rank."""
+    """One step's episodes: the summaries of all, and the groups that this rank owns."""
 
     version: int
     summaries: list[EpisodeSummary]
-    held: dict[Key, Sample]
-    fields: tuple[str, ...] = tuple(FIELD_DTYPES)  # those that hold real values
-    metrics: dict[str, float] = field(default_factory=dict)
-    engine_cost: tuple[float, ...] = ()  # as this rank has measured it so far
+    groups: list[Group]
+    has_logprobs: bool = True  # false if the engine computed none
+    metrics: Metrics = field(default_factory=dict)
+    engine_cost: tuple[float, ...] = ()  # the fitted time of an engine step, for the report
+
+    @cached_property
+    def episodes(self) -> dict[EpisodeId, Episode]:
+        """Those that this rank owns."""
+        return episodes_by_id(self.groups)
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """How one kind of per-token data is sent to the trainer, and which pipeline stages read it."""
+
+    dtype: torch.dtype
+    stages: tuple[str, ...]
+    trained_only: bool  # it has a value for each trained token, not for each token
+
+
+# Attributes of a Sequence that the model itself reads.
+MODEL_INPUTS = {
+    "tokens": FieldSpec(torch.int32, (FIRST_STAGE, LAST_STAGE), trained_only=False),
+    "loss_mask": FieldSpec(torch.bool, (LAST_STAGE,), trained_only=False),
+}
+# Every entry of Sequence.fields. Values at masked tokens never travel, so no NaN passes a mask.
+LOSS_INPUT = FieldSpec(torch.float32, (LAST_STAGE,), trained_only=True)
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """What every rank knows of a sequence in training: enough to balance and pack it."""
+
+    owner_rank: int
+    index: int  # in the list that its owner passed
+    prompt_length: int
+    length: int
+    trained: int  # the number of tokens with a loss
+    prompt_hash: bytes  # sequences with the same one can share their prompt's computation
+    episode_id: EpisodeId | None = None
+
+    @property
+    def episode(self) -> EpisodeId:
+        """For a sequence that is known to come from a rollout."""
+        assert self.episode_id is not None
+        return self.episode_id
 
 
 @dataclass
 class Batch:
-    """One DP rank's share of one optimizer step."""
+    """Sequences sharded over the data-parallel (DP) ranks, as one rank sees them.
 
-    rows: list[EpisodeSummary]
-    fields: dict[str, list[torch.Tensor]]  # for each row, one value for each of its tokens
-    advantages: dict[Key, float]
-    version: int
-    total_tokens: int  # trained tokens of the optimizer step, over all ranks
+    `inputs` and `fields` hold a tensor for each sequence of `shard`, but only on the pipeline
+    stages that read them.
+    """
+
+    shards: list[list[SequenceInfo]]  # of each DP rank
+    dp_rank: int
+    total_tokens: int  # the denominators of the loss, over all ranks
     total_sequences: int
+    inputs: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [length]
+    fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [trained]
+
+    @property
+    def shard(self) -> list[SequenceInfo]:
+        return self.shards[self.dp_rank]
+
+    @property
+    def is_last_stage(self) -> bool:
+        return "loss_mask" in self.inputs
 
 
 @dataclass
-class Update:
-    """One optimizer step as all ranks know it: which DP rank trains on which samples."""
+class CarriedGroup:
+    """A group that partial rollout has begun and that no step has trained yet."""
 
-    experience: Rollout
-    shares: list[list[EpisodeSummary]]
-    advantages: dict[Key, float]
-    counted: list[EpisodeSummary]  # in the denominators, whether or not a share has them
-    fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # of this rank's share
-    delivered: set[tuple[int, str]] = field(default_factory=set)  # rank, field
+    id: int
+    born: int  # the policy version at which it was begun
+    accepted: bool  # it is finished, and waits only for a place in a batch
+    part: int  # the engine replica that holds it
 
-    def batch(self, dp_rank: int) -> Batch:
-        return Batch(
-            self.shares[dp_rank],
-            self.fields,
-            self.advantages,
-            self.experience.version,
-            total_tokens=sum(row.sampled for row in self.counted),
-            total_sequences=len(self.counted),
-        )
+
+@dataclass
+class StreamState:
+    """How far a run has come in its prompt stream. Checkpoints store these very names."""
+
+    cursor: int  # the position of the next prompt
+    trained: int
+    dropped: int
+    parts: int  # engine replicas
+    groups: list[CarriedGroup]
+
+
+class Stream(Protocol):
+    """The source of a run's batches, as a checkpoint sees it. All ranks call both methods."""
+
+    def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
+        """The state, valid on rank 0, and the carried groups that this rank has to write."""
+
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None: ...

@@ -1,55 +1,73 @@
-"""How far the sampling policy (mu) lies from the trainer's (old), and the weights that mend it."""
+"""Importance sampling for off-policy tokens (verl's rollout correction), and mismatch metrics.
+
+mu is the engine's policy that sampled a token, and pi_old the trainer's policy before the step.
+They differ by rounding, and under partial rollout because older weights sampled some tokens.
+All tensors are [trained_tokens] unless noted.
+"""
 
 import math
 
 import torch
 
-from megarl.algorithms.tokens import per_sample_sum
-from megarl.config import AlgorithmConfig
-from megarl.utils.statistics import Tally, tally
+from megarl.algorithms.tokens import sequence_sums
+from megarl.utils.statistics import MetricAccumulator, Stats
 
 MAX_LOG_RATIO = 20.0
 
 
 def log_ratio(numerator: torch.Tensor, denominator: torch.Tensor) -> torch.Tensor:
+    """The log of a ratio of probabilities, clamped so that its exponential stays finite."""
     return (numerator - denominator).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
-def weights(
-    old: torch.Tensor,
-    mu: torch.Tensor,
+def importance_weights(
+    old_logprobs: torch.Tensor,
+    rollout_logprobs: torch.Tensor,
     lengths: torch.Tensor,
     kind: str,
-    algorithm: AlgorithmConfig,
+    floor: float,
+    cap: float,
 ) -> torch.Tensor:
-    gap, floor, cap = log_ratio(old, mu), algorithm.correction_floor, algorithm.correction_cap
+    """Each token's importance weight w = pi_old / mu, without gradient. `lengths` is [sequences].
+
+    `token` is truncated importance sampling, min(w, cap) (Ionides, 2008). `sequence` takes the
+    product of w over the sequence first. The `_mask` kinds give 0 outside [floor, cap] instead.
+    """
+    log_weights = log_ratio(old_logprobs, rollout_logprobs)
     if kind.startswith("sequence"):
-        gap = per_sample_sum(gap, lengths).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    ratio = gap.exp()
+        log_weights = sequence_sums(log_weights, lengths).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    weights = log_weights.exp()
     if kind.endswith("_mask"):
-        return ratio * ((floor <= ratio) & (ratio <= cap))
-    return ratio.clamp(max=cap)
+        return weights * ((floor <= weights) & (weights <= cap))
+    return weights.clamp(max=cap)
 
 
-def compare(old: torch.Tensor, mu: torch.Tensor, fresh: torch.Tensor) -> Tally:
-    gap = log_ratio(old, mu).double()
-    old_prob, mu_prob = old.double().exp(), mu.double().exp()
-    diff = (old_prob - mu_prob).abs()
-    return tally(
+def record_mismatch(
+    metrics: MetricAccumulator,
+    old_logprobs: torch.Tensor,
+    rollout_logprobs: torch.Tensor,
+    is_fresh: torch.Tensor,
+) -> None:
+    """Compare trainer and engine. On fresh (on-policy) tokens any difference is numerical."""
+    gap = log_ratio(old_logprobs, rollout_logprobs).double()
+    old_prob, rollout_prob = old_logprobs.double().exp(), rollout_logprobs.double().exp()
+    diff = (old_prob - rollout_prob).abs()
+    metrics.add(is_fresh, fresh_probs_diff=diff)
+    metrics.add(
         probs_diff=diff,
-        fresh_probs_diff=diff[fresh],
         old_prob=old_prob,
-        mu_prob=mu_prob,
-        prob_product=old_prob * mu_prob,
+        rollout_prob=rollout_prob,
+        prob_product=old_prob * rollout_prob,
         rollout_kl=-gap,
         rollout_k3_kl=gap.expm1() - gap,
     )
 
 
-def mismatch_metrics(stats: Tally) -> dict[str, float]:
+def mismatch_metrics(stats: Stats) -> dict[str, float]:
+    """What `record_mismatch` and the importance weights left in `stats`, under verl's names."""
     if "probs_diff" not in stats:
         return {}
-    diff, old, mu = stats["probs_diff"], stats["old_prob"], stats["mu_prob"]
+    diff, old, mu = stats["probs_diff"], stats["old_prob"], stats["rollout_prob"]
     metrics = {
         "training/rollout_probs_diff_max": diff.max,
         "training/rollout_probs_diff_mean": diff.mean,

@@ -1,83 +1,84 @@
-"""A micro-batch's part of the loss. The parts add up over micro-batches and ranks."""
+"""The built-in loss functions. They have the form that `Policy.forward_backward` takes from anyone:
+from log-probs and fields to one loss for each token, all [trained_tokens].
+"""
 
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
-from megarl.algorithms import importance_sampling, objectives
-from megarl.algorithms.tokens import Trained
-from megarl.config import Config
-from megarl.types import Batch
-from megarl.utils.statistics import Tally, tally
-
-
-def _shares(trained: Trained, batch: Batch, aggregation: str, response_limit: int) -> torch.Tensor:
-    """What each token weighs in the loss of the whole optimizer step."""
-
-    def denominator(length: int) -> int:
-        return {
-            "token-mean": batch.total_tokens,
-            "seq-mean-token-sum": batch.total_sequences,
-            "seq-mean-token-mean": batch.total_sequences * length,
-            "seq-mean-token-sum-norm": batch.total_sequences * response_limit,
-        }[aggregation]
-
-    return trained.per_token([1 / denominator(row.sampled) for row in trained.rows])
+from megarl.algorithms import objectives
+from megarl.algorithms.importance_sampling import importance_weights, record_mismatch
+from megarl.algorithms.tokens import LossFields
+from megarl.config import AlgorithmConfig
+from megarl.config.schema import IMPORTANCE_WEIGHTS
 
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    config: Config
-    response_limit: int
+    """The objective times the importance weight, less the entropy bonus, plus the KL penalty.
+
+    It reads the fields `advantages` and `old_logprobs`, and where they apply `rollout_logprobs`,
+    `is_fresh` and `ref_logprobs`.
+    """
+
+    config: AlgorithmConfig
     objective: objectives.Objective
 
-    def __call__(self, trained: Trained, batch: Batch) -> tuple[torch.Tensor, Tally]:
-        algorithm, log_probs, fields = self.config.algorithm, trained.outputs, trained.fields
-        assert trained.entropy is not None
-        share = _shares(trained, batch, algorithm.aggregation, self.response_limit)
-        advantages = fields.get("advantages")
-        if advantages is None:
-            advantages = trained.per_token([batch.advantages[row.key] for row in trained.rows])
-        correction = self.config.correction
-        old = fields["logprobs" if correction == "bypass" else "old_log_probs"]
-        per_token, is_clipped = self.objective(
-            log_probs, old, advantages, trained.lengths, algorithm
-        )
-        stats = tally(pg_clipfrac=is_clipped, ppo_kl=old - log_probs, entropy=trained.entropy)
+    def advantages(self, fields: LossFields, old_logprobs: Tensor) -> Tensor:
+        return fields["advantages"]
 
-        if "logprobs" in fields and "old_log_probs" in fields:
-            fresh_cache = trained.per_token([row.fresh_cache for row in trained.rows]).bool()
-            fresh = fresh_cache & (fields["versions"] == batch.version)
-            stats |= importance_sampling.compare(fields["old_log_probs"], fields["logprobs"], fresh)
-        if correction not in ("none", "bypass"):
-            weights = importance_sampling.weights(
-                old, fields["logprobs"], trained.lengths, correction, algorithm
-            )
-            per_token = per_token * weights
-            stats |= tally(importance_weight=weights)
+    def __call__(self, logprobs: Tensor, fields: LossFields) -> Tensor:
+        config, metrics, entropy = self.config, fields.metrics, fields.entropy
+        assert entropy is not None
+        old, rollout = fields[config.old_logprobs_field], fields.get("rollout_logprobs")
+        advantages = self.advantages(fields, old)
+        loss, is_clipped = self.objective(logprobs, old, advantages, fields.lengths, config)
+        metrics.add(pg_clipfrac=is_clipped, ppo_kl=old - logprobs, entropy=entropy)
 
-        loss = (per_token * share).sum()
-        stats |= tally(pg_loss=loss)
-        if algorithm.entropy_coef:
-            loss = loss - algorithm.entropy_coef * (trained.entropy * share).sum()
-        if algorithm.kl_coef and algorithm.kl_in == "loss":
-            kl = objectives.kl(log_probs, fields["ref_log_probs"], self.config.kl_estimator)
-            kl = (kl * share).sum()
-            loss = loss + algorithm.kl_coef * kl
-            stats |= tally(kl_loss=kl)
-        return loss, stats
+        if rollout is not None and "old_logprobs" in fields:
+            record_mismatch(metrics, fields["old_logprobs"], rollout, fields["is_fresh"].bool())
+        if rollout is not None and config.correction in IMPORTANCE_WEIGHTS:
+            bounds = config.correction_floor, config.correction_cap
+            weights = importance_weights(old, rollout, fields.lengths, config.correction, *bounds)
+            loss = loss * weights
+            metrics.add(importance_weight=weights)
+        metrics.add(pg_loss=loss * fields.weights)
+
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * entropy
+        if config.kl_coef and config.kl_in == "loss":
+            kl = objectives.kl(logprobs, fields["ref_logprobs"], config.kl_estimator)
+            loss = loss + config.kl_coef * kl
+            metrics.add(kl_loss=kl * fields.weights)
+        return loss
+
+
+class DistillationLoss(PolicyLoss):
+    """On-policy distillation (Agarwal et al., 2024), as a policy gradient.
+
+    A token's advantage is log q - log pi_old, for the teacher q: minus a one-sample estimate of
+    the reverse KL. It reads `teacher_logprobs` in place of `advantages`.
+    """
+
+    def advantages(self, fields: LossFields, old_logprobs: Tensor) -> Tensor:
+        return fields["teacher_logprobs"] - old_logprobs
+
+
+def sft_loss(logprobs: Tensor, fields: LossFields) -> Tensor:
+    """Supervised fine-tuning's cross-entropy, -log pi."""
+    assert fields.entropy is not None
+    fields.metrics.add(sft_loss=-logprobs * fields.weights, entropy=fields.entropy)
+    return -logprobs
 
 
 @dataclass(frozen=True)
 class ValueLoss:
-    config: Config
-    response_limit: int
+    """The critic's loss. It reads the fields `values` (before the step) and `returns`."""
 
-    def __call__(self, trained: Trained, batch: Batch) -> tuple[torch.Tensor, Tally]:
-        values, fields = trained.outputs, trained.fields
-        per_token, is_clipped = objectives.value_loss(
-            values, fields["values"], fields["returns"], self.config.critic.clip_value
-        )
-        share = _shares(trained, batch, self.config.algorithm.aggregation, self.response_limit)
-        loss = (per_token * share).sum()
-        return loss, tally(vf_loss=loss, vf_clipfrac=is_clipped)
+    clip: float
+
+    def __call__(self, values: Tensor, fields: LossFields) -> Tensor:
+        old, returns = fields["values"], fields["returns"]
+        loss, is_clipped = objectives.value_loss(values, old, returns, self.clip)
+        fields.metrics.add(vf_loss=loss * fields.weights, vf_clipfrac=is_clipped)
+        return loss

@@ -1,81 +1,74 @@
-"""Each token's loss, before weights and aggregation."""
+"""Policy objectives, the value loss and KL estimators: each token's loss, before aggregation.
+
+All tensors are [trained_tokens], except `lengths`, which is [sequences]. r is pi / pi_old, and A
+the advantage.
+"""
 
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from megarl.algorithms.importance_sampling import log_ratio
-from megarl.algorithms.tokens import per_sample_sum
+from megarl.algorithms.tokens import sequence_sums
 from megarl.config import AlgorithmConfig
 
-Losses = tuple[torch.Tensor, torch.Tensor]  # and where a clip took hold
-# Takes log-probs, old log-probs, advantages, each sample's number of tokens, and the settings.
-Objective = Callable[
-    [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, AlgorithmConfig], Losses
-]
+Losses = tuple[Tensor, Tensor]  # each token's loss, and whether a clip took hold there
+# Takes logprobs, old_logprobs, advantages, lengths and the settings.
+Objective = Callable[[Tensor, Tensor, Tensor, Tensor, AlgorithmConfig], Losses]
 
 
-def _clip(ratio: torch.Tensor, algorithm: AlgorithmConfig) -> torch.Tensor:
-    return ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
+def _clip(ratio: Tensor, config: AlgorithmConfig) -> Tensor:
+    return ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
 
 
-def _worse(plain: torch.Tensor, clipped: torch.Tensor) -> Losses:
+def _pessimistic(plain: Tensor, clipped: Tensor) -> Losses:
     return torch.where(clipped > plain, clipped, plain), clipped > plain
 
 
 def clipped(
-    new: torch.Tensor,
-    old: torch.Tensor,
-    advantages: torch.Tensor,
-    lengths: torch.Tensor,
-    algorithm: AlgorithmConfig,
+    logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    ratio = log_ratio(new, old).exp()
-    loss, is_clipped = _worse(-advantages * ratio, -advantages * _clip(ratio, algorithm))
-    capped = loss.minimum(-advantages * algorithm.clip_dual)
+    """PPO's max(-A r, -A clip(r)) (Schulman et al., 2017), with the dual clip (Ye et al., 2020)."""
+    ratio = log_ratio(logprobs, old).exp()
+    loss, is_clipped = _pessimistic(-advantages * ratio, -advantages * _clip(ratio, config))
+    capped = loss.minimum(-advantages * config.clip_dual)
     return torch.where(advantages < 0, capped, loss), is_clipped
 
 
 def gspo(
-    new: torch.Tensor,
-    old: torch.Tensor,
-    advantages: torch.Tensor,
-    lengths: torch.Tensor,
-    algorithm: AlgorithmConfig,
+    logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    mean = per_sample_sum(log_ratio(new.detach(), old), lengths) / lengths.repeat_interleave(
-        lengths
-    )
-    ratio = (mean + (new - new.detach())).exp()  # the sample's value, with the token's gradient
-    return _worse(-advantages * ratio, -advantages * _clip(ratio, algorithm))
+    """GSPO (Zheng et al., 2025): PPO's clip on the geometric mean of r over the sequence."""
+    sums = sequence_sums(log_ratio(logprobs.detach(), old), lengths)
+    mean = sums / lengths.repeat_interleave(lengths, output_size=len(sums))
+    # The value is the sequence's ratio, and the gradient flows through this token alone.
+    ratio = (mean + (logprobs - logprobs.detach())).exp()
+    return _pessimistic(-advantages * ratio, -advantages * _clip(ratio, config))
 
 
 def cispo(
-    new: torch.Tensor,
-    old: torch.Tensor,
-    advantages: torch.Tensor,
-    lengths: torch.Tensor,
-    algorithm: AlgorithmConfig,
+    logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    ratio = log_ratio(new.detach(), old).exp()
-    weight = _clip(ratio, algorithm)
-    return -weight * advantages * new, weight != ratio
+    """CISPO (MiniMax-M1, 2025): -clip(r) A log pi, with no gradient through clip(r)."""
+    ratio = log_ratio(logprobs.detach(), old).exp()
+    weight = _clip(ratio, config)
+    return -weight * advantages * logprobs, weight != ratio
 
 
+# By the value of algorithm.loss.
 OBJECTIVES: dict[str, Objective] = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
 
 
-def value_loss(new: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, clip: float) -> Losses:
-    near = new.clamp(old - clip, old + clip)
-    return _worse((new - returns).square() / 2, (near - returns).square() / 2)
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Losses:
+    """PPO's clipped squared error of the critic."""
+    near = values.clamp(old_values - clip, old_values + clip)
+    return _pessimistic((values - returns).square() / 2, (near - returns).square() / 2)
 
 
-def kl(log_probs: torch.Tensor, reference: torch.Tensor, estimator: str) -> torch.Tensor:
-    gap = log_ratio(log_probs, reference)
-    return (
-        gap
-        if estimator == "k1"
-        else gap.square() / 2
-        if estimator == "k2"
-        else (-gap).expm1() + gap
-    )
+def kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
+    """The estimators k1, k2 and k3 of KL(pi, reference) (Schulman, 2020)."""
+    gap = log_ratio(logprobs, ref_logprobs)
+    if estimator == "k1":
+        return gap
+    return gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap

@@ -1,33 +1,43 @@
-"""A micro-batch's trained tokens, in one flat row: no mask is needed, so no NaN passes one."""
+"""What a loss function sees of a micro-batch.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+The loss mask is applied before the loss: only trained tokens arrive, end to end in one flat row.
+"""
+
+from collections.abc import Callable, Mapping
 
 import torch
 
-from megarl.types import EpisodeSummary
+from megarl.utils.statistics import MetricAccumulator
 
 
-@dataclass
-class Trained:
-    outputs: torch.Tensor  # a policy's log-probs, or a critic's values
-    entropy: torch.Tensor | None
-    fields: dict[str, torch.Tensor]
-    rows: Sequence[EpisodeSummary]
+class LossFields(dict[str, torch.Tensor]):
+    """The sequences' fields by name, each float32 [trained_tokens].
 
-    @cached_property
-    def lengths(self) -> torch.Tensor:
-        counts = [row.sampled for row in self.rows]
-        return torch.tensor(counts, dtype=torch.long, device=self.outputs.device)
+    Attributes:
+        lengths: each sequence's number of trained tokens, [sequences].
+        weights: the factor that the aggregation will put on each token's loss, [trained_tokens].
+        entropy: of the policy where each token was drawn, with gradient, [trained_tokens].
+        metrics: collects statistics without waiting for the device.
+    """
 
-    def per_token(self, per_row: Sequence[float]) -> torch.Tensor:
-        values = torch.tensor(per_row, dtype=torch.float32, device=self.outputs.device)
-        return values.repeat_interleave(self.lengths, output_size=len(self.outputs))
+    def __init__(
+        self,
+        fields: Mapping[str, torch.Tensor],
+        lengths: torch.Tensor,
+        weights: torch.Tensor,
+        entropy: torch.Tensor | None,
+        metrics: MetricAccumulator,
+    ) -> None:
+        super().__init__(fields)
+        self.lengths, self.weights, self.entropy, self.metrics = lengths, weights, entropy, metrics
 
 
-def per_sample_sum(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """At each token, the sum over its sample."""
+# From log-probs (a critic's: values) and fields to each token's loss, both [trained_tokens].
+LossFunction = Callable[[torch.Tensor, LossFields], torch.Tensor]
+
+
+def sequence_sums(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """At each token, the sum of `values` over its sequence. [trained_tokens] in and out."""
     up_to_end = values.double().cumsum(0)[lengths.cumsum(0) - 1]
     sums = up_to_end.diff(prepend=up_to_end.new_zeros(1))
     return sums.to(values.dtype).repeat_interleave(lengths, output_size=len(values))

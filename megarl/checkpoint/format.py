@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.types import Group, Sample, Score
+from megarl.types import CarriedGroup, StreamState
 from megarl.utils.errors import UserError
 
 FORMAT = 1
@@ -19,25 +19,6 @@ MANIFEST, TENSORS, MODEL, POOL = "manifest.json", "tensors", "model", "pool"
 
 class Damaged(UserError):
     """The checkpoint is not whole."""
-
-
-@dataclass
-class Waiting:
-    """A group in the pool."""
-
-    id: int
-    born: int
-    accepted: bool
-    part: int  # the number of the file that holds its samples
-
-
-@dataclass
-class PoolState:
-    cursor: int
-    trained: int
-    dropped: int
-    parts: int
-    groups: list[Waiting]
 
 
 @dataclass
@@ -50,7 +31,7 @@ class Manifest:
     data: str
     config: dict[str, Any]
     metrics: dict[str, float]  # this step's line, in case the job dies before it is written
-    pool: PoolState
+    pool: StreamState
     critic: dict[str, int] | None = None  # its own adam_steps and skipped_in_a_row
     files: dict[str, int] = field(default_factory=dict)  # sizes in bytes
     format: int = FORMAT
@@ -70,8 +51,8 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has checkpoint format {raw['format']}, and this megarl reads up to "
                 f"{FORMAT}. Upgrade megarl."
             )
-        groups = [Waiting(**group) for group in raw["pool"]["groups"]]
-        manifest = Manifest(**raw | {"pool": PoolState(**raw["pool"] | {"groups": groups})})
+        groups = [CarriedGroup(**group) for group in raw["pool"]["groups"]]
+        manifest = Manifest(**raw | {"pool": StreamState(**raw["pool"] | {"groups": groups})})
         for name, size in manifest.files.items():
             if (found := (folder / name).stat().st_size) != size:
                 raise Damaged(f"{folder} is damaged: {name} has {found} bytes instead of {size}")
@@ -114,17 +95,3 @@ class _IndexReader(pickle.Unpickler):
         if f"{module}.{name}" not in self._PLAIN:
             raise pickle.UnpicklingError(f"names {module}.{name}, which has no place there")
         return super().find_class(module, name)
-
-
-def write_groups(folder: Path, part: int, groups: list[Group]) -> None:
-    (folder / POOL).mkdir(exist_ok=True)
-    (folder / POOL / f"part_{part}.json").write_text(json.dumps(list(map(asdict, groups))))
-
-
-def read_groups(folder: Path, part: int) -> list[Group]:
-    def sample(raw: dict[str, Any]) -> Sample:
-        score = raw.pop("score")
-        return Sample(**raw, score=score and Score(**score))
-
-    groups = json.loads((folder / POOL / f"part_{part}.json").read_bytes())
-    return [Group(group["id"], list(map(sample, group["samples"]))) for group in groups]

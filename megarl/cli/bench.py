@@ -3,17 +3,17 @@
 import shutil
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
-from megarl.builder import prepare
-from megarl.cli.train import banner
+from megarl.builder import Builder
 from megarl.config import AlgorithmConfig, Config, TrainerConfig
 from megarl.config.checks import AROUND_THE_STEPS, TRAINING_ONLY, idle_keys, unused_keys
 from megarl.diagnostics.bench_train import TrainBench
 from megarl.diagnostics.workload import Workload
 from megarl.distributed.stop_signal import StopSignal
 from megarl.distributed.world import World
-from megarl.observability.metrics import Metrics
-from megarl.observability.run_folder import RunFolder
+from megarl.observability.banner import device_line
+from megarl.run import training
 
 DEFAULT_STEPS = 6
 
@@ -28,16 +28,18 @@ def rollout(
         world.say(f"note: {note}")
     files = config.data.train_files or config.data.val_files
     data = replace(config.data, train_files=files, val_files=[])
-    job = prepare(replace(config, data=data, algorithm=AlgorithmConfig()), world)
+    world.say(device_line(world.size))
+    with Builder(replace(config, data=data, algorithm=AlgorithmConfig()), world) as builder:
+        builder.prepare()
+        workload.shape(builder)
+        from megarl.diagnostics.bench_rollout import RolloutBench
 
-    from megarl.diagnostics.bench_rollout import RolloutBench
-
-    RolloutBench(workload.shape(job), config.trainer.steps or DEFAULT_STEPS, backends).run()
-    job.task.close()
+        RolloutBench(builder, config.trainer.steps or DEFAULT_STEPS, backends).run()
 
 
 def train(config: Config, world: World, workload: Workload) -> None:
     """Real steps, without evaluation or saving, logged into a folder that is then removed."""
+    world.say(device_line(world.size))
     unused = (*AROUND_THE_STEPS, "data.val_files", "trainer.output_dir")
     for note in unused_keys(config, "bench train", unused) + idle_keys(config):
         world.say(f"note: {note}")
@@ -50,22 +52,13 @@ def train(config: Config, world: World, workload: Workload) -> None:
         timeout_s=config.trainer.timeout_s,
     )
     config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
-    job = workload.shape(prepare(config, world))
-    bench = TrainBench(world, job.dtype)
-    world.say(banner(job))
-
-    class RecordingFolder(RunFolder):
-        def log(self, step: int, metrics: Metrics) -> None:
-            super().log(step, metrics)
-            if metrics:
-                bench.record(metrics)
-
-    from megarl.trainer import Trainer
-
-    stop = StopSignal(world, job.output_dir, None)
-    Trainer(job, RecordingFolder(job, None), stop, None).fit()
+    with Builder(config, world) as builder, StopSignal(world, Path(scratch), None) as stop:
+        builder.prepare()
+        workload.shape(builder)
+        bench = TrainBench(world, builder.dtype)
+        with training(builder, stop, callbacks=[bench.record]) as trainer:
+            trainer.fit()
     if len(bench.steps) > 1:
         world.say(bench.table())
     if world.rank == 0:
         shutil.rmtree(scratch)
-    job.task.close()

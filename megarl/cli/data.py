@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from megarl.config import Config
-from megarl.data.rows import read_data
-from megarl.data.store import Row, Rows
+from megarl.data.rows import need_of, read_data
+from megarl.data.store import Row
 from megarl.utils.errors import printable
 
 _FIELDS = ("messages", "ground_truth", "data_source", "extra_info")
 
 
 def run(config: Config) -> None:
-    for key, rows, remark in _kept(config, read_data(config)):
+    for key, rows, remark in _kept(config):
         sources, labels = Counter[str](), Counter[str]()
         for row in rows:
             sources[row.data_source] += 1
@@ -35,24 +35,23 @@ def _tallied(counts: Counter[str]) -> str:
     return listed + (f" and {len(counts) - 10} more" if len(counts) > 10 else "")
 
 
-def _kept(config: Config, data: dict[str, Rows]) -> Iterator[tuple[str, Iterable[Row], str]]:
+def _kept(config: Config) -> Iterator[tuple[str, Iterable[Row], str]]:
     if not config.model.path:
-        for key, rows in data.items():
+        for key, rows in read_data(config.data, need_of(config.algorithm, config.reward)).items():
             yield key, rows, "set model.path to count tokens, and to apply the limit on them"
         return
-    from megarl import builder
-    from megarl.data.prompts import fitting_prompts
-    from megarl.models.files import find_model
+    from megarl.builder import Builder
+    from megarl.distributed.world import World
 
-    spec = find_model(config.model.path, with_weights=False)
-    text, (_, _, limit) = builder.load_text(config, spec), builder.length_limits(config, spec)
-    for key, rows in data.items():
-        prompts = fitting_prompts(config, key, rows, text, limit, None)
+    builder = Builder(config, World(config.trainer.timeout_s), needs_weights=False)
+    for key, rows in builder.rows.items():
+        prompts = builder.prompts(key, builder.measure(rows), may_shuffle=False)
         lengths = prompts.lengths
+        text = builder.renderer.render(prompts.row(0).messages, builder.algorithm.generates)
         yield (
             key,
             prompts.rows,
             f"tokens: {lengths.min()} to {lengths.max()}, mean {lengths.mean():.0f}; "
-            f"dropped {prompts.too_long} prompts over {limit}\n"
-            f"  the model reads the first as: {text.render(next(prompts.rows).messages)!r:.2000}",
+            f"dropped {prompts.too_long} prompts over {builder.row_limit}\n"
+            f"  the model reads the first as: {text!r:.2000}",
         )

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-from megarl.builder import prepare
-from megarl.cli.train import banner
+from megarl.builder import Builder
 from megarl.config import Config
 from megarl.config.checks import idle_keys
+from megarl.data.rows import TRAIN, VALIDATION
 from megarl.diagnostics import doctor
 from megarl.diagnostics.doctor import Finding
+from megarl.diagnostics.memory import EnginePlan, MemoryPlan
 from megarl.distributed import device
 from megarl.distributed.world import World
 from megarl.models.files import find_model
+from megarl.run import banner
 from megarl.utils.errors import UserError
 
 
@@ -33,17 +35,43 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
     if parity:
         find_model(config.model.path)  # fetches the weights
     gib = gpu_gib or device.describe()[1]
-    with device.planning_for_gpu(bool(gpu_gib)):
-        job = prepare(config, world, needs_weights=False)
-        show([Finding("ok", banner(job, ranks))])
+    planning = device.planning_for_gpu(bool(gpu_gib))
+    with planning, Builder(config, world, needs_weights=False) as builder:
+        builder.prepare()
+        show([Finding("ok", banner(builder, ranks))])
         show(Finding("warn", note) for note in idle_keys(config))
-        show(doctor.weights(job))
-        show(doctor.data(job))
-        show(doctor.reward(job))
-        show(doctor.memory_estimate(job, ranks, gib))
-    if parity:
-        from megarl.diagnostics.parity import compare
+        show(doctor.weights(builder.spec))
+        show(doctor.data(builder.data, builder.renderer))
+        if builder.scorer:
+            scored = builder.data[TRAIN if builder.algorithm.uses_rewards else VALIDATION]
+            show(doctor.reward(builder.scorer, scored))
+        show(doctor.memory_estimate(_memory_plan(builder, ranks), gib))
+        if parity:
+            from megarl.diagnostics.parity import compare
 
-        show(compare(job))
-    job.task.close()
+            show(compare(builder))
     stop_if_failed()
+
+
+def _memory_plan(builder: Builder, ranks: int) -> MemoryPlan:
+    config, algorithm, spec = builder.config, builder.algorithm, builder.spec
+    prompt, generates = builder.data[TRAIN].longest, algorithm.generates
+    frozen = [spec] if algorithm.kl_coef and not config.model.lora.rank else []
+    engine = EnginePlan(
+        config.rollout.tensor_parallel,
+        builder.engine_arguments()["kv_cache_memory_bytes"] if generates else 0,
+        builder.engine_sleeps,
+        builder.trainer_offloads,
+    )
+    return MemoryPlan(
+        config.actor,
+        ranks,
+        builder.dtype.itemsize,
+        trained=[builder.actor_spec, *[spec.with_value_head()] * algorithm.has_critic],
+        frozen=frozen + ([builder.teacher_spec] if builder.teacher_spec else []),
+        engine=engine if generates else None,
+        groups=config.actor.mini_batch_size or config.data.batch_size,
+        prompt_tokens=prompt,
+        answers=config.rollout.n if generates else 0,
+        longest=builder.sampling.longest_sequence(prompt) if generates else prompt,
+    )

@@ -4,7 +4,15 @@ import importlib.util
 import math
 
 from megarl.config.loading import flatten
-from megarl.config.schema import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, ActorConfig, Config
+from megarl.config.schema import (
+    GROUP_ADVANTAGES,
+    IMPORTANCE_WEIGHTS,
+    LOSSES,
+    ActorConfig,
+    AlgorithmConfig,
+    Config,
+    RolloutConfig,
+)
 from megarl.utils.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -28,6 +36,20 @@ TRAINING_ONLY = (
     "rollout.sleep",
     *AROUND_THE_STEPS,
 )
+_OF_A_RUN = (
+    *("data.", "critic.", "algorithm.", "reward.", "trainer.", "rollout.partial.", "rollout.val_"),
+    *("actor.mini_batch_size", "actor.epochs", "actor.skip_zero_advantage"),
+)
+_READ_BY_POLICY = (
+    *("data.max_prompt_length", "algorithm.aggregation"),
+    *("trainer.seed", "trainer.steps", "trainer.timeout_s"),
+)
+_READ_BY_SFT = (
+    "algorithm.name",
+    "algorithm.aggregation",
+    "rollout.max_total_length",
+    "rollout.tools",
+)
 MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, which the trainer would not know of
 
 
@@ -35,11 +57,7 @@ def check_rollout(config: Config, world_size: int) -> None:
     rollout, partial = config.rollout, config.rollout.partial
     if not config.model.path:
         raise UserError("model.path is not set. Give a Hugging Face name or a folder.")
-    if world_size % rollout.tensor_parallel:
-        raise UserError(
-            f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the number of "
-            f"ranks, {world_size}. Change it or torchrun's --nproc_per_node."
-        )
+    check_layout(ActorConfig(), rollout, world_size)
     for key in ("temperature", "val_temperature"):
         if 0 < getattr(rollout, key) < MIN_TEMPERATURE:
             raise UserError(f"rollout.{key} must be 0 (greedy) or at least {MIN_TEMPERATURE}")
@@ -47,7 +65,7 @@ def check_rollout(config: Config, world_size: int) -> None:
         raise UserError("rollout.tools is an environment itself. Drop it or rollout.environment.")
     if config.reward.model and config.reward.function != "math":
         raise UserError("reward.model and reward.function are both set. Drop one of them.")
-    if config.reward.strict and not config.has_math_reward:
+    if config.reward.strict and not config.reward.is_math:
         raise UserError("reward.strict is an option of the math reward alone")
     if config.reward.kwargs and config.reward.function == "math":
         raise UserError("reward.kwargs go to a function of your own. Set reward.function.")
@@ -71,7 +89,12 @@ def check_rollout(config: Config, world_size: int) -> None:
         )
 
 
-def _check_layout(actor: ActorConfig, world_size: int) -> None:
+def check_layout(actor: ActorConfig, rollout: RolloutConfig, world_size: int) -> None:
+    if world_size % rollout.tensor_parallel:
+        raise UserError(
+            f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the number of "
+            f"ranks, {world_size}. Change it or torchrun's --nproc_per_node."
+        )
     for kinds in (("tensor", "context", "pipeline"), ("expert", "pipeline")):
         sizes = {f"actor.{kind}_parallel": getattr(actor, f"{kind}_parallel") for kind in kinds}
         if world_size % math.prod(sizes.values()):
@@ -84,31 +107,47 @@ def _check_layout(actor: ActorConfig, world_size: int) -> None:
         raise UserError("actor.virtual_pipeline needs an actor.pipeline_parallel above 1")
 
 
-def check_training(config: Config, world_size: int) -> None:
+def check_policy(config: Config, world_size: int) -> None:
     check_rollout(config, world_size)
-    actor, rollout, algorithm = config.actor, config.rollout, config.algorithm
-    if not config.data.train_files:
-        raise UserError("data.train_files is not set. Give a file or a data set's name.")
-    _check_layout(actor, world_size)
-    if rollout.n < 2 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.filter_groups):
+    check_layout(config.actor, config.rollout, world_size)
+
+
+def _check_sampling(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+    compares = algorithm.advantage in GROUP_ADVANTAGES or algorithm.filter_groups
+    if not algorithm.uses_rewards and (algorithm.filter_groups or algorithm.has_kl_in_reward):
+        key = "filter_groups" if algorithm.filter_groups else "kl_in=reward"
+        raise UserError(f"algorithm.{key} needs rewards, and {algorithm.name} has none")
+    if rollout.n < 2 and algorithm.uses_rewards and compares:
         who = "algorithm.filter_groups" if algorithm.filter_groups else algorithm.advantage
         raise UserError(f"rollout.n must be at least 2: {who} compares the samples of one prompt")
-    if (
-        config.correction.endswith("_mask")
-        and algorithm.correction_floor >= algorithm.correction_cap
-    ):
+    is_masked = algorithm.correction.endswith("_mask")
+    if is_masked and algorithm.correction_floor >= algorithm.correction_cap:
         raise UserError("algorithm.correction_floor must be below algorithm.correction_cap")
     if rollout.temperature == 0:
         raise UserError("rollout.temperature must be above 0: greedy samples give no gradient")
+    if algorithm.correction != "none" and not rollout.calculate_log_probs:
+        raise UserError(
+            "algorithm.correction, which is on by default with rollout.partial.mode, "
+            "needs rollout.calculate_log_probs=true. Set that, or algorithm.correction=none."
+        )
+
+
+def check_training(config: Config, world_size: int) -> None:
+    check_rollout(config, world_size)
+    actor, algorithm = config.actor, config.resolved_algorithm
+    if not config.data.train_files:
+        raise UserError("data.train_files is not set. Give a file or a data set's name.")
+    check_layout(actor, config.rollout, world_size)
+    if algorithm.name == "distill" and not algorithm.teacher:
+        raise UserError("algorithm.name=distill needs algorithm.teacher, a model's name or folder")
+    if algorithm.name != "distill" and config.algorithm.teacher:
+        raise UserError("algorithm.teacher needs algorithm.name=distill")
+    if algorithm.generates:
+        _check_sampling(algorithm, config.rollout)
     if config.data.batch_size % (actor.mini_batch_size or 1):
         raise UserError(
             f"actor.mini_batch_size={actor.mini_batch_size} does not divide "
             f"data.batch_size={config.data.batch_size}. Both count prompts."
-        )
-    if config.correction != "none" and not rollout.calculate_log_probs:
-        raise UserError(
-            "algorithm.correction, which is on by default with rollout.partial.mode, "
-            "needs rollout.calculate_log_probs=true. Set that, or algorithm.correction=none."
         )
     for name in config.trainer.trackers:
         if name not in TRACKERS:
@@ -117,17 +156,34 @@ def check_training(config: Config, world_size: int) -> None:
             raise UserError(f"trainer.trackers: {name} is not installed. Run: pip install {name}")
 
 
-def unused_keys(config: Config, command: str, prefixes: tuple[str, ...]) -> list[str]:
-    """A note on the changed keys that belong to another command."""
+def unused_keys(
+    config: Config, user: str, prefixes: tuple[str, ...], but: tuple[str, ...] = ()
+) -> list[str]:
+    """A note on the changed keys that `user`, a command or an algorithm, does not read."""
     defaults = flatten(Config())
     changed = [key for key, value in flatten(config).items() if value != defaults[key]]
-    unused = ", ".join(key for key in changed if key.startswith(prefixes))
-    return [f"{command} does not use {unused}"] if unused else []
+    unused = ", ".join(key for key in changed if key.startswith(prefixes) and key not in but)
+    return [f"{user} does not use {unused}"] if unused else []
+
+
+def unused_by_policy(config: Config) -> list[str]:
+    return unused_keys(config, "Policy", _OF_A_RUN, but=_READ_BY_POLICY)
+
+
+def _unused_without_rewards(config: Config) -> list[str]:
+    if config.algorithm.name == "sft":
+        sections = ("rollout.", "critic.", "algorithm.", "reward.", "data.max_prompt_length")
+        return unused_keys(config, "sft", (*sections, "actor.offload"), but=_READ_BY_SFT)
+    if config.algorithm.name == "distill":
+        rewards = () if config.data.val_files else ("reward.",)
+        keys = ("algorithm.advantage", "algorithm.overlong_penalty", *rewards)
+        return unused_keys(config, "distill", keys)
+    return []
 
 
 def idle_keys(config: Config) -> list[str]:
     """A note for each key that the user changed although another key leaves it without effect."""
-    partial, algorithm = config.rollout.partial, config.algorithm
+    partial, algorithm = config.rollout.partial, config.resolved_algorithm
     has_files, is_partial = config.data.val_files, partial.mode != "none"
     needs: list[tuple[str, str, object]] = [  # keys, what they need, and whether it is there
         ("rollout.partial.max_age", "rollout.partial.mode", is_partial),
@@ -147,7 +203,7 @@ def idle_keys(config: Config) -> list[str]:
             "rollout.max_turns rollout.max_observation_length rollout.tool_workers "
             "rollout.tool_timeout_s rollout.max_tool_failure_rate",
             "rollout.environment or rollout.tools",
-            config.has_environment,
+            config.rollout.has_environment,
         ),
         (
             "actor.skip_zero_advantage",
@@ -157,9 +213,13 @@ def idle_keys(config: Config) -> list[str]:
         (
             "critic.lr critic.warmup_steps critic.clip_value algorithm.lam",
             "algorithm.advantage=gae",
-            config.has_critic,
+            algorithm.has_critic,
         ),
-        ("algorithm.gamma", "algorithm.advantage=gae or reinforce_pp", config.has_token_advantages),
+        (
+            "algorithm.gamma",
+            "algorithm.advantage=gae or reinforce_pp",
+            algorithm.has_token_advantages,
+        ),
         (
             "algorithm.clip_low algorithm.clip_high",
             "a built-in algorithm.loss",
@@ -167,15 +227,23 @@ def idle_keys(config: Config) -> list[str]:
         ),
         ("algorithm.clip_dual", "algorithm.loss=clipped", algorithm.loss == "clipped"),
         ("algorithm.kl_in algorithm.kl_estimator", "algorithm.kl_coef", algorithm.kl_coef),
-        ("algorithm.correction_cap", "importance weights", config.correction in IMPORTANCE_WEIGHTS),
-        ("algorithm.correction_floor", "a masking correction", config.correction.endswith("_mask")),
+        (
+            "algorithm.correction_cap",
+            "importance weights",
+            algorithm.correction in IMPORTANCE_WEIGHTS,
+        ),
+        (
+            "algorithm.correction_floor",
+            "a masking correction",
+            algorithm.correction.endswith("_mask"),
+        ),
         ("algorithm.max_dropped_batches", "algorithm.filter_groups", algorithm.filter_groups),
         ("algorithm.overlong_buffer", "algorithm.overlong_penalty", algorithm.overlong_penalty),
         ("reward.label reward.device", "reward.model", config.reward.model),
         ("trainer.project", "trainer.trackers", config.trainer.trackers),
     ]
     values, defaults = flatten(config), flatten(Config())
-    return [
+    return _unused_without_rewards(config) + [
         f"{key} has no effect without {needed}"
         for keys, needed, is_on in needs
         for key in keys.split()

@@ -1,11 +1,13 @@
 """Merges defaults, the algorithm's preset, a YAML file and `key=value` arguments, in that order."""
 
+import copy
 import dataclasses
 import difflib
-import math
 import operator
-import re
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,12 +16,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megarl.compat import verl
+from megarl.config.ranges import checked_value
 from megarl.config.schema import PRESETS, Config
-from megarl.utils.errors import UserError
+from megarl.utils.errors import UserError, printable
 from megarl.utils.textfile import open_text
 
 _FREE = ("reward.kwargs.", "rollout.engine_kwargs.")  # any name may stand under these
-_COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
 def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
@@ -56,28 +58,81 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def print_note(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(f"note: {text}"), file=sys.stderr)
+
+
 def load_config(
-    file: str | None = None, overrides: Sequence[str] = (), note: Callable[[str], None] = print
+    file: str | os.PathLike[str] | None = None,
+    overrides: Sequence[str] = (),
+    note: Callable[[str], None] = print_note,
 ) -> Config:
-    arguments = _parse_overrides(overrides, note)
-    given = (_read_file(file) if file else {}) | arguments
-    given = verl.translate(given, [key for key in given if _is_ours(key)], arguments, note)
+    """Build a config as the command line does. docs/configuration.md lists the keys.
+
+    Args:
+        file: a recipe's name, a YAML file, or None for the defaults.
+        overrides: texts such as `"trainer.steps=5"`, which win over the file.
+        note: gets each remark, for example on a key of verl's that is ignored.
+    """
+    if isinstance(overrides, str | Mapping) or not all(isinstance(x, str) for x in overrides):
+        raise UserError(f'overrides must be a list such as ["actor.lr=1e-5"], not {overrides!r}')
+    mistakes: list[str] = []
+    arguments = _parse_overrides(overrides, note, mistakes)
+    given = arguments
+    with _collected(mistakes):
+        given = (_read_file(os.fspath(file)) if file else {}) | arguments
+        given = verl.translate(given, [key for key in given if _is_ours(key)], arguments, note)
     preset = PRESETS.get(str(given.get("algorithm.name")), {})
     merged = OmegaConf.structured(Config)
     for key, value in ({f"algorithm.{k}": v for k, v in preset.items()} | given).items():
         if _type_of(key) == list[str] and not isinstance(value, list):
             value = [] if value in (None, "") else [value]
         try:
-            OmegaConf.update(merged, key, value, merge=False)
+            if _is_ours(key) or not mistakes:  # else verl's keys may not have been translated
+                OmegaConf.update(merged, key, value, merge=False)
         except OmegaConfBaseException:
-            raise UserError(f"{key} must be {_type_in_words(key)}, not {value!r}") from None
+            mistakes.append(f"{key} must be {_type_in_words(key)}, not {value!r}")
     try:
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    for key, value in flatten(config).items():
-        _check_range(key, value)
+    return validated(config, mistakes)
+
+
+def validated(config: Config, mistakes: Sequence[str] = ()) -> Config:
+    """A copy whose values have their keys' types and ranges. A script may have assigned to them."""
+    if not isinstance(config, Config):
+        raise UserError(f"expected a config from megarl.load_config, not {config!r:.60}")
+    config, found = copy.deepcopy(config), list(mistakes)
+    for key, value in list(_assigned(config)):
+        section, _, name = key.rpartition(".")
+        with _collected(found):
+            if key not in FIELDS:
+                _require_known(key, "")
+                raise UserError(f"{key} cannot be assigned. Pass it to load_config.")
+            value = checked_value(key, FIELDS[key], value)
+            setattr(operator.attrgetter(section)(config), name, value)
+    if found:
+        raise UserError("\n".join(found))
     return config
+
+
+def _assigned(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in vars(section).items():
+        if dataclasses.is_dataclass(value):
+            yield from _assigned(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+@contextmanager
+def _collected(mistakes: list[str]) -> Iterator[None]:
+    """So that one message can name all mistakes."""
+    try:
+        yield
+    except UserError as error:
+        mistakes.append(str(error))
 
 
 def _read_file(name: str) -> dict[str, Any]:
@@ -107,14 +162,17 @@ def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[
             yield key, value
 
 
-def _parse_overrides(texts: Sequence[str], note: Callable[[str], None]) -> dict[str, Any]:
+def _parse_overrides(
+    texts: Sequence[str], note: Callable[[str], None], mistakes: list[str]
+) -> dict[str, Any]:
     given: dict[str, Any] = {}
     remaining = iter(texts)
     for text in remaining:
         if (flag := text.partition("=")[0]) in verl.HYDRA_FLAGS:
             note(f"ignored {text if flag != text else f'{flag} {next(remaining, flag)}'}: no Hydra")
         else:
-            given.update([_parse_override(text)])
+            with _collected(mistakes):
+                given.update([_parse_override(text)])
     return given
 
 
@@ -165,21 +223,3 @@ def _type_in_words(key: str) -> str:
     if kind in (None, dict[str, Any]):
         return "valid YAML" if kind is None else "names with values"
     return next((words[t] for t in words if kind in (t, t | None)), "a name or a list of names")
-
-
-def _check_range(key: str, value: Any) -> None:
-    if value is None:
-        return
-    if isinstance(value, float) and not math.isfinite(value):
-        raise UserError(f"{key} must be a finite number, not {value}")
-    for rule, bound in FIELDS[key].metadata.items():
-        if rule == "one_of":
-            if value not in bound:
-                raise UserError(f"{key} must be one of {', '.join(bound)}, not {value!r}")
-        elif rule == "built_in":
-            for name in value if isinstance(value, list) else [value]:
-                if name not in bound and not re.fullmatch(r".+\.py:.+", name):
-                    choices = ", ".join(bound) + " or " * bool(bound)
-                    raise UserError(f"{key} must be {choices}FILE.py:NAME, not {name!r}")
-        elif not _COMPARISONS[rule](value, bound):
-            raise UserError(f"{key} must be {rule.replace('_', ' ')} {bound}, not {value}")

@@ -1,7 +1,9 @@
 """Every key with its type, default, range and meaning. docs/make_configuration.py lists them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from megarl.utils.errors import UserError
 
 AGGREGATIONS = (
     "token-mean",
@@ -25,6 +27,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "cispo": {"loss": "cispo", "clip_low": 1.0},
     "ppo": {"advantage": "gae"},
+    "sft": {},
+    "distill": {},
 }
 GROUP_ADVANTAGES, TOKEN_ADVANTAGES = ("grpo", "dr_grpo", "rloo"), ("reinforce_pp", "gae")
 LOSSES = ("clipped", "gspo", "cispo")
@@ -141,6 +145,10 @@ class RolloutConfig:
     """as `reward.max_failure_rate`"""
     partial: PartialConfig = field(default_factory=PartialConfig)
 
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.environment or self.tools)
+
 
 @dataclass
 class ActorConfig:
@@ -197,6 +205,12 @@ class ActorConfig:
     def stages(self) -> int:
         return self.pipeline_parallel * self.virtual_pipeline
 
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """The sizes that decide Megatron's process groups."""
+        sizes = self.tensor_parallel, self.pipeline_parallel, self.virtual_pipeline
+        return *sizes, self.context_parallel, self.expert_parallel
+
 
 @dataclass
 class CriticConfig:
@@ -211,7 +225,10 @@ class CriticConfig:
 @dataclass
 class AlgorithmConfig:
     name: str = limited("grpo", one_of=tuple(PRESETS))
-    """a [preset](algorithms.md#presets) of the keys below; that page has the formulas"""
+    """a [preset](algorithms.md#presets) of the keys below, or `sft` or `distill`, which
+    [need no reward](algorithms.md#without-a-reward); that page has the formulas"""
+    teacher: str | None = None
+    """for `distill`: the Hugging Face name or folder of a model with the same vocabulary"""
     advantage: str = limited("grpo", built_in=GROUP_ADVANTAGES + TOKEN_ADVANTAGES)
     """or `dr_grpo`, `rloo`, `reinforce_pp`, `gae`, `FILE.py:NAME`"""
     gamma: float = limited(1.0, at_least=0, at_most=1)
@@ -252,6 +269,41 @@ class AlgorithmConfig:
     overlong_buffer: int | None = limited(None, at_least=1)
     """the last tokens, over which the penalty grows. Unset: a fifth of the limit"""
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key == "name" and vars(self).get(key, value) != value:
+            raise UserError("algorithm.name selects other keys' defaults. Pass it to load_config.")
+        super().__setattr__(key, value)
+
+    @property
+    def generates(self) -> bool:
+        return self.name != "sft"
+
+    @property
+    def uses_rewards(self) -> bool:
+        return self.name not in ("sft", "distill")
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "reward"
+
+    @property
+    def has_token_advantages(self) -> bool:
+        return self.advantage in TOKEN_ADVANTAGES
+
+    @property
+    def needs_only_scores(self) -> bool:
+        """Whether the advantages are known before any model has seen the batch."""
+        return self.uses_rewards and not (self.has_token_advantages or self.has_kl_in_reward)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def old_logprobs_field(self) -> str:
+        """The ratio's denominator. Bypass mode takes the engine's policy for the old one."""
+        return "rollout_logprobs" if self.correction == "bypass" else "old_logprobs"
+
 
 @dataclass
 class RewardConfig:
@@ -274,6 +326,10 @@ class RewardConfig:
     max_failure_rate: float = limited(0.5, at_least=0, at_most=1)
     """the run ends if more than this share of one engine's latest samples (a step's worth, at least
     32) fail"""
+
+    @property
+    def is_math(self) -> bool:
+        return self.function == "math" and not self.model
 
 
 @dataclass
@@ -321,46 +377,26 @@ class Config:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
 
     @property
-    def correction(self) -> str:
-        automatic = "none" if self.rollout.partial.mode == "none" else "token"
-        return automatic if self.algorithm.correction == "auto" else self.algorithm.correction
-
-    @property
-    def kl_estimator(self) -> str:
-        automatic = "k3" if self.algorithm.kl_in == "loss" else "k1"
-        return automatic if self.algorithm.kl_estimator == "auto" else self.algorithm.kl_estimator
-
-    @property
-    def has_kl_in_reward(self) -> bool:
-        return self.algorithm.kl_coef > 0 and self.algorithm.kl_in == "reward"
-
-    @property
-    def has_token_advantages(self) -> bool:
-        return self.algorithm.advantage in TOKEN_ADVANTAGES
-
-    @property
-    def credits_tokens(self) -> bool:
-        """Whether the advantages depend on more than the scores."""
-        return self.has_token_advantages or self.has_kl_in_reward
-
-    @property
-    def has_critic(self) -> bool:
-        return self.algorithm.advantage == "gae"
-
-    @property
-    def has_math_reward(self) -> bool:
-        return self.reward.function == "math" and not self.reward.model
-
-    @property
-    def has_environment(self) -> bool:
-        return bool(self.rollout.environment or self.rollout.tools)
+    def resolved_algorithm(self) -> AlgorithmConfig:
+        """The `algorithm` section with each `auto` decided, and without what its name ignores."""
+        algorithm = self.algorithm
+        if not algorithm.generates:
+            algorithm = AlgorithmConfig(algorithm.name, aggregation=algorithm.aggregation)
+        if not algorithm.uses_rewards:
+            algorithm = replace(algorithm, advantage="grpo", overlong_penalty=0.0)
+        automatic = {
+            "correction": "none" if self.rollout.partial.mode == "none" else "token",
+            "kl_estimator": "k3" if algorithm.kl_in == "loss" else "k1",
+        }
+        chosen: Any = {k: v for k, v in automatic.items() if getattr(algorithm, k) == "auto"}
+        return replace(algorithm, **chosen)
 
     @property
     def may_skip_samples(self) -> bool:
         """Whether a sample can be known to have no gradient before any model has seen it."""
         algorithm = self.algorithm
         has_other_terms = algorithm.kl_coef or algorithm.entropy_coef or self.actor.moe_balance_coef
-        return algorithm.loss in LOSSES and not (has_other_terms or self.credits_tokens)
+        return algorithm.loss in LOSSES and algorithm.needs_only_scores and not has_other_terms
 
     @property
     def skips_zero_advantage(self) -> bool:

@@ -2,15 +2,15 @@
 
 import functools
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from megarl.config import Config
 from megarl.data.store import Row, Rows
 from megarl.utils.errors import UserError
 
+T = TypeVar("T")
 _ROWS_PER_CALL = 1024
 
 
@@ -19,53 +19,62 @@ class Encoder(Protocol):
     def encode(self, rendered: list[str]) -> list[list[int]]: ...
 
 
-def _encode(rows: Sequence[Row], text: Encoder) -> list[list[int]]:
-    rendered = []
-    for row in rows:
-        try:
-            rendered.append(text.render(row.messages))
-        except Exception as error:  # a template may raise anything
-            raise UserError(f"{row.where}: the chat template refuses it: {error}") from None
-    return text.encode(rendered)
+def naming_the_row(row: Row, render: Callable[[Row], T]) -> T:
+    try:
+        return render(row)
+    except Exception as error:  # a template may raise anything
+        raise UserError(f"{row.where}: the chat template refuses it: {error}") from None
 
 
-def measure(rows: Rows, text: Encoder, part: int = 0, parts: int = 1) -> np.ndarray:
-    """The lengths in tokens of one of several equal runs of the rows."""
-    numbers = range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
+def _encode(rows: Sequence[Row], renderer: Encoder) -> list[list[int]]:
+    texts = [naming_the_row(row, lambda row: renderer.render(row.messages)) for row in rows]
+    return renderer.encode(texts)
+
+
+def share_of(rows: Rows, part: int, parts: int) -> range:
+    """The numbers of one of several equal runs of the rows, so that ranks can share the work."""
+    return range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
+
+
+def measure(rows: Rows, renderer: Encoder, part: int = 0, parts: int = 1) -> np.ndarray:
+    """The lengths in tokens of the prompts in `share_of(rows, part, parts)`."""
+    numbers = share_of(rows, part, parts)
     chunks = (numbers[i : i + _ROWS_PER_CALL] for i in range(0, len(numbers), _ROWS_PER_CALL))
-    encoded = (tokens for chunk in chunks for tokens in _encode([rows[i] for i in chunk], text))
+    encoded = (tokens for chunk in chunks for tokens in _encode([rows[i] for i in chunk], renderer))
     return np.fromiter(map(len, encoded), np.int32)
 
 
 class Prompts:
     """The rows that fit `limit` tokens, repeated without end, each epoch in an order of its own."""
 
+    limit_key, other_mend = "data.max_prompt_length", " or lower the response limit"
+
     def __init__(
         self,
         key: str,
         rows: Rows,
-        text: Encoder,
+        renderer: Encoder,
         limit: int,
         shuffle_seed: int | None,
         lengths: np.ndarray | None = None,
         may_drop: bool = True,
     ) -> None:
-        self._rows, self._text, self._seed = rows, text, shuffle_seed
+        self._rows, self._renderer, self._seed = rows, renderer, shuffle_seed
         self._order = functools.lru_cache(maxsize=4)(self._shuffled)
-        lengths = measure(rows, text) if lengths is None else lengths
+        lengths = measure(rows, renderer) if lengths is None else lengths
         self._kept = np.flatnonzero(lengths <= limit)
         self.too_long = len(rows) - len(self._kept)
         if self.too_long and not may_drop:
             first = int(np.argmax(lengths > limit))
             raise UserError(
                 f"{rows[first].where}: the prompt has {lengths[first]} tokens, over the limit of "
-                f"{limit}; so have {self.too_long} of {len(rows)} in {key}. Raise "
-                "data.max_prompt_length, or set data.overlong_prompts=drop."
+                f"{limit}; so have {self.too_long} of {len(rows)} in {key}. Raise {self.limit_key}"
+                + (", or set data.overlong_prompts=drop." if key.startswith("data.") else ".")
             )
         if not len(self._kept):
             raise UserError(
                 f"{key}: all {len(rows)} prompts are longer than {limit} tokens; the shortest has "
-                f"{lengths.min()}. Raise data.max_prompt_length or lower the response limit."
+                f"{lengths.min()}. Raise {self.limit_key}{self.other_mend}."
             )
         self.lengths = lengths[self._kept]
         self.longest = int(self.lengths.max())
@@ -84,7 +93,7 @@ class Prompts:
         return self._rows[int(self._kept[index])]
 
     def tokens(self, position: int) -> list[int]:
-        return _encode([self.row(position)], self._text)[0]
+        return _encode([self.row(position)], self._renderer)[0]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -97,10 +106,3 @@ class Prompts:
     def _shuffled(self, epoch: int) -> np.ndarray:
         # NumPy keeps this generator's stream fixed across its releases, which resuming relies on.
         return np.random.RandomState([self._seed or 0, epoch]).permutation(len(self))
-
-
-def fitting_prompts(
-    config: Config, key: str, rows: Rows, text: Encoder, limit: int, lengths: np.ndarray | None
-) -> Prompts:
-    seed = config.trainer.seed if config.data.shuffle and key == "data.train_files" else None
-    return Prompts(key, rows, text, limit, seed, lengths, config.data.overlong_prompts == "drop")

@@ -4,15 +4,19 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from megarl.builder import Job
+from megarl.builder import Builder
+from megarl.config import PartialConfig
+from megarl.data.rows import TRAIN
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.engine import VllmEngine
 from megarl.rollout.episodes import EpisodeRunner
 from megarl.rollout.replica import Request
+from megarl.rollout.scheduler import SchedulerRules
 from megarl.rollout.simulation import Simulation, lengths_of
-from megarl.rollout.worker import RolloutWorker, training_rules
-from megarl.types import Sample
+from megarl.rollout.stream import RolloutStream, training_rules
+from megarl.rollout.worker import RolloutWorker
+from megarl.types import Episode
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
 _PARTIAL = {  # rollout.partial.mode and keep_kv
@@ -33,11 +37,13 @@ class TurnByTurn(EpisodeRunner):
 
 
 class RolloutBench:
-    def __init__(self, job: Job, steps: int, backends: dict[str, float | None]) -> None:
+    def __init__(self, builder: Builder, steps: int, backends: dict[str, float | None]) -> None:
         """A partial back end may have an `oversample` of its own."""
-        self.backends = backends
-        self.job, self.steps, self.tp = job, steps, job.config.rollout.tensor_parallel
-        self.is_leader = job.world.rank % self.tp == 0
+        self.builder, self.steps, self.backends = builder, steps, backends
+        self.world, self.prompts = builder.world, builder.data[TRAIN]
+        self.rollout, self.batch_size = builder.config.rollout, builder.config.data.batch_size
+        self.tp = self.rollout.tensor_parallel
+        self.is_leader = self.world.rank % self.tp == 0
         self.lengths: list[list[int]] = []  # these two come from the plain step loop alone
         self.cost: Cost | None = None
         self.timings: dict[str, list[tuple[float, int]]] = {}
@@ -47,40 +53,44 @@ class RolloutBench:
         if "zmq" in backends:  # first, while the device's memory is free
             self._measure_remote()
         if set(backends) != {"zmq"}:
-            variants = [self._variant(name) for name in backends if name in _PARTIAL] or [self.job]
-            widest = max(variants, key=lambda job: training_rules(job.config).in_flight)
-            engine, plain = widest.start_rollout(from_files=True)
-            steps = {name: self._step_of(name, engine, plain) for name in backends if name != "zmq"}
+            rules = [self._rules(name) for name in backends if name in _PARTIAL]
+            groups = max((each.in_flight for each in rules), default=self.batch_size)
+            engine = self.builder.engine(from_files=True, groups=groups)
+            first = self.builder.rollout_worker(engine)
+            steps = {name: self._step_of(name, engine, first) for name in backends if name != "zmq"}
             # They take turns, so that a machine that slows down slows all alike. Requests that
             # stay in the engine would decode during the others' turns.
             alone = {name: steps.pop(name) for name in ["keep_kv"] if name in steps}
             self._measure(steps)
             self._measure(alone)
-        self.job.world.say(self._table(backends))
+        self.world.say(self._table(backends))
 
-    def _variant(self, name: str) -> Job:
-        rollout = self.job.config.rollout
+    def _partial(self, name: str) -> PartialConfig:
         mode, keep_kv = _PARTIAL[name]
-        oversample = self.backends.get(name) or rollout.partial.oversample
-        partial = replace(rollout.partial, mode=mode, keep_kv=keep_kv, oversample=oversample)
-        return replace(
-            self.job, config=replace(self.job.config, rollout=replace(rollout, partial=partial))
-        )
+        oversample = self.backends.get(name) or self.rollout.partial.oversample
+        return replace(self.rollout.partial, mode=mode, keep_kv=keep_kv, oversample=oversample)
+
+    def _rules(self, name: str) -> SchedulerRules:
+        return training_rules(self.batch_size, self._partial(name))
 
     def _step_of(self, name: str, engine: VllmEngine, first: RolloutWorker) -> Step:
         if name == "blocking":
             return lambda step: generate_blocking(engine, self._requests(step)) * self.is_leader
-        worker = self._variant(name).rollout_worker(first.mesh, engine)
+        worker = RolloutWorker(
+            first.mesh, engine, replace(self.rollout, partial=self._partial(name))
+        )
+        runner = self.builder.runner(self.prompts, is_scored=True)
         if name == "turns":
-            worker.episodes = TurnByTurn(self.job.prompts, self.job.task, worker.episodes.sampling)
+            runner = TurnByTurn(runner.prompts, runner.task, runner.sampling)
+        stream = RolloutStream(worker, self._rules(name), runner)
 
         def step_loop(step: int) -> int:
-            experience = worker.generate(version=step)
-            assert experience is not None
+            rollout = stream.next_batch(version=step)
+            assert rollout is not None
             if name == "loop":
-                self.lengths += lengths_of(experience.summaries)
-                self.cost = Cost(*experience.engine_cost)
-            return sum(sample.sampled for sample in experience.held.values())
+                self.lengths += lengths_of(rollout.summaries)
+                self.cost = Cost(*rollout.engine_cost)
+            return sum(episode.sampled for episode in rollout.episodes.values())
 
         return step_loop
 
@@ -88,26 +98,24 @@ class RolloutBench:
         if not self.is_leader:
             self._measure({"zmq": lambda _: 0})
             return
-        with_log_probs = self.job.config.rollout.calculate_log_probs
-        remote = RemoteEngine(self.job.engine_arguments(), with_log_probs)
+        with_log_probs = self.rollout.calculate_log_probs
+        remote = RemoteEngine(self.builder.engine_arguments(), with_log_probs)
         self._measure({"zmq": lambda step: remote.generate(self._requests(step))})
         remote.close()
 
     def _requests(self, step: int) -> list[Request]:
         """What the step loop would ask of this replica, seeds included."""
-        job, batch = self.job, self.job.config.data.batch_size
-        groups = range(step * batch, (step + 1) * batch)
-        requests = []
-        for group in groups[job.world.rank // self.tp :: job.world.size // self.tp]:
-            sample = Sample.from_prompt(job.prompts.tokens(group))
-            sample.cache_version = step
-            for key in ((group, index) for index in range(job.sampling.n)):
-                allowed = job.sampling.remaining(key, sample)
-                requests.append(job.sampling.request(key, sample, allowed))
+        world, sampling, requests = self.world, self.builder.sampling, []
+        groups = range(step * self.batch_size, (step + 1) * self.batch_size)
+        for group in groups[world.rank // self.tp :: world.size // self.tp]:
+            episode = Episode.from_prompt(self.prompts.tokens(group))
+            episode.cache_version = step
+            for id in ((group, index) for index in range(sampling.n)):
+                requests.append(sampling.request(id, episode, sampling.remaining(id, episode)))
         return requests
 
     def _measure(self, backends: dict[str, Step]) -> None:
-        world = self.job.world
+        world = self.world
         for step in range(self.steps):
             for name in list(backends)[:: -1 if step % 2 else 1]:
                 world.barrier()
@@ -118,11 +126,11 @@ class RolloutBench:
                 world.say(f"{name} step {step + 1}/{self.steps}: {tokens} tokens, {seconds:.2f} s")
 
     def _simulated_gains(self, backends: Sequence[str]) -> dict[str, float]:
-        if self.cost is None or self.job.config.has_environment:
+        if self.cost is None or self.rollout.has_environment:
             return {}
-        replicas, rates = self.job.world.size // self.tp, {}
+        replicas, rates = self.world.size // self.tp, {}
         for name in {"loop", "stop", "keep_kv"}.intersection(backends):
-            rules, keep_kv = training_rules(self._variant(name).config), name == "keep_kv"
+            rules, keep_kv = self._rules(name), name == "keep_kv"
             simulation = Simulation(rules, replicas, self.lengths, self.cost, keep_kv)
             rates[name] = simulation.outcome(self.steps)[0]
         return {name: rate / rates["loop"] for name, rate in rates.items() if name != "loop"}

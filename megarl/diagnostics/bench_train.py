@@ -6,7 +6,8 @@ import time
 import torch
 
 from megarl.distributed.world import World
-from megarl.observability.metrics import Metrics, matmul_rate
+from megarl.observability.metrics import matmul_rate
+from megarl.types import Metrics
 
 _PHASES = (
     "update_weights",
@@ -14,6 +15,7 @@ _PHASES = (
     "old_log_prob",
     "ref",
     "values",
+    "teacher",
     "update_critic",
     "update_actor",
 )
@@ -26,7 +28,7 @@ class TrainBench:
         self._rates: list[float] = []
         self._began = time.perf_counter()
 
-    def record(self, metrics: Metrics) -> None:
+    def record(self, step: int, metrics: Metrics) -> None:
         """All ranks call this as a step ends, so the clock also sees what lies between phases."""
         self.steps.append(metrics | {"whole": time.perf_counter() - self._began})
         # A shared machine's speed drifts, so it is taken throughout.

@@ -1,16 +1,20 @@
-"""Each check yields findings. What a run itself would refuse is left to `prepare`."""
+"""The checks of `megarl doctor`. What a run itself would refuse is left to `Builder.prepare`."""
 
 import importlib
 import platform
 from collections.abc import Iterator
-from importlib import metadata
 from typing import NamedTuple
 
-from megarl.builder import Job
+from megarl.compat.libraries import vllm_build
+from megarl.data.prompts import Prompts
 from megarl.diagnostics import memory
-from megarl.distributed import device
+from megarl.distributed import device, installation
 from megarl.models.files import WeightReader
+from megarl.models.spec import ModelSpec
+from megarl.renderers.chat import Renderer
 from megarl.rewards.math import as_answer
+from megarl.rewards.scorer import Scorer
+from megarl.utils.errors import UserError
 
 _TESTED = {
     "torch": ("2.13.",),
@@ -45,41 +49,39 @@ def versions() -> Iterator[Finding]:
 def devices(is_planned: bool) -> Iterator[Finding]:
     name, gib = device.describe()
     yield Finding("ok", f"devices here: {name}, {gib:.0f} GiB")
-    for build in metadata.packages_distributions().get("vllm", ()):
-        is_for_cpu = "cpu" in build + metadata.version(build)
-        if is_for_cpu == (device.is_gpu() or is_planned):
-            needed = "gpu" if is_for_cpu else "cpu"
-            verdict = "warn" if is_planned else "FAIL"
-            yield Finding(
-                verdict, f"{build} is built for another device. Install the {needed} extra."
-            )
+    if is_planned:
+        if vllm_build() == "cpu":
+            yield Finding("warn", "vLLM is built for another device. Install the gpu extra.")
+        return
+    for check in (installation.check_gpus_are_usable, installation.check_vllm_build):
+        try:
+            check()
+        except UserError as error:
+            yield Finding("FAIL", str(error))
 
 
-def weights(job: Job) -> Iterator[Finding]:
-    if any(job.spec.folder.glob("*.safetensors")):
-        yield Finding("ok", f"weights: {WeightReader(job.spec).fingerprint()}")
+def weights(spec: ModelSpec) -> Iterator[Finding]:
+    if any(spec.folder.glob("*.safetensors")):
+        yield Finding("ok", f"weights: {WeightReader(spec).fingerprint()}")
     else:
+        yield Finding("warn", f"weights: none in {spec.folder} yet, so only the shape is checked")
+
+
+def data(by_key: dict[str, Prompts], renderer: Renderer) -> Iterator[Finding]:
+    for key, prompts in by_key.items():
         yield Finding(
-            "warn", f"weights: none in {job.spec.folder} yet, so only the shape is checked"
+            "warn" if prompts.too_long else "ok",
+            f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens, "
+            f"{prompts.too_long} dropped as too long",
         )
-
-
-def data(job: Job) -> Iterator[Finding]:
-    for key, prompts in {"data.train_files": job.prompts, "data.val_files": job.validation}.items():
-        if prompts:
-            yield Finding(
-                "warn" if prompts.too_long else "ok",
-                f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens, "
-                f"{prompts.too_long} dropped as too long",
-            )
-    if not job.text.tokenizer.chat_template:
+    if not renderer.tokenizer.chat_template:
         yield Finding("warn", "the model has no chat template; messages are joined by empty lines")
 
 
-def reward(job: Job) -> Iterator[Finding]:
+def reward(scorer: Scorer, prompts: Prompts) -> Iterator[Finding]:
     """Scores each row's own label, and an answer that says nothing."""
-    scorer, pairs = job.task.scorer, []
-    for row in map(job.prompts.row, range(min(_ROWS_TO_SCORE, len(job.prompts)))):
+    pairs = []
+    for row in map(prompts.row, range(min(_ROWS_TO_SCORE, len(prompts)))):
         samples = [
             row.reward_arguments(answer, [{"role": "assistant", "content": answer}])
             for answer in (as_answer(row.ground_truth), "I do not know.")
@@ -98,12 +100,12 @@ def reward(job: Job) -> Iterator[Finding]:
         yield Finding("warn", f"{text}. If answers should state the label, check both.")
 
 
-def memory_estimate(job: Job, ranks: int, device_gib: float) -> Iterator[Finding]:
-    stages, lines, peaks = job.config.actor.pipeline_parallel, [], []
+def memory_estimate(plan: memory.MemoryPlan, device_gib: float) -> Iterator[Finding]:
+    ranks, stages, lines, peaks = plan.ranks, plan.actor.pipeline_parallel, [], []
     for stage in range(stages):
         first, last = stage * ranks // stages, (stage + 1) * ranks // stages - 1
         who = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        phases = memory.by_phase(job, ranks, stage, device_gib * device.GIB)
+        phases = memory.by_phase(plan, stage, device_gib * device.GIB)
         for phase, parts in phases.items():
             listed = ", ".join(
                 f"{name} {size / device.GIB:.2f}" for name, size in parts.items() if size

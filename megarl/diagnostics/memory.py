@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 
-from megarl.builder import Job
 from megarl.config import ActorConfig
 from megarl.distributed import device
 from megarl.models.families import EMBEDDING
@@ -13,6 +13,30 @@ from megarl.models.spec import ModelSpec
 Parts = dict[str, float]  # bytes, by what they hold
 # Python, torch, vLLM and Megatron on CPU; the CUDA context and NCCL's buffers on GPU.
 _LIBRARIES = {False: 1.0 * device.GIB, True: 2.0 * device.GIB}
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    tensor_parallel: int
+    cache_bytes: int | None  # with None the KV cache fills the engine's share of the GPU
+    sleeps: bool
+    offloads: bool  # the trainer does, while the engine works
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What of a job decides its memory."""
+
+    actor: ActorConfig
+    ranks: int
+    itemsize: int  # bytes of a weight
+    trained: list[ModelSpec]  # the actor, and any critic
+    frozen: list[ModelSpec]  # any reference and teacher
+    engine: EnginePlan | None
+    groups: int  # in a mini-batch
+    prompt_tokens: int
+    answers: int  # in a group
+    longest: int  # prompt and answer
 
 
 def _layers(spec: ModelSpec, actor: ActorConfig, pp_rank: int) -> list[int]:
@@ -38,23 +62,20 @@ def _parameters(spec: ModelSpec, actor: ActorConfig, ranks: int, pp_rank: int) -
     return counts
 
 
-def _micro_batch(job: Job, dp: int) -> tuple[int, int]:
+def _micro_batch(plan: MemoryPlan) -> tuple[int, int]:
     """The tokens of a full micro-batch, and how many of those a rank's share can fill."""
-    config, sampling = job.config, job.sampling
-    budget = config.actor.max_tokens_per_microbatch or device.default_microbatch_tokens()
-    answer = sampling.response_limit + (sampling.max_turns - 1) * sampling.observation_limit
-    groups = config.actor.mini_batch_size or config.data.batch_size
-    share = groups * (job.prompts.longest + sampling.n * answer) / dp
-    longest = min(job.prompts.longest + answer, sampling.total_limit)
-    count = math.ceil(share / (budget * config.actor.context_parallel))
-    count = max(count, config.actor.pipeline_parallel)
-    return max(math.ceil(share / count), longest), count
+    actor, answer = plan.actor, plan.longest - plan.prompt_tokens
+    budget = actor.max_tokens_per_microbatch or device.default_microbatch_tokens()
+    tokens = plan.groups * (plan.prompt_tokens + plan.answers * answer)
+    share = tokens / (plan.ranks // actor.ranks_per_replica)
+    count = max(math.ceil(share / (budget * actor.context_parallel)), actor.pipeline_parallel)
+    return max(math.ceil(share / count), plan.longest), count
 
 
-def _working_memory(job: Job, ranks: int, pp_rank: int) -> Parts:
-    spec, actor, size = job.spec, job.config.actor, job.dtype.itemsize
+def _working_memory(plan: MemoryPlan, pp_rank: int) -> Parts:
+    spec, actor, size = plan.trained[0], plan.actor, plan.itemsize
     tp, stages = actor.tensor_parallel, actor.pipeline_parallel
-    tokens, count = _micro_batch(job, ranks // actor.ranks_per_replica)
+    tokens, count = _micro_batch(plan)
     under_way = min(stages - pp_rank if actor.virtual_pipeline == 1 else 1.5 * stages, count)
     layers = len(_layers(spec, actor, pp_rank)) * under_way
     # What the backward pass needs of one token in one layer.
@@ -62,7 +83,7 @@ def _working_memory(job: Job, ranks: int, pp_rank: int) -> Parts:
     kept = 4 * spec.hidden + 3 * spec.query_width + 4 * spec.kv_width + mlp
     numbers = layers * spec.hidden + kept if actor.recompute else layers * kept
     parts: Parts = {"activations": tokens * numbers * size / (tp * actor.context_parallel)}
-    table = 0 if job.config.model.lora.rank else spec.vocab * spec.hidden / tp
+    table = 0 if spec.lora_rank else spec.vocab * spec.hidden / tp
     if pp_rank == stages - 1:
         chunks = (device.kept_logit_chunks() + 2) * device.logits_per_chunk()
         parts["logits"] = 4 * (min(chunks, 2 * tokens * spec.vocab / tp) + table)
@@ -71,36 +92,35 @@ def _working_memory(job: Job, ranks: int, pp_rank: int) -> Parts:
     return parts
 
 
-def by_phase(job: Job, ranks: int, pp_rank: int, device_bytes: float) -> dict[str, Parts]:
+def by_phase(plan: MemoryPlan, pp_rank: int, device_bytes: float) -> dict[str, Parts]:
     """For a rank of one pipeline stage, when every answer runs to its limit."""
-    config, spec, size = job.config, job.spec, job.dtype.itemsize
-    own = _parameters(job.actor_spec, config.actor, ranks, pp_rank)
-    weights = {"weights": size * own["held"]}
-    others = own["held"] * bool(config.algorithm.kl_coef and not config.model.lora.rank)
-    if config.has_critic:
-        critic = _parameters(spec.with_value_head(), config.actor, ranks, pp_rank)
-        own, others = own + critic, others + critic["held"]
-    trainer: Parts = weights | {
-        "gradients": 4 * own["trained"],
-        "optimizer": (8 if size == 4 else 12) * own["optimized"],
-        "reference, critic": size * others,
+    size, spec = plan.itemsize, plan.trained[0]
+    models = [_parameters(m, plan.actor, plan.ranks, pp_rank) for m in plan.trained + plan.frozen]
+    trained = sum(models[: len(plan.trained)], Counter[str]())
+    weights: Parts = {"weights": size * models[0]["held"]}
+    trainer = weights | {
+        "gradients": 4 * trained["trained"],
+        "optimizer": (8 if size == 4 else 12) * trained["optimized"],
+        "other models": size * sum(model["held"] for model in models[1:]),
     }
-    numbers = sum(map(math.prod, spec.tensor_shapes().values()))
+    libraries = {"libraries": _LIBRARIES[device.is_gpu()]}
+    updating = libraries | trainer | _working_memory(plan, pp_rank)
+    if plan.engine is None:
+        return {"update": updating}
+
+    numbers = sum(map(math.prod, spec.with_adapters(0, 0).tensor_shapes().values()))
     numbers += spec.vocab * spec.hidden * (spec.tied and not device.is_gpu())  # a packed head
-    engine_weights = {"engine": size * numbers / config.rollout.tensor_parallel}
-    share = device.engine_share(job.engine_sleeps, job.trainer_offloads) * device_bytes
-    cache = job.engine_arguments()["kv_cache_memory_bytes"]
-    cache = cache if isinstance(cache, int) else max(share - engine_weights["engine"], 0)
+    engine_weights = {"engine": size * numbers / plan.engine.tensor_parallel}
+    share = device.engine_share(plan.engine.sleeps, plan.engine.offloads) * device_bytes
+    cache = plan.engine.cache_bytes or max(share - engine_weights["engine"], 0)
     engine = engine_weights | {"KV cache": cache}
 
-    sleeps = job.engine_sleeps and device.sleep_frees_memory()
-    offloads = job.trainer_offloads and device.sleep_frees_memory()
-    libraries = {"libraries": _LIBRARIES[device.is_gpu()]}
+    sleeps = plan.engine.sleeps and device.sleep_frees_memory()
+    offloads = plan.engine.offloads and device.sleep_frees_memory()
     bucket = {"bucket": 3 * size * max(device.weights_per_bucket(), spec.vocab * spec.hidden)}
     syncing = (weights if offloads else trainer) | (engine_weights if sleeps else engine)
-    updating = trainer | ({} if sleeps else engine) | _working_memory(job, ranks, pp_rank)
     return {
         "weight sync": libraries | syncing | bucket,
         "rollout": libraries | ({} if offloads else trainer) | engine,
-        "update": libraries | updating,
+        "update": updating | ({} if sleeps else engine),
     }

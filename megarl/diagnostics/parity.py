@@ -2,77 +2,86 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
 
-from megarl.builder import Job
+from megarl.builder import Builder
+from megarl.data.rows import TRAIN
 from megarl.diagnostics.doctor import Finding
 from megarl.models import traces
 from megarl.models.traces import Trace
 from megarl.rollout.engine import VllmEngine
-from megarl.training.engine import TrainEngine, start_megatron
+from megarl.rollout.sampling import Sampling
+from megarl.training.engine import TrainEngine
 from megarl.training.model import recording
-from megarl.types import Batch, EpisodeSummary, Sample, Score
+from megarl.types import LAST_STAGE, Batch, Episode, Sequence, SequenceInfo
 
 OUTPUT = "the log-probs"
 _NEW_TOKENS, _PROMPT_TOKENS = 8, 256
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
-def compare(job: Job) -> Iterator[Finding]:
+def compare(builder: Builder) -> Iterator[Finding]:
     """All ranks call this together, and rank 0 gets the findings."""
-    config = job.config
+    world, spec = builder.world, builder.spec
     # A compiled model calls no hooks.
-    rollout = replace(config.rollout, cuda_graphs=False, sleep=False, calculate_log_probs=True)
-    engine, _ = replace(job, config=replace(config, rollout=rollout)).start_rollout(False)
-    mesh = start_megatron(job.world, config.actor, config.trainer.seed)
-    actor = TrainEngine(mesh, job.spec, config.actor, job.dtype, rollout.temperature)
+    keys: Any = {"cuda_graphs": False, "sleep": False, "calculate_log_probs": True}
+    builder.config = replace(builder.config, rollout=replace(builder.config.rollout, **keys))
+    engine, actor = builder.engine(from_files=False), builder.train_engine(spec)
     engine.load_weights(actor.weights())
 
-    sample, of_engine = _in_engine(job, engine)
-    gathered = job.world.gather((sample, _in_trainer(actor, sample), of_engine))
-    if job.world.rank:
+    prompt = builder.data[TRAIN].tokens(0)[-_PROMPT_TOKENS:]
+    sampling = replace(builder.sampling, temperature=actor.temperature, stop_ids=())
+    sequence, of_engine = _in_engine(engine, sampling, prompt)
+    gathered = world.gather((sequence, _in_trainer(actor, sequence), of_engine))
+    if world.rank:
         return
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.spec.folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
     errors: dict[str, dict[str, float]] = {"trainer": {}, "engine": {}}
     plain: dict[tuple[int, ...], Trace] = {}  # replicas may round their way to other tokens
-    for sample, *sides in gathered:
-        if (tokens := tuple(sample.tokens)) not in plain:
-            plain[tokens] = _in_transformers(model, sample, rollout.temperature)
+    for sequence, *sides in gathered:
+        if (tokens := tuple(sequence.tokens)) not in plain:
+            plain[tokens] = _in_transformers(model, torch.tensor(tokens), actor.temperature)
         for worst, trace in zip(errors.values(), sides, strict=True):
             for place, values in trace.items():
-                error = _error(place, values, plain[tokens][place], sample.prompt_length)
+                error = _error(place, values, plain[tokens][place], len(prompt))
                 worst[place] = max(worst.get(place, 0), error)
     for side, worst in errors.items():
-        yield _finding(side, {place: worst[place] for place in plain[tokens]}, job.dtype)
+        yield _finding(side, {place: worst[place] for place in plain[tokens]}, builder.dtype)
 
 
-def _in_engine(job: Job, engine: VllmEngine) -> tuple[Sample, Trace]:
-    sample = Sample.from_prompt(job.prompts.tokens(0)[-_PROMPT_TOKENS:])
-    count = min(_NEW_TOKENS, job.sampling.remaining((0, 0), sample))
-    engine.add(replace(job.sampling.request((0, 0), sample, count), stop_ids=()))
+def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tuple[Sequence, Trace]:
+    episode = Episode.from_prompt(prompt)
+    count = min(_NEW_TOKENS, sampling.remaining((0, 0), episode))
+    engine.add(sampling.request((0, 0), episode, count))
     with engine.recording() as trace:
         while engine.busy:
             for delta in engine.step():
-                sample.extend(delta.tokens, delta.logprobs, version=0)
-    sample.finish, sample.score = "length", Score(0)
-    return sample, trace | {OUTPUT: sample.tensor("logprobs")}
+                episode.sequence.extend(delta.tokens, delta.logprobs, version=0)
+    return episode.sequence, trace | {OUTPUT: torch.tensor(episode.sequence.logprobs)}
 
 
-def _in_trainer(actor: TrainEngine, sample: Sample) -> Trace:
-    fields = {name: [sample.tensor(name)] for name in ("tokens", "versions")}
-    batch = Batch([EpisodeSummary.of((0, 0), sample, 0, 0)], fields, {}, 0, sample.sampled, 1)
+def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
+    """Each DP rank computes its own sequence, so nothing is sharded."""
+    tokens, mask = torch.tensor(sequence.tokens), torch.tensor(sequence.loss_mask).bool()
+    info = SequenceInfo(0, 0, sequence.prompt_length, len(tokens), int(mask.sum()), b"")
+    batch = Batch([[info]], 0, info.trained, 1, {"tokens": [tokens], "loss_mask": [mask]})
+    if LAST_STAGE not in actor.mesh.coordinate.stages:
+        del batch.inputs["loss_mask"]
     with recording(actor.chunks) as trace:
-        actor.infer(batch, into=OUTPUT)  # type: ignore[arg-type]
-    return trace | ({OUTPUT: fields[OUTPUT][0]} if OUTPUT in fields else {})
+        actor.forward(batch, into=OUTPUT)
+    if OUTPUT in batch.fields:
+        trace[OUTPUT] = torch.zeros(len(tokens)).masked_scatter(mask, batch.fields[OUTPUT][0])
+    return trace
 
 
 @torch.no_grad()
 def _in_transformers(
-    model: transformers.PreTrainedModel, sample: Sample, temperature: float
+    model: transformers.PreTrainedModel, tokens: torch.Tensor, temperature: float
 ) -> Trace:
-    tokens, body = sample.tensor("tokens").long(), model.model
+    body = model.model
     with traces.recording(traces.places(body.embed_tokens, body.layers), lambda x: x) as trace:
         log_probs = (model(tokens[None, :-1]).logits[0] / temperature).log_softmax(-1)
     return trace | {

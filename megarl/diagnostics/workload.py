@@ -4,10 +4,12 @@ import math
 import random
 from dataclasses import asdict, dataclass, replace
 
-from megarl.builder import Job
+from megarl.builder import Builder
 from megarl.data.prompts import Prompts
+from megarl.data.rows import TRAIN
 from megarl.rollout.sampling import Sampling
-from megarl.types import Key, Sample
+from megarl.types import Episode, EpisodeId
+from megarl.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -17,17 +19,17 @@ class ForcedLengths(Sampling):
     median: float = 0.0
     sigma: float = 0.0
 
-    def _left_in_turn(self, key: Key, sample: Sample) -> int:
-        rng, so_far = random.Random(repr((self.seed, key))), len(sample.last_turn)
-        turn = sample.turns + (not so_far)
+    def _left_in_turn(self, id: EpisodeId, episode: Episode) -> int:
+        rng, so_far = random.Random(repr((self.seed, id))), len(episode.sequence.last_turn)
+        turn = episode.turns + (not so_far)
         lengths = [rng.lognormvariate(math.log(self.median), self.sigma) for _ in range(turn)]
         return max(1, round(lengths[-1])) - so_far
 
-    def remaining(self, key: Key, sample: Sample) -> int:
-        return min(self._left_in_turn(key, sample), super().remaining(key, sample))
+    def remaining(self, id: EpisodeId, episode: Episode) -> int:
+        return min(self._left_in_turn(id, episode), super().remaining(id, episode))
 
-    def has_ended_turn(self, key: Key, sample: Sample) -> bool:
-        return self._left_in_turn(key, sample) <= 0
+    def has_ended_turn(self, id: EpisodeId, episode: Episode) -> bool:
+        return self._left_in_turn(id, episode) <= 0
 
 
 class CutPrompts(Prompts):
@@ -47,11 +49,14 @@ class Workload:
     median_length: int | None = None
     sigma: float = 1.0
 
-    def shape(self, job: Job) -> Job:
+    def shape(self, builder: Builder) -> None:
+        """Replace the prepared builder's prompts and sampling."""
+        if not builder.algorithm.generates and self != Workload():
+            raise UserError("sft trains on its rows as they are. Drop the options on lengths.")
         if self.prompt_tokens:
-            job = replace(job, prompts=CutPrompts(job.prompts, self.prompt_tokens))
+            builder.data[TRAIN] = CutPrompts(builder.data[TRAIN], self.prompt_tokens)
         if self.median_length:
-            settings = asdict(replace(job.sampling, stop_ids=()))
-            forced = ForcedLengths(**settings, median=self.median_length, sigma=self.sigma)
-            job = replace(job, sampling=forced)
-        return job
+            settings = asdict(replace(builder.sampling, stop_ids=()))
+            builder.sampling = ForcedLengths(
+                **settings, median=self.median_length, sigma=self.sigma
+            )

@@ -140,6 +140,14 @@ def release_cached_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def used_bytes() -> int:
+    """Of this rank's GPU, by any allocator. On a CPU, of this process."""
+    if is_gpu():
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+    return int(psutil.Process().memory_info().rss)
+
+
 def peak_memory_gib() -> float:
     if is_gpu():
         return torch.cuda.max_memory_allocated() / GIB

@@ -1,45 +1,69 @@
-"""Moves tokens from the ranks that sampled them straight to the ranks that train on them."""
+"""Moves per-token data straight between the ranks that own sequences and those that train on them.
 
-from collections.abc import Sequence
+Every rank knows each sequence's owner, DP rank and length, so no sizes need to be exchanged.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
+from megarl.distributed.mesh import Mesh
 from megarl.distributed.world import World
-from megarl.types import FIELD_DTYPES, Update
+from megarl.types import Batch, FieldSpec, SequenceInfo
+
+Tensors = list[torch.Tensor]
 
 
-def deliver(world: World, update: Update, wanted: Sequence[tuple[int, set[str]]]) -> None:
-    """Fill `update.fields`. `wanted` holds each rank's DP index and the fields that it reads."""
-    for name in update.experience.fields:
-        receivers = {
-            rank: dp_rank
-            for rank, (dp_rank, names) in enumerate(wanted)
-            if name in names and (rank, name) not in update.delivered
-        }
-        if receivers:
-            _send_field(world, update, name, receivers)
-            update.delivered.update((rank, name) for rank in receivers)
+def _all_to_all(
+    world: World, outgoing: Sequence[Tensors], sizes: Sequence[list[int]], dtype: torch.dtype
+) -> list[Tensors]:
+    """Send `outgoing[r]` to rank r, and receive tensors of `sizes[r]` elements from it."""
+    sent = torch.cat([torch.empty(0, dtype=dtype), *(t for tensors in outgoing for t in tensors)])
+    totals = list(map(sum, sizes))
+    received = sent.new_empty(sum(totals))
+    counts = [sum(map(len, tensors)) for tensors in outgoing]
+    dist.all_to_all_single(received, sent, totals, counts, group=world.group)
+    parts = zip(received.split(totals), sizes, strict=True)
+    return [list(part.split(lengths)) if lengths else [] for part, lengths in parts]
 
 
-def _send_field(world: World, update: Update, name: str, receivers: dict[int, int]) -> None:
-    # Lengths and holders are known everywhere, so no sizes need to be exchanged.
-    held, nothing = update.experience.held, torch.empty(0, dtype=FIELD_DTYPES[name])
-    parcels = [
-        torch.cat([nothing, *(held[row.key].tensor(name) for row in share if row.key in held)])
-        for share in update.shares
+def _by_owner(shard: Sequence[SequenceInfo], ranks: int) -> list[list[SequenceInfo]]:
+    owned: list[list[SequenceInfo]] = [[] for _ in range(ranks)]
+    for sequence in shard:
+        owned[sequence.owner_rank].append(sequence)
+    return owned
+
+
+def send_to_trainers(
+    mesh: Mesh, batch: Batch, spec: FieldSpec, own: Mapping[int, torch.Tensor]
+) -> Tensors | None:
+    """Send one field of this rank's sequences (`own`, by index) to the stages that read it.
+
+    Returns a tensor for each sequence of `batch.shard`, or None if this stage does not read it.
+    """
+    world = mesh.world
+    reads = [not set(spec.stages).isdisjoint(c.stages) for c in mesh.coordinates]
+    by_dp_rank = [[own[s.index] for s in x if s.owner_rank == world.rank] for x in batch.shards]
+    outgoing = [by_dp_rank[c.dp_rank] if reads[r] else [] for r, c in enumerate(mesh.coordinates)]
+    expected = _by_owner(batch.shard if reads[world.rank] else [], world.size)
+    sizes = [[s.trained if spec.trained_only else s.length for s in part] for part in expected]
+    arrived = list(map(iter, _all_to_all(world, outgoing, sizes, spec.dtype)))
+    return [next(arrived[s.owner_rank]) for s in batch.shard] if reads[world.rank] else None
+
+
+def return_to_owners(mesh: Mesh, batch: Batch, name: str) -> dict[int, torch.Tensor]:
+    """A field that the last stage has computed, for this rank's own sequences, by their index."""
+    world = mesh.world
+    outgoing: list[Tensors] = [[] for _ in range(world.size)]
+    if mesh.coordinate.is_collector:
+        for sequence, values in zip(batch.shard, batch.fields[name], strict=True):
+            outgoing[sequence.owner_rank].append(values)
+    expected = [
+        [s for s in batch.shards[c.dp_rank] if s.owner_rank == world.rank] if c.is_collector else []
+        for c in mesh.coordinates
     ]
-    outgoing = [parcels[receivers[r]] if r in receivers else nothing for r in range(world.size)]
-    rows = update.shares[receivers[world.rank]] if world.rank in receivers else []
-    sizes = [0] * world.size
-    for row in rows:
-        sizes[row.owner_rank] += row.length
-    incoming = nothing.new_empty(sum(sizes))
-    dist.all_to_all_single(
-        incoming, torch.cat(outgoing), sizes, [len(t) for t in outgoing], group=world.group
-    )
-    if world.rank in receivers:
-        arrival = sorted(rows, key=lambda row: row.owner_rank)
-        pieces = incoming.split([row.length for row in arrival]) if rows else []
-        by_key = {row.key: piece for row, piece in zip(arrival, pieces, strict=True)}
-        update.fields[name] = [by_key[row.key] for row in rows]
+    sizes = [[sequence.trained for sequence in part] for part in expected]
+    arrived = _all_to_all(world, outgoing, sizes, torch.float32)
+    pairs = (zip(*each, strict=True) for each in zip(expected, arrived, strict=True))
+    return {sequence.index: values for part in pairs for sequence, values in part}

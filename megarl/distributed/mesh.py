@@ -1,20 +1,18 @@
-"""The device mesh, and the decorators that decide who gets a method's input and who returns data.
+"""The device mesh: which ranks work on the same data, and which one of them returns the result.
 
-Every rank calls a worker's method, and every rank gets the same list back: one result for each
-DP index, from that index's collector.
+As in verl, a mesh is each rank's `(dp_rank, is_collect)`. There is no controller to collect for, so
+every rank calls a worker's method and gets the same list back, one result for each DP rank.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 import torch.distributed as dist
 
-from megarl.distributed.exchange import deliver
 from megarl.distributed.world import World
-from megarl.types import Batch, Update
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,11 +20,11 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class MeshCoordinate:
-    """One rank's place in a mesh."""
+    """One rank's place in a mesh. All ranks with one `dp_rank` work on the same data."""
 
     dp_rank: int
-    is_collector: bool
-    roles: tuple[str, ...] = ()  # decide which fields it is sent
+    is_collector: bool  # it speaks for its DP rank
+    stages: tuple[str, ...] = ()  # FIRST_STAGE, LAST_STAGE: they decide which fields it is sent
 
 
 class Mesh:
@@ -41,20 +39,21 @@ class Mesh:
             members[other.dp_rank].append(rank)
         collectors = [[r for r in ranks if self.coordinates[r].is_collector] for ranks in members]
         if any(len(ranks) != 1 for ranks in collectors):
-            raise ValueError(f"each DP index needs exactly one collector, not {collectors}")
+            raise ValueError(f"each DP rank needs exactly one collector, not {collectors}")
         self.collector = collectors[coordinate.dp_rank][0]
         self.has_peers = len(members[coordinate.dp_rank]) > 1
         self.collectors = world.new_group(sorted(ranks[0] for ranks in collectors))
         self._peers = [world.new_group(ranks) for ranks in members][coordinate.dp_rank]
 
     def broadcast(self, value: Any = None) -> Any:
-        """The collector's value, on every rank of its DP index."""
+        """The collector's value, on every rank of its DP rank."""
         box = [value]
         if self.has_peers:
             dist.broadcast_object_list(box, src=self.collector, group=self._peers)
         return box[0]
 
     def collect(self, result: R) -> list[R]:
+        """Every collector's `result`, in the order of the DP ranks, on all ranks."""
         if not self.coordinate.is_collector:
             return list(self.broadcast())
         gathered: list[Any] = [None] * self.dp_size
@@ -81,54 +80,24 @@ W = TypeVar("W", bound=Worker)
 _inside_a_call: ContextVar[bool] = ContextVar("inside_a_call", default=False)
 
 
-def _call(mesh: Mesh, method: Callable[[], Any]) -> Any:
-    if _inside_a_call.get():
-        return method()
-    token = _inside_a_call.set(True)
-    try:
-        result = method()
-        with mesh.world.dispatching():
-            return mesh.collect(result)
-    finally:
-        _inside_a_call.reset(token)
-
-
 def one_to_all(
     method: Callable[Concatenate[W, P], R | None],
 ) -> Callable[Concatenate[W, P], list[R]]:
-    """Give every rank the same arguments. Inside another decorated method it is a plain call."""
+    """Run a worker's method on every rank, and give every rank each collector's result.
+
+    Inside another such method it is a plain call, so workers nest.
+    """
 
     @functools.wraps(method)
     def call(worker: W, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return _call(worker.mesh, lambda: method(worker, *args, **kwargs))
+        if _inside_a_call.get():
+            return method(worker, *args, **kwargs)
+        token = _inside_a_call.set(True)
+        try:
+            result = method(worker, *args, **kwargs)
+            with worker.mesh.world.dispatching():
+                return worker.mesh.collect(result)
+        finally:
+            _inside_a_call.reset(token)
 
     return call
-
-
-def split_by_dp(
-    **fields_by_role: Sequence[str],
-) -> Callable[
-    [Callable[Concatenate[W, Batch, P], R | None]], Callable[Concatenate[W, Update, P], list[R]]
-]:
-    """Turn an `Update` into each rank's `Batch`, holding the fields that the rank's roles read."""
-
-    def decorate(method: Callable[Concatenate[W, Batch, P], R | None]) -> Any:
-        @functools.wraps(method)
-        def call(worker: W, data: Update | Batch, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-            mesh = worker.mesh
-            if isinstance(data, Update):
-                wanted = [
-                    (
-                        coordinate.dp_rank,
-                        {f for role in coordinate.roles for f in fields_by_role.get(role, ())},
-                    )
-                    for coordinate in mesh.coordinates
-                ]
-                with mesh.world.dispatching():
-                    deliver(mesh.world, data, wanted)
-            batch = data.batch(mesh.coordinate.dp_rank) if isinstance(data, Update) else data
-            return _call(mesh, lambda: method(worker, batch, *args, **kwargs))
-
-        return call
-
-    return decorate

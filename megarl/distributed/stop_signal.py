@@ -1,56 +1,74 @@
-"""The requests that make a run save and exit: a signal, a stop file, a time limit."""
+"""The requests that make a run save and exit: an OS signal, a stop file, a time limit.
 
+Partial rollout's own stop, which ends one step's generation, is in rollout/status_sync.py.
+"""
+
+import itertools
 import os
 import signal
+import threading
 import time
 from pathlib import Path
-
-import psutil
+from typing import Any, Self
 
 from megarl.distributed.world import World
 
 _POLL_S = 0.25
+_run_numbers = itertools.count()  # one process may train several times
 
 
 class StopSignal:
-    """A rank that gets a signal notes it in the job's store. Rank 0 looks there and elsewhere."""
+    """A rank that gets a signal notes it in the job's store, which rank 0 polls.
 
-    def __init__(self, world: World, output_dir: Path, time_limit_s: float | None) -> None:
+    Use it as a context manager: on leaving, the process gets its own signal handlers back.
+    """
+
+    def __init__(self, world: World, output_dir: Path, deadline: float | None) -> None:
         self.world, self._store = world, world.connect_to_store()
-        self._deadline = time_limit_s and psutil.Process().create_time() + time_limit_s
+        self._key, self._deadline = f"stop/{next(_run_numbers)}", deadline
         self._files = [output_dir / "STOP"]
         if extra := os.environ.get("MEGARL_STOP_FILE"):
             self._files.append(Path(extra))
         self._reason: str | None = None
         self._next_poll = 0.0
+        self._earlier_handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
         self.listen_for(signal.SIGUSR1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def listen_for(self, number: signal.Signals) -> None:
-        reason = f"rank {self.world.rank} got {number.name}"
-        signal.signal(number, lambda *_: self._store.set("stop", reason))
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            reason = f"rank {self.world.rank} got {number.name}"
+            earlier = signal.signal(number, lambda *_: self._store.set(self._key, reason))
+            self._earlier_handlers.setdefault(number, earlier)
 
     def noticed(self) -> bool:
-        """Cheap enough to ask at every engine step. True on rank 0 alone."""
+        """Whether a stop was requested. Only rank 0 knows; it can ask at every engine step."""
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_S
-            self._look()
+            self._poll()
         return self._reason is not None
 
     def agreed(self) -> str | None:
         """The reason to stop, the same on all ranks. They call this together."""
-        self._look()
+        self._poll()
         return self.world.all_gather(self._reason)[0]
 
-    def clear(self) -> None:
+    def remove_stop_file(self) -> None:
         """So that the next start does not stop at once."""
         if self.world.rank == 0:
             self._files[0].unlink(missing_ok=True)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         if self.world.rank > 0 or self._reason:
             return
-        if self._store.check(["stop"]):
-            self._reason = self._store.get("stop").decode()
+        if self._store.check([self._key]):
+            self._reason = self._store.get(self._key).decode()
         elif self._deadline and time.time() > self._deadline:
             self._reason = "trainer.time_limit_s has passed"
         else:

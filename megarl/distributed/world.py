@@ -53,7 +53,8 @@ class World:
             if has_agent_store and network.may_span_hosts(int(os.environ["WORLD_SIZE"])):
                 network.route_to_master()  # fails at once, where torch would retry until timeout
             try:
-                return next(dist.rendezvous("env://", timeout=self.timeout))
+                store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
+                return store, rank, size
             except (ValueError, dist.DistError) as error:
                 raise UserError(f"RANK is set, but the job cannot be joined: {error}") from None
         if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":

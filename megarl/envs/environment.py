@@ -1,11 +1,14 @@
 """Asks the environment, or the tools, for the reply to a model's turn."""
 
+import functools
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from megarl.config import RolloutConfig
+from megarl.envs import handlers
 from megarl.utils.failures import FailureRate
+from megarl.utils.user_code import Reference
 from megarl.utils.workers import Workers
 
 Messages = list[dict[str, Any]]
@@ -19,11 +22,17 @@ class Reply:
 
 
 class Environment(Workers):
-    def __init__(self, config: RolloutConfig) -> None:
+    """The environment's worker processes. `function` takes the place of `config.environment`."""
+
+    def __init__(self, config: RolloutConfig, function: Reference | None = None) -> None:
         self._has_tools = bool(config.tools)
+        if config.environment:
+            load = functools.partial(handlers.for_function, function or config.environment)
+        else:
+            load = functools.partial(handlers.for_tools, config.tools)
         super().__init__(
             "rollout.tools" if config.tools else "rollout.environment",
-            config.tools or config.environment,
+            load,
             config.tool_workers,
             config.tool_timeout_s,
             "rollout.tool_timeout_s",

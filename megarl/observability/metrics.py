@@ -1,48 +1,20 @@
 """Turns the records of a step into named numbers. The names follow verl's."""
 
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from megarl.algorithms.advantages import Advantages
 from megarl.algorithms.importance_sampling import mismatch_metrics
 from megarl.data.prompts import Prompts
 from megarl.distributed import device
 from megarl.distributed.world import World
-from megarl.learners.credit import Advantages
-from megarl.types import EpisodeSummary, Rollout, by_group
-from megarl.utils.statistics import Tally
+from megarl.types import EpisodeId, EpisodeSummary, Metrics, Rollout, by_group
+from megarl.utils.statistics import Stats
 
-Metrics = dict[str, float]
 _EXPERT_STATS = ("expert_load_max", "expert_load_min", "idle_experts")
-
-
-class PhaseTimer:
-    """Times the phases, and tells the world which one this rank is in."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        world, start = self._world, time.perf_counter()
-        outer, world.phase = world.phase if world.last_progress else "bookkeeping", phase
-        world.note_progress()
-        yield
-        device.synchronize()
-        self._seconds[phase] += time.perf_counter() - start
-        world.phase = outer
-        world.note_progress()
-
-    def take(self) -> Metrics:
-        seconds, self._seconds = self._seconds, defaultdict(float)
-        if "step" in seconds:
-            seconds["dispatch"], self._world.dispatch_s = self._world.dispatch_s, 0.0
-        return {f"timing_s/{phase}": value for phase, value in seconds.items()}
 
 
 def _spread(name: str, values: Iterable[float]) -> Metrics:
@@ -60,7 +32,7 @@ def _extras(summaries: Sequence[EpisodeSummary]) -> Metrics:
     return {name: statistics.fmean(listed) for name, listed in values.items()}
 
 
-def _token_credit(stats: Tally) -> Metrics:
+def _per_token_metrics(stats: Stats) -> Metrics:
     metrics = {"actor/reward_kl_penalty": stats["reward_kl"].mean} if "reward_kl" in stats else {}
     if "returns" in stats:
         metrics["critic/returns/mean"] = stats["returns"].mean
@@ -71,29 +43,43 @@ def _token_credit(stats: Tally) -> Metrics:
     return metrics
 
 
-def batch_metrics(experience: Rollout, credit: Advantages) -> Metrics:
-    rows = experience.summaries
+def reward_metrics(rollout: Rollout, advantages: Advantages) -> Metrics:
     return {
-        **_spread("critic/score", (row.score.value for row in rows)),
-        **_spread("critic/rewards", credit.rewards.values()),
-        **_spread("critic/advantages", credit.advantages.values()),
-        **_spread("prompt_length", (row.prompt_length for row in rows)),
-        **_spread("response_length", (row.sampled for row in rows)),
-        **_spread("num_turns", (row.turns for row in rows)),
-        **_token_credit(credit.stats),
-        "response_length/clip_ratio": statistics.fmean(row.finish == "length" for row in rows),
-        "partial/stale_token_ratio": sum(r.stale for r in rows) / sum(r.sampled for r in rows),
-        "partial/max_age": max(row.age for row in rows),
-        "perf/total_num_tokens": sum(row.length for row in rows),
-        "perf/response_tokens": sum(row.sampled for row in rows),
-        **{f"reward/{name}": value for name, value in _extras(rows).items()},
-        **experience.metrics,
+        **_spread("critic/score", (summary.score.value for summary in rollout.summaries)),
+        **_spread("critic/rewards", advantages.rewards.values()),
+        **_spread("critic/advantages", advantages.advantages.values()),
+        **_per_token_metrics(advantages.stats),
+        **{f"reward/{name}": value for name, value in _extras(rollout.summaries).items()},
     }
 
 
-def _update_metrics(role: str, stats: Tally, updates: int, lr: float) -> Metrics:
+def length_metrics(rollout: Rollout) -> Metrics:
+    episodes = rollout.summaries
+    return {
+        **_spread("prompt_length", (e.prompt_length for e in episodes)),
+        **_spread("response_length", (e.sampled for e in episodes)),
+        **_spread("num_turns", (e.turns for e in episodes)),
+        "perf/total_num_tokens": sum(e.length for e in episodes),
+        "perf/response_tokens": sum(e.sampled for e in episodes),
+    }
+
+
+def rollout_metrics(rollout: Rollout) -> Metrics:
+    episodes, lengths = rollout.summaries, length_metrics(rollout)
+    return {
+        **lengths,
+        "response_length/clip_ratio": statistics.fmean(e.finish == "length" for e in episodes),
+        "partial/stale_token_ratio": sum(e.stale for e in episodes)
+        / lengths["perf/response_tokens"],
+        "partial/max_age": max(e.age for e in episodes),
+        **rollout.metrics,
+    }
+
+
+def update_metrics(role: str, stats: Stats, updates: int, lr: float) -> Metrics:
+    """Of the "actor" or the "critic", over a step's optimizer updates."""
     means = ("pg_clipfrac", "vf_clipfrac", "ppo_kl", "entropy", "grad_norm")
-    losses = ("pg_loss", "vf_loss", "kl_loss")  # micro-batches hold parts of these, which add up
+    losses = ("pg_loss", "vf_loss", "kl_loss", "sft_loss")  # recorded with their tokens' weights
     return {
         **{f"{role}/{name}": stats[name].mean for name in means if name in stats},
         **{f"{role}/{name}": stats[name].total / updates for name in losses if name in stats},
@@ -102,38 +88,54 @@ def _update_metrics(role: str, stats: Tally, updates: int, lr: float) -> Metrics
     }
 
 
-def critic_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
-    return _update_metrics("critic", stats, updates, lr)
-
-
-def actor_metrics(stats: Tally, updates: int, lr: float) -> Metrics:
+def actor_metrics(stats: Stats, updates: int, lr: float, has_adapters: bool = False) -> Metrics:
+    passes = 2 if has_adapters else 3  # a backward pass costs two, or one with frozen weights
     return {
-        **_update_metrics("actor", stats, updates, lr),
+        **update_metrics("actor", stats, updates, lr),
         "perf/computed_tokens": stats["computed_tokens"].total,
-        "perf/update_tflop": 3 * stats["forward_flops"].total / 1e12,
+        "perf/update_tflop": passes * stats["forward_flops"].total / 1e12,
         **{f"moe/{name}": stats[name].mean for name in _EXPERT_STATS if name in stats},
         **mismatch_metrics(stats),
     }
 
 
 def matmul_rate(world: World, dtype: torch.dtype, seconds: float) -> float:
-    """Of all ranks at once, since they may share cores or power."""
+    """The FLOP/s of all ranks at once, since they may share cores or power."""
     world.barrier()
     return sum(world.all_gather(device.matmul_rate(dtype, seconds)))
 
 
-def performance_metrics(
-    results: Metrics, timings: Metrics, world: World, matmul_rate: float
+class Throughput:
+    """A step's speed and memory. MFU refers to the matrix-product rate that is measured here."""
+
+    def __init__(self, world: World, dtype: torch.dtype) -> None:
+        self._ranks, self._peak_rate = world.size, matmul_rate(world, dtype, seconds=0.2)
+
+    def metrics(self, results: Metrics, timings: Metrics) -> Metrics:
+        if "timing_s/step" not in timings:
+            return {}
+        tokens_per_s = results["perf/total_num_tokens"] / timings["timing_s/step"]
+        metrics = {
+            "perf/throughput": tokens_per_s / self._ranks,
+            "perf/peak_memory_gb": device.peak_memory_gib(),
+        }
+        if seconds := timings.get("timing_s/update_actor"):
+            rate = results["perf/update_tflop"] * 1e12 / seconds
+            metrics["perf/mfu/actor"] = rate / self._peak_rate
+        return metrics
+
+
+def token_means(
+    name: str, sums: dict[EpisodeId, float], summaries: Sequence[EpisodeSummary], prompts: Prompts
 ) -> Metrics:
-    if "timing_s/step" not in timings:
-        return {}
-    metrics = {
-        "perf/throughput": results["perf/total_num_tokens"] / timings["timing_s/step"] / world.size,
-        "perf/peak_memory_gb": device.peak_memory_gib(),
+    """A validation metric for each data source, from each episode's sum over its trained tokens."""
+    sources = defaultdict(list)
+    for summary in summaries:
+        sources[prompts.row(summary.group).data_source].append(summary)
+    return {
+        f"val-core/{source}/{name}": sum(sums[e.id] for e in own) / sum(e.sampled for e in own)
+        for source, own in sources.items()
     }
-    if seconds := timings.get("timing_s/update_actor"):
-        metrics["perf/mfu/actor"] = results["perf/update_tflop"] * 1e12 / seconds / matmul_rate
-    return metrics
 
 
 def validation_metrics(summaries: Sequence[EpisodeSummary], prompts: Prompts) -> Metrics:

@@ -4,10 +4,12 @@ import statistics
 from collections import deque
 from datetime import timedelta
 
-from megarl.observability.metrics import Metrics
+from megarl.types import Metrics
 
 _COLUMNS = {
     "critic/score/mean": "reward {:.3f}",
+    "actor/sft_loss": "loss {:.3f}",
+    "distill/reverse_kl": "reverse KL {:.3f}",
     "response_length/mean": "length {:.0f}",
     "critic/vf_explained_var": "explained {:.2f}",
     "actor/entropy": "entropy {:.2f}",
@@ -42,8 +44,9 @@ class Progress:
             cells = [form.format(metrics[key]) for key, form in shown.items() if key in metrics]
             lines.append(" | ".join([label, *cells, f"ETA {timedelta(seconds=left)}"]))
         for key, value in metrics.items():
-            if key.startswith("val-core/") and "/mean@" in key:
-                name = key.removeprefix("val-core/").replace("/reward/", " ")
+            if key.startswith("val-core/") and "/pass@" not in key:
+                source, _, measure = key.removeprefix("val-core/").rpartition("/")
+                name = f"{source.removesuffix('/reward')} {measure}"
                 before = self._first_validation.get(key)
                 change = "" if before is None else f" (before training: {before:.3f})"
                 lines.append(f"{label} | validation {name} {value:.3f}{change}")

@@ -1,41 +1,86 @@
-"""Samples as records in files."""
+"""Episodes as records: the dumps, the report's examples, and `megarl generate`'s output."""
 
-import json
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.builder import Job
-from megarl.types import EpisodeSummary, Rollout
+from megarl.algorithms.advantages import Advantages
+from megarl.data.prompts import Prompts
+from megarl.observability.report.runs import EXAMPLES, ROLLOUTS
+from megarl.observability.run_folder import Record, RunFolder, json_lines
+from megarl.renderers.chat import Renderer
+from megarl.rollout.simulation import lengths_of
+from megarl.types import Rollout
 from megarl.utils.errors import UserError
 
-Record = dict[str, Any]
+_STEPS_WITH_EXAMPLES, _EXAMPLES_A_STEP = 20, 8
 
 
-def sample_records(job: Job, experience: Rollout) -> list[tuple[EpisodeSummary, Record]]:
-    """The samples that lie on this rank."""
-    records = []
-    for summary in experience.summaries:
-        if sample := experience.held.get(summary.key):
-            prompt = sample.tokens[: summary.prompt_length]
-            record = {
-                "group": summary.group,
-                "row": job.prompts.row(summary.group).number,
-                "sample": summary.index,
-                "score": summary.score.value,
-                "reward": summary.score.value,
-                "finish": summary.finish,
-                "turns": summary.turns,
-                "prompt": job.text.decode(prompt, skip_special=False),
-                "response": job.text.decode(sample.tokens[len(prompt) :]),
-                **{name: getattr(sample, name) for name in experience.fields},
-            }
-            records.append((summary, record))
-    return records
+def sample_records(rollout: Rollout, prompts: Prompts, renderer: Renderer) -> Iterator[Record]:
+    """One for each sequence that this rank owns."""
+    for (group, index), episode in sorted(rollout.episodes.items()):
+        assert episode.score is not None
+        for number, sequence in enumerate(episode.sequences):
+            start = sequence.prompt_length
+            yield {
+                "group": group,
+                "row": prompts.row(group).number,
+                "sample": index,
+                "sequence": number,
+                "score": episode.score.value,
+                "reward": episode.score.value,
+                "finish": episode.finish,
+                "turns": episode.turns,
+                "prompt": renderer.decode(sequence.tokens[:start], skip_special=False),
+                "response": renderer.decode(sequence.tokens[start:]),
+                "tokens": sequence.tokens,
+                "versions": sequence.versions,
+            } | ({"logprobs": sequence.logprobs} if rollout.has_logprobs else {})
 
 
-def json_lines(records: Iterable[Record]) -> str:
-    return "".join(json.dumps(record) + "\n" for record in records)
+@dataclass
+class SampleLog:
+    """What the run's folder keeps of each step's episodes. All ranks call `add` together."""
+
+    folder: RunFolder
+    prompts: Prompts
+    renderer: Renderer
+    steps: int
+    dumps_all: bool
+    replicas: int
+
+    def add(self, step: int, rollout: Rollout, advantages: Advantages) -> None:
+        if self.dumps_all:
+            self._dump(step, rollout, advantages)
+        if not self.folder.writes:
+            return
+        if rollout.engine_cost:  # for the report's advice on partial rollout
+            line = {"step": step, "replicas": self.replicas, "cost": rollout.engine_cost}
+            self.folder.append(ROLLOUTS, [line | {"lengths": lengths_of(rollout.summaries)}])
+        if step in (1, self.steps) or step % math.ceil(self.steps / _STEPS_WITH_EXAMPLES) == 0:
+            self._add_examples(step, rollout)
+
+    def _add_examples(self, step: int, rollout: Rollout) -> None:
+        """One group that lies on this rank, for `megarl report`."""
+        records = sample_records(rollout, self.prompts, self.renderer)
+        first = list(itertools.islice(records, _EXAMPLES_A_STEP))
+        group = [record for record in first if record["group"] == first[0]["group"]]
+        shown = ("prompt", "response", "score", "finish")
+        self.folder.append(EXAMPLES, [{"step": step} | {k: r[k] for k in shown} for r in group])
+
+    def _dump(self, step: int, rollout: Rollout, advantages: Advantages) -> None:
+        own = list(sample_records(rollout, self.prompts, self.renderer))
+        for record in own:
+            id = record["group"], record["sample"]
+            record.update(reward=advantages.rewards[id], advantage=advantages.advantages[id])
+        records = itertools.chain.from_iterable(self.folder.world.gather(own))
+        if self.folder.writes:
+            (folder := self.folder.path / "samples").mkdir(exist_ok=True)
+            ordered = sorted(records, key=lambda record: (record["group"], record["sample"]))
+            (folder / f"step_{step}.jsonl").write_text(json_lines(ordered))
 
 
 class SampleFile:

@@ -1,4 +1,4 @@
-"""The only crossing between text and token ids."""
+"""The tokenizer and its chat template: the only crossing between text and token ids."""
 
 import json
 from collections.abc import Sequence
@@ -39,7 +39,10 @@ class Renderer:
         found = {self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])}
         return tuple(sorted(i for i in found if i is not None and i < spec.vocab))
 
-    def render(self, messages: Messages) -> str:
+    def render(
+        self, messages: Messages, add_generation_prompt: bool = True, tools: Any = None
+    ) -> str:
+        """The text that the model reads. `tools` are schemas that replace the run's own."""
         if self._note:
             own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
             system = {"role": "system", "content": "\n\n".join([*own, self._note])}
@@ -48,7 +51,10 @@ class Renderer:
             return "\n\n".join(message["content"] for message in messages)
         return str(
             self.tokenizer.apply_chat_template(
-                messages, tools=self._tools, add_generation_prompt=True, tokenize=False
+                messages,
+                tools=tools or self._tools,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
             )
         )
 

@@ -5,18 +5,24 @@ from concurrent.futures import Future
 from typing import Any
 
 from megarl.config import RewardConfig
+from megarl.rewards import handlers
 from megarl.types import Score
 from megarl.utils.failures import FailureRate
+from megarl.utils.user_code import Reference
 from megarl.utils.workers import Workers
 
 
 class Scorer(Workers):
-    def __init__(self, config: RewardConfig) -> None:
+    """The reward's worker processes. `function` takes the place of `config.function`."""
+
+    def __init__(self, config: RewardConfig, function: Reference | None = None) -> None:
         key = "reward.model" if config.model else "reward.function"
         keywords = {"strict": True} if config.strict else config.kwargs
-        model, function = (config.model, config.label, config.device), (config.function, keywords)
-        setting = model if config.model else function
-        super().__init__(key, setting, config.workers, config.timeout_s, "reward.timeout_s")
+        if config.model:
+            load = functools.partial(handlers.for_model, config.model, config.label, config.device)
+        else:
+            load = functools.partial(handlers.for_function, function or config.function, keywords)
+        super().__init__(key, load, config.workers, config.timeout_s, "reward.timeout_s")
         self.failure_rate = FailureRate(
             key, "scores 0", config.max_failure_rate, "reward.max_failure_rate"
         )

@@ -1,8 +1,12 @@
-"""A leader's own groups: gives each sample its next tokens, reply or score."""
+"""Runs the episodes of one engine replica: each is given its next tokens, reply or score.
+
+The loss mask is made here: `absorb` appends sampled tokens, which are trained, and `_observe`
+appends an environment's tokens, which are not.
+"""
 
 import concurrent.futures
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -16,61 +20,68 @@ from megarl.rewards.scorer import Scorer
 from megarl.rollout.replica import Delta, Request
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import Event, State
-from megarl.types import NOT_SAMPLED, Group, Key, Sample, Score
+from megarl.types import NOT_SAMPLED, Episode, EpisodeId, Group, Score, Sequence
 
 
 @dataclass(frozen=True)
 class Task:
-    """What answers the model: the reward, and between its turns perhaps an environment."""
+    """What answers the model: a reward, and between its turns perhaps an environment.
 
-    text: Renderer
-    scorer: Scorer
+    Without a scorer every episode scores 0.
+    """
+
+    renderer: Renderer
+    scorer: Scorer | None
     environment: Environment | None = None
-    turns: ObservationEncoder | None = None
+    observations: ObservationEncoder | None = None
 
     @property
     def workers(self) -> list[Scorer | Environment]:
-        return [self.scorer, self.environment] if self.environment else [self.scorer]
+        return [workers for workers in (self.scorer, self.environment) if workers]
 
-    def close(self) -> None:
-        for workers in self.workers:
-            workers.close()
+    @property
+    def reward_seconds(self) -> float:
+        return self.scorer.seconds if self.scorer else 0.0
 
 
 class EpisodeRunner:
+    """Holds the groups of one replica, on its leader. The step loop (loop.py) drives it."""
+
     def __init__(self, prompts: Prompts, task: Task, sampling: Sampling) -> None:
         self.prompts, self.task, self.sampling = prompts, task, sampling
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()  # of this step
         self.scores: list[float] = []  # likewise, whatever becomes of their groups
-        self._decoding: dict[Key, str] = {}
-        self._key_of: dict[str, Key] = {}
-        self._waiting: dict[Key, Future[Any]] = {}  # for a score or a reply
-        self._arrived: SimpleQueue[Key] = SimpleQueue()
+        self._decoding: set[EpisodeId] = set()
+        self._by_request: dict[str, tuple[EpisodeId, Sequence]] = {}
+        self._waiting: dict[EpisodeId, Future[Any]] = {}  # for a score or a reply
+        self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()
         self._prefill: dict[str, int] = {}  # prompt lengths of continuations not yet started
         self._requests: list[Request] = []
         self._events: list[Event] = []
-        self._open: dict[int, bool] = {}  # groups that owe an event, and whether they are capped
-        self._version = self._expected_samples = 0
+        self._unreported: dict[int, bool] = {}  # groups, and whether the token budget caps them
+        self._version = self._episodes_per_step = 0
 
-    def begin(self, version: int, expected_samples: int) -> None:
-        self._version, self._expected_samples = version, expected_samples
-        # Events that came too late for the last vote are found again when their group is started.
-        self._events, self._open, self.counts, self.scores = [], {}, Counter(), []
+    def begin(self, version: int, episodes_per_step: int) -> None:
+        """Open a rollout, whose tokens will carry this policy version."""
+        self._version, self._episodes_per_step = version, episodes_per_step
+        # A group that finished too late for the last rollout is reported again when it is started.
+        self._events, self._unreported, self.counts, self.scores = [], {}, Counter(), []
 
     @property
     def is_decoding(self) -> bool:
         return bool(self._decoding)
 
     def start(self, group_id: int, capped: bool) -> None:
+        """Begin a new group, or go on with a carried one."""
         if group_id not in self.groups:
             prompt = self.prompts.tokens(group_id)
-            samples = [Sample.from_prompt(prompt) for _ in range(self.sampling.n)]
-            self.groups[group_id] = Group(group_id, samples)
-        self._open[group_id] = capped
-        for key in self._keys(group_id):
-            self._advance(key)
-        self._settle(group_id)
+            episodes = [Episode.from_prompt(prompt) for _ in range(self.sampling.n)]
+            self.groups[group_id] = Group(group_id, episodes)
+        self._unreported[group_id] = capped
+        for id in self._ids(group_id):
+            self._advance(id)
+        self._report_if_idle(group_id)
 
     def take_requests(self) -> list[Request]:
         requests, self._requests = self._requests, []
@@ -81,40 +92,42 @@ class EpisodeRunner:
         return events
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
+        """Append the engine's new tokens. This runs for each request in each engine step."""
+        by_request, version, prefill = self._by_request, self._version, self._prefill
         for delta in deltas:
-            key = self._key_of[delta.id]
-            sample = self._sample(key)
-            sample.extend(delta.tokens, delta.logprobs, self._version)
-            if delta.id in self._prefill:
-                self.counts["reprefill"] += self._prefill.pop(delta.id) - delta.cached_tokens
+            id, sequence = by_request[delta.id]
+            sequence.extend(delta.tokens, delta.logprobs, version)
+            if prefill and delta.id in prefill:
+                self.counts["reprefill"] += prefill.pop(delta.id) - delta.cached_tokens
             if delta.finish is not None:
-                del self._key_of[delta.id], self._decoding[key]
-                self._advance(key)
-                self._settle(key[0])
+                del by_request[delta.id]
+                self._decoding.remove(id)
+                self._advance(id)
+                self._report_if_idle(id[0])
 
     def collect(self, wait_s: float | None) -> None:
         """Take in scores and replies. Waits that long for one, or with None for all."""
         if wait_s is None:
             concurrent.futures.wait(self._waiting.values())
         arrived = list(self._arrivals(wait_s or 0))
-        for key in sorted(self._waiting) if wait_s is None else arrived:
-            if key in self._waiting and self._waiting[key].done():
-                self._receive(key)
-                self._advance(key)
-                self._settle(key[0])
+        for id in sorted(self._waiting) if wait_s is None else arrived:
+            if id in self._waiting and self._waiting[id].done():
+                self._receive(id)
+                self._advance(id)
+                self._report_if_idle(id[0])
 
     def await_replies(self) -> None:
         """Between rollouts: let the environment's running calls end, and keep what they say."""
-        for key in [key for key in self._waiting if self._sample(key).finish is None]:
-            self._receive(key)
+        for id in [id for id in self._waiting if self._episode(id).finish is None]:
+            self._receive(id)
 
     def release(self) -> list[str]:
-        """Give up the requests in the engine, and name them. Their samples keep every token."""
-        ids = list(self._key_of)
-        self._key_of, self._decoding, self._prefill, self._requests = {}, {}, {}, []
-        return ids
+        """Forget the requests in the engine, and return their ids. Episodes keep every token."""
+        request_ids = list(self._by_request)
+        self._by_request, self._decoding, self._prefill, self._requests = {}, set(), {}, []
+        return request_ids
 
-    def _arrivals(self, wait_s: float) -> Iterator[Key]:
+    def _arrivals(self, wait_s: float) -> Iterator[EpisodeId]:
         try:
             yield self._arrived.get(timeout=wait_s if self._waiting else 0)
             while True:
@@ -122,108 +135,117 @@ class EpisodeRunner:
         except Empty:
             return
 
-    def _keys(self, group_id: int) -> Sequence[Key]:
+    def _ids(self, group_id: int) -> list[EpisodeId]:
         return [(group_id, index) for index in range(self.sampling.n)]
 
-    def _sample(self, key: Key) -> Sample:
-        return self.groups[key[0]].samples[key[1]]
+    def _episode(self, id: EpisodeId) -> Episode:
+        return self.groups[id[0]].episodes[id[1]]
 
-    def _advance(self, key: Key) -> None:
-        """Give the sample whatever it needs next: a reply, tokens, a score or nothing."""
-        sample, sampling = self._sample(key), self.sampling
-        if key in self._decoding or key in self._waiting or sample.score is not None:
+    def _advance(self, id: EpisodeId) -> None:
+        """Ask for whatever the episode needs next: a reply, tokens, a score or nothing."""
+        episode, sampling = self._episode(id), self.sampling
+        if id in self._decoding or id in self._waiting or episode.score is not None:
             return
-        allowed = sampling.remaining(key, sample)
-        if sample.finish is None and sampling.has_ended_turn(key, sample):
+        allowed = sampling.remaining(id, episode)
+        if episode.finish is None and sampling.has_ended_turn(id, episode):
             if environment := self.task.environment:
-                row = self.prompts.row(key[0])
-                messages = [*row.messages, *sample.messages, self._last_message(sample)]
-                self._wait(key, environment.submit(messages, row.extra_info))
+                row = self.prompts.row(id[0])
+                messages = [*row.messages, *episode.messages, self._last_message(episode)]
+                self._wait(id, environment.submit(messages, row.extra_info))
                 return
-            sample.finish = "stop"
-        if sample.finish is None and allowed <= 0:
-            sample.finish = "length"
-        if sample.finish is not None:
-            self._score(key)
+            episode.finish = "stop"
+        if episode.finish is None and allowed <= 0:
+            episode.finish = "length"
+        if episode.finish is not None:
+            self._score(id)
             return
-        if self._open[key[0]] and sampling.step_budget is not None:
-            allowed = min(allowed, sampling.step_budget - sample.versions.count(self._version))
+        if self._unreported[id[0]] and sampling.step_budget is not None:
+            used = episode.sequence.versions.count(self._version)
+            allowed = min(allowed, sampling.step_budget - used)
         if allowed > 0:
-            self._request(key, allowed)
+            self._request(id, allowed)
 
-    def _request(self, key: Key, max_tokens: int) -> None:
-        sample, sampling = self._sample(key), self.sampling
-        ran_in_this_step = self._version in sample.versions
-        # A sample that has left the engine finds its kept blocks under their old version.
+    def _request(self, id: EpisodeId, max_tokens: int) -> None:
+        episode, sampling = self._episode(id), self.sampling
+        sequence = episode.sequence
+        ran_in_this_step = self._version in sequence.versions
+        # With keep_kv, its earlier KV blocks are in the prefix cache under their old version.
         finds_kept_blocks = sampling.step_budget is not None or ran_in_this_step
-        if not (sampling.keep_kv and finds_kept_blocks and sample.cache_version >= 0):
-            sample.cache_version = self._version
-        request = sampling.request(key, sample, max_tokens)
+        if not (sampling.keep_kv and finds_kept_blocks and episode.cache_version >= 0):
+            episode.cache_version = self._version
+        request = sampling.request(id, episode, max_tokens)
         self._requests.append(request)
-        self._decoding[key], self._key_of[request.id] = request.id, key
-        if sample.last_turn or (sample.sampled and not ran_in_this_step):
-            self._prefill[request.id] = len(sample.tokens)
+        self._decoding.add(id)
+        self._by_request[request.id] = id, sequence
+        if sequence.last_turn or (episode.sampled and not ran_in_this_step):
+            self._prefill[request.id] = len(sequence.tokens)
 
-    def _last_message(self, sample: Sample) -> dict[str, str]:
-        said = self.task.turns.said if self.task.turns else self.task.text.decode
-        return {"role": "assistant", "content": said(sample.last_turn)}
+    def _last_message(self, episode: Episode) -> dict[str, str]:
+        task = self.task
+        decode = task.observations.said if task.observations else task.renderer.decode
+        return {"role": "assistant", "content": decode(episode.sequence.last_turn)}
 
-    def _score(self, key: Key) -> None:
-        scorer, row = self.task.scorer, self.prompts.row(key[0])
-        keys = self._keys(key[0]) if scorer.takes_groups else [key]
-        samples = list(map(self._sample, keys))
-        if not all(sample.finish for sample in samples):
-            return  # the group's last sample will bring this one along
+    def _score(self, id: EpisodeId) -> None:
+        scorer = self.task.scorer
+        ids = self._ids(id[0]) if scorer and scorer.takes_groups else [id]
+        episodes = list(map(self._episode, ids))
+        if not all(episode.finish for episode in episodes):
+            return  # the group's last episode will bring this one along
+        for episode in episodes:
+            sequence = episode.sequence
+            episode.text = self.task.renderer.decode(sequence.tokens[sequence.prompt_length :])
+        if scorer is None:
+            self._episode(id).score = Score(0.0)
+            return
+        row = self.prompts.row(id[0])
         arguments = [
-            row.reward_arguments(
-                self.task.text.decode(sample.tokens[sample.prompt_length :]),
-                [*sample.messages, self._last_message(sample)],
-            )
-            for sample in samples
+            row.reward_arguments(episode.text, [*episode.messages, self._last_message(episode)])
+            for episode in episodes
         ]
-        for each, sample, future in zip(keys, samples, scorer.submit_group(arguments), strict=True):
-            if sample.score is None:
+        for each, future in zip(ids, scorer.submit_group(arguments), strict=True):
+            if self._episode(each).score is None:
                 self._wait(each, future)
 
-    def _wait(self, key: Key, future: Future[Any]) -> None:
-        self._waiting[key] = future
-        future.add_done_callback(lambda _: self._arrived.put(key))
+    def _wait(self, id: EpisodeId, future: Future[Any]) -> None:
+        self._waiting[id] = future
+        future.add_done_callback(lambda _: self._arrived.put(id))
 
-    def _receive(self, key: Key) -> None:
-        sample, result = self._sample(key), self._waiting.pop(key).result()
+    def _receive(self, id: EpisodeId) -> None:
+        episode, result = self._episode(id), self._waiting.pop(id).result()
         if isinstance(result, Score):
-            sample.score = result
+            assert self.task.scorer
+            episode.score = result
             self.scores.append(result.value)
             self.counts["failures"] += result.failure is not None
-            self.task.scorer.failure_rate.record(result.failure, self._expected_samples)
+            self.task.scorer.failure_rate.record(result.failure, self._episodes_per_step)
         else:
-            self._observe(sample, result)
+            self._observe(episode, result)
 
-    def _observe(self, sample: Sample, reply: Reply) -> None:
-        """Append the reply, or end the episode without it: no sample ends in an observation."""
-        assert self.task.environment and self.task.turns
+    def _observe(self, episode: Episode, reply: Reply) -> None:
+        """Append the reply, or end the episode without it: none ends in an observation."""
+        assert self.task.environment and self.task.observations
         self.counts.update(tool_errors=reply.errors, tool_failures=reply.failure is not None)
-        self.task.environment.failure_rate.record(reply.failure, self._expected_samples)
+        self.task.environment.failure_rate.record(reply.failure, self._episodes_per_step)
         if reply.messages is None:
-            sample.finish = "failure" if reply.failure else "stop"
+            episode.finish = "failure" if reply.failure else "stop"
             return
-        tokens = self.task.turns.observation(reply.messages, sample.tokens[-1])
-        sample.finish = self.sampling.limit_met(sample, len(tokens))
-        if sample.finish is None:
-            sample.messages += [self._last_message(sample), *reply.messages]
-            sample.extend(tokens, [0.0] * len(tokens), NOT_SAMPLED)
+        tokens = self.task.observations.observation(reply.messages, episode.sequence.tokens[-1])
+        episode.finish = self.sampling.limit_met(episode, len(tokens))
+        if episode.finish is None:
+            episode.messages += [self._last_message(episode), *reply.messages]
+            episode.sequence.extend(tokens, [0.0] * len(tokens), NOT_SAMPLED)
 
-    def _settle(self, group_id: int) -> None:
-        """Report the group once nothing is under way for it."""
-        under_way = (k in self._decoding or k in self._waiting for k in self._keys(group_id))
-        if group_id not in self._open or any(under_way):
+    def _report_if_idle(self, group_id: int) -> None:
+        """Tell the scheduler of a group once none of its episodes decodes or awaits an answer."""
+        is_busy = (id in self._decoding or id in self._waiting for id in self._ids(group_id))
+        if group_id not in self._unreported or any(is_busy):
             return
-        del self._open[group_id]
-        scores = [sample.score for sample in self.groups[group_id].samples]
+        del self._unreported[group_id]
+        scores = [episode.score for episode in self.groups[group_id].episodes]
         if not all(scores):
             state = State.PAUSED
         elif self.sampling.filter_groups and len({s.value for s in scores if s}) == 1:
-            state = State.DROPPED
+            state = State.DROPPED  # DAPO's dynamic sampling
         else:
             state = State.ACCEPTED
         self._events.append((group_id, state))

@@ -1,18 +1,20 @@
-"""The limits on a sample, and the request that continues it."""
+"""The limits on an episode, and the engine request that continues it."""
 
 import hashlib
 import itertools
 from dataclasses import dataclass
 
 from megarl.rollout.replica import Request
-from megarl.types import Key, Sample
+from megarl.types import Episode, EpisodeId
 
 _request_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class Sampling:
-    n: int
+    """How episodes are sampled. All limits count tokens."""
+
+    n: int  # episodes for each prompt
     temperature: float
     response_limit: int
     total_limit: int
@@ -20,36 +22,44 @@ class Sampling:
     seed: int
     max_turns: int = 1
     observation_limit: int = 0
-    step_budget: int | None = None  # new tokens of a capped sample in one step
+    step_budget: int | None = None  # partial rollout's `budget` mode: new tokens in one step
     keep_kv: bool = False
     filter_groups: bool = False
 
-    def remaining(self, key: Key, sample: Sample) -> int:
-        return min(self.response_limit - sample.sampled, self.total_limit - len(sample.tokens))
+    def longest_sequence(self, prompt_length: int) -> int:
+        observations = (self.max_turns - 1) * self.observation_limit
+        return min(prompt_length + self.response_limit + observations, self.total_limit)
 
-    def has_ended_turn(self, key: Key, sample: Sample) -> bool:
-        return bool(sample.last_turn) and sample.tokens[-1] in self.stop_ids
+    def remaining(self, id: EpisodeId, episode: Episode) -> int:
+        """How many more tokens may be sampled."""
+        room = self.total_limit - len(episode.sequence.tokens)
+        return min(self.response_limit - episode.sampled, room)
 
-    def limit_met(self, sample: Sample, observation: int) -> str | None:
+    def has_ended_turn(self, id: EpisodeId, episode: Episode) -> bool:
+        sequence = episode.sequence
+        return bool(sequence.loss_mask[-1]) and sequence.tokens[-1] in self.stop_ids
+
+    def limit_met(self, episode: Episode, observation: int) -> str | None:
         """Which limit, if any, forbids another turn after an observation of this length."""
-        if sample.turns >= self.max_turns:
+        if episode.turns >= self.max_turns:
             return "turns"
         if observation > self.observation_limit:
             return "observation"
-        is_full = len(sample.tokens) + observation >= self.total_limit
-        return "length" if is_full or sample.sampled >= self.response_limit else None
+        is_full = len(episode.sequence.tokens) + observation >= self.total_limit
+        return "length" if is_full or episode.sampled >= self.response_limit else None
 
-    def request(self, key: Key, sample: Sample, max_tokens: int) -> Request:
+    def request(self, id: EpisodeId, episode: Episode, max_tokens: int) -> Request:
         return Request(
             f"{next(_request_numbers):012d}",  # fixed width, so that all ranks sort them alike
-            list(sample.tokens),
+            list(episode.sequence.tokens),
             max_tokens,
             self.temperature,
             self.stop_ids,
-            self.request_seed(key, sample),
-            sample.cache_version,
+            self.request_seed(id, episode),
+            episode.cache_version,
         )
 
-    def request_seed(self, key: Key, sample: Sample) -> int:
-        identity = repr((self.seed, *key, len(sample.tokens))).encode()
+    def request_seed(self, id: EpisodeId, episode: Episode) -> int:
+        """Independent of the layout and the clock. Resumed runs rely on this very formula."""
+        identity = repr((self.seed, *id, len(episode.sequence.tokens))).encode()
         return int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())

@@ -1,54 +1,33 @@
-"""Rollout as a worker on its own mesh. It needs no trainer."""
+"""Runs one rollout on all engine replicas, and gathers what every rank must know of it."""
 
 import math
-import pickle
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from megarl.config import Config
-from megarl.data.prompts import Prompts
+from megarl.config import RolloutConfig
 from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all
 from megarl.distributed.world import World
-from megarl.rollout.episodes import EpisodeRunner, Task
+from megarl.rollout.episodes import EpisodeRunner
 from megarl.rollout.loop import lead
 from megarl.rollout.replica import Command, Engine, Replica
-from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import RolloutScheduler, SchedulerRules
 from megarl.rollout.status_sync import GroupStatusSync
-from megarl.types import FIELD_DTYPES, EpisodeSummary, Key, Rollout, Sample
+from megarl.types import EpisodeSummary, Group, Metrics, Rollout, episodes_by_id
 
 
 def replica_mesh(world: World, replica_ranks: list[int]) -> Mesh:
+    """Each engine replica is one DP rank, and its first rank, the leader, returns its data."""
     leader = replica_ranks[0]
     return Mesh(
         world, MeshCoordinate(leader // len(replica_ranks), is_collector=world.rank == leader)
     )
 
 
-def training_rules(config: Config) -> SchedulerRules:
-    batch, partial, algorithm = config.data.batch_size, config.rollout.partial, config.algorithm
-    max_age = 0 if partial.mode == "none" else partial.max_age
-    # A refill keeps the engine full, but whatever is unfinished at the stop costs a new prefill
-    # unless its cache is kept. Under a budget, refills would leave a step without a bound.
-    refills = 0 if partial.mode == "budget" else batch if partial.keep_kv else batch // 4
-    return SchedulerRules(
-        batch,
-        # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
-        in_flight=math.ceil(round(partial.oversample * batch, 6)) if max_age else batch,
-        max_age=max_age,
-        refills=refills,
-        budgeted=partial.mode == "budget" and max_age > 0,
-        max_dropped=algorithm.max_dropped_batches * batch if algorithm.filter_groups else None,
-    )
-
-
 @dataclass
-class _Share:
-    """One replica's part of a rollout."""
-
+class _ReplicaResult:
     summaries: list[EpisodeSummary] = field(default_factory=list)
-    samples: Local[dict[Key, Sample]] = field(default_factory=Local)
+    groups: Local[list[Group]] = field(default_factory=Local)
     counts: Counter[str] = field(default_factory=Counter)
     reward_s: float = 0.0
     score_total: float = 0.0
@@ -56,108 +35,87 @@ class _Share:
 
 
 class RolloutWorker:
-    def __init__(
-        self,
-        mesh: Mesh,
-        engine: Engine,
-        config: Config,
-        prompts: Prompts,
-        task: Task,
-        sampling: Sampling,
-    ) -> None:
-        self.mesh, self.config = mesh, config
+    """The engine on its own mesh. It needs no trainer. All ranks call each method together."""
+
+    def __init__(self, mesh: Mesh, engine: Engine, config: RolloutConfig) -> None:
+        self.mesh, self.replica = mesh, Replica(engine, mesh)
+        self.lockstep, self.keeps_kv = config.deterministic, config.partial.keep_kv
         self.wants_halt: Callable[[], bool] = lambda: False
-        self.replica = Replica(engine, mesh)
-        self.pool = RolloutScheduler(training_rules(config), mesh.dp_size)
-        budget = math.ceil(sampling.response_limit / (self.pool.rules.max_age + 1))
-        self._plain = sampling
-        sampling = replace(
-            sampling,
-            step_budget=budget if self.pool.rules.budgeted else None,
-            keep_kv=config.rollout.partial.keep_kv,
-            filter_groups=config.algorithm.filter_groups,
+        self._has_logprobs = config.calculate_log_probs
+        self._last_runner: EpisodeRunner | None = None
+
+    def sample(self, runner: EpisodeRunner, positions: range, version: int) -> Rollout | None:
+        """Finished episodes for the prompts at these positions, without partial rollout."""
+        rules = SchedulerRules(batch_size=len(positions), in_flight=len(positions))
+        return self.run(
+            RolloutScheduler(rules, self.mesh.dp_size, positions.start), runner, version
         )
-        self.episodes = EpisodeRunner(prompts, task, sampling)
 
-    def generate(self, version: int) -> Rollout | None:
-        """The next training batch, or None if the run was asked to end before it was full."""
-        # Going back would run finished tool calls again.
-        repeats = self.config.rollout.deterministic and not self.config.has_environment
-        before = pickle.dumps((self.pool, self.episodes.groups)) if repeats else None
-        experience = self._join(self._run(self.pool, self.episodes, version), version)
-        if experience is None and before:
-            # The clock chose this moment. From the step's start the same tokens will come again.
-            self.pool, self.episodes.groups = pickle.loads(before)
-        return experience
-
-    def sample(
-        self, prompts: Prompts, positions: range, version: int, n: int, temperature: float
+    def run(
+        self, scheduler: RolloutScheduler, runner: EpisodeRunner, version: int
     ) -> Rollout | None:
-        """Whole, scored answers to the prompts at these positions."""
-        pool = RolloutScheduler(
-            SchedulerRules(len(positions), len(positions)), self.mesh.dp_size, positions.start
+        """Generate until the scheduler can fill a batch. None if `wants_halt` came first."""
+        results = self._run_replica(scheduler, runner, version)
+        if results[0].halted:
+            return None
+        return Rollout(
+            version,
+            sorted((s for result in results for s in result.summaries), key=lambda s: s.id),
+            groups=results[self.mesh.coordinate.dp_rank].groups.value or [],
+            has_logprobs=self._has_logprobs,
+            metrics=_metrics(results, runner),
+            engine_cost=self.replica.meter.cost(),
         )
-        sampling = replace(self._plain, n=n, temperature=temperature)
-        episodes = EpisodeRunner(prompts, self.episodes.task, sampling)
-        return self._join(self._run(pool, episodes, version), version)
 
     @one_to_all
-    def _run(self, pool: RolloutScheduler, episodes: EpisodeRunner, version: int) -> _Share | None:
+    def _run_replica(
+        self, scheduler: RolloutScheduler, runner: EpisodeRunner, version: int
+    ) -> _ReplicaResult | None:
         if not self.mesh.coordinate.is_collector:
             self.replica.follow()
             return None
-        if episodes is not self.episodes:  # kept requests would decode along with these
-            self.replica.command(Command(abort=self.episodes.release()))
-        reward_s, lockstep = episodes.task.scorer.seconds, self.config.rollout.deterministic
-        ballot = GroupStatusSync(self.mesh.collectors)
-        is_full = lead(pool, episodes, self.replica, ballot, version, lockstep, self.wants_halt)
-        sampling = episodes.sampling
-        keeps_requests = sampling.keep_kv and sampling.step_budget is None
-        abort = () if keeps_requests else episodes.release()
-        clear_cache = not self.episodes.sampling.keep_kv
-        self.replica.command(Command(abort, clear_cache, stop=True))
+        if self._last_runner not in (None, runner):  # its kept requests would decode along
+            self.replica.command(Command(abort=self._last_runner.release()))
+        self._last_runner, reward_s = runner, runner.task.reward_seconds
+        sync = GroupStatusSync(self.mesh.collectors)
+        is_full = lead(
+            scheduler, runner, self.replica, sync, version, self.lockstep, self.wants_halt
+        )
+        keeps_requests = runner.sampling.keep_kv and runner.sampling.step_budget is None
+        abort = () if keeps_requests else runner.release()
+        self.replica.command(Command(abort=abort, clear_cache=not self.keeps_kv, stop=True))
         if self.mesh.coordinate.dp_rank == 0:
-            for workers in episodes.task.workers:
+            for workers in runner.task.workers:
                 workers.failure_rate.warn_once()
         if not is_full:
-            return _Share(halted=True)
+            return _ReplicaResult(halted=True)
 
-        groups = [episodes.groups.pop(i) for i in pool.take_batch() if i in episodes.groups]
-        samples = {(g.id, i): sample for g in groups for i, sample in enumerate(g.samples)}
-        rank = self.mesh.world.rank
-        summaries = [
-            EpisodeSummary.of(key, sample, rank, version) for key, sample in samples.items()
-        ]
-        counts = episodes.counts + Counter(
-            carried=len(episodes.groups), scored=len(episodes.scores)
-        )
+        groups = [runner.groups.pop(i) for i in scheduler.take_batch() if i in runner.groups]
+        summaries = []
+        for id, episode in episodes_by_id(groups).items():
+            summaries.append(EpisodeSummary.of(id, episode, self.mesh.world.rank, version))
+            for sequence in episode.sequences:
+                sequence.episode_id = id
+        counts = runner.counts + Counter(carried=len(runner.groups), scored=len(runner.scores))
         if self.mesh.coordinate.dp_rank == 0:  # every leader knows the whole number
-            counts["dropped"] = pool.dropped_this_step
-        reward_s = episodes.task.scorer.seconds - reward_s
-        return _Share(summaries, Local(samples), counts, reward_s, math.fsum(episodes.scores))
+            counts["dropped"] = scheduler.dropped_this_step
+        reward_s = runner.task.reward_seconds - reward_s
+        return _ReplicaResult(summaries, Local(groups), counts, reward_s, math.fsum(runner.scores))
 
-    def _join(self, shares: list[_Share], version: int) -> Rollout | None:
-        if shares[0].halted:
-            return None
-        counts = sum((share.counts for share in shares), Counter[str]())
-        metrics = {
-            "timing_s/reward": max(share.reward_s for share in shares),
-            "reward/failures": counts["failures"],
-            "filter/dropped_groups": counts["dropped"],
-            "partial/carried_groups": counts["carried"],
-            "partial/reprefill_tokens": counts["reprefill"],
-        }
-        if self.config.has_environment:
-            metrics |= {f"tools/{name}": counts[f"tool_{name}"] for name in ("errors", "failures")}
-        if self.config.algorithm.filter_groups and counts["scored"]:
-            total = sum(share.score_total for share in shares)
-            metrics["filter/score_before_filter"] = total / counts["scored"]
-        with_log_probs = self.config.rollout.calculate_log_probs
-        return Rollout(
-            version,
-            sorted((s for share in shares for s in share.summaries), key=lambda s: s.key),
-            held=shares[self.mesh.coordinate.dp_rank].samples.value or {},
-            fields=tuple(name for name in FIELD_DTYPES if with_log_probs or name != "logprobs"),
-            metrics=metrics,
-            engine_cost=self.replica.meter.cost(),
-        )
+
+def _metrics(results: list[_ReplicaResult], runner: EpisodeRunner) -> Metrics:
+    counts = sum((result.counts for result in results), Counter[str]())
+    metrics: Metrics = {
+        "partial/carried_groups": counts["carried"],
+        "partial/reprefill_tokens": counts["reprefill"],
+    }
+    if runner.task.scorer:
+        metrics["timing_s/reward"] = max(result.reward_s for result in results)
+        metrics["reward/failures"] = counts["failures"]
+        metrics["filter/dropped_groups"] = counts["dropped"]
+    if runner.task.environment:
+        metrics |= {f"tools/{name}": counts[f"tool_{name}"] for name in ("errors", "failures")}
+    if runner.sampling.filter_groups and counts["scored"]:
+        total = sum(result.score_total for result in results)
+        metrics["filter/score_before_filter"] = total / counts["scored"]
+    return metrics

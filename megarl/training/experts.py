@@ -13,7 +13,7 @@ from megatron.core.transformer.moe import moe_utils
 
 from megarl.distributed import device
 from megarl.models.spec import ModelSpec
-from megarl.utils.statistics import Tally, tally
+from megarl.utils.statistics import Stats, stats_of
 
 
 class ExpertLoad:
@@ -53,12 +53,12 @@ class ExpertLoad:
         scale = self.coef / (self.total_tokens * len(self._row_of))
         return moe_utils.MoEAuxLossAutoScaler.apply(probs, scale * loss), routing_map
 
-    def take(self) -> Tally:
+    def take(self) -> Stats:
         """All ranks call this together, after an update."""
         dist.all_reduce(self._counts)
         load = self._counts / self._counts.mean(dim=1, keepdim=True)
         self._counts.zero_()
-        return tally(
+        return stats_of(
             expert_load_max=load.amax(dim=1),
             expert_load_min=load.amin(dim=1),
             idle_experts=load == 0,

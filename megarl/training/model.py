@@ -165,11 +165,11 @@ class ModelChunk(GPTModel):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=not self.spec.values
             )
-        positions, targets = micro.predicting_positions(), micro.gather("tokens")
+        positions, targets = micro.targets.positions, micro.targets.tokens
         if context_parallel.size() == 1:
             return self._outputs(hidden.squeeze(1).index_select(0, positions), targets, temperature)
         own = context_parallel.own_tokens(len(micro.layout.positions))
-        first, last = (int((positions < edge).sum()) for edge in (own.start, own.stop))
+        first, last = micro.trained_before(own.start), micro.trained_before(own.stop)
         hidden = hidden.squeeze(1).index_select(0, positions[first:last] - own.start)
         outputs, entropy = self._outputs(hidden, targets[first:last], temperature)
         join = functools.partial(context_parallel.joined, first=first, total=len(positions))

@@ -17,7 +17,8 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megarl.compat import megatron_checkpoint, megatron_cpu
 from megarl.models.families import HEAD, ShardKind
 from megarl.models.sharding import boxes
-from megarl.training.engine import MOMENTS, TrainEngine
+from megarl.training.engine import TrainEngine
+from megarl.training.optimizer import MOMENTS
 from megarl.training.weights import local_weights
 
 
@@ -31,14 +32,14 @@ def save(engines: Sequence[TrainEngine], folder: Path) -> None:
 
 @torch.no_grad()
 def load(engine: TrainEngine, folder: Path) -> None:
-    """Set `engine.adam_steps` first."""
+    """Set `engine.optimizer.steps` first."""
     shards = _shards(engine, with_copies=True)
     with megatron_cpu.cuda_names():
         strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
         dist_checkpointing.load(shards, str(folder), strategy, validate_access_integrity=False)
-        for optimizer in engine.optimizer.chained_optimizers:
+        for optimizer in engine.optimizer.megatron.chained_optimizers:
             optimizer._copy_main_params_to_model_params()
-        for chunk in engine.wrapped:
+        for chunk in engine.optimizer.wrapped:
             chunk.start_param_sync()
 
 
@@ -67,14 +68,14 @@ def _optimizer_parts(
     engine: TrainEngine, parameter: torch.Tensor
 ) -> Iterator[tuple[str, int, torch.Tensor]]:
     """The run of the flattened parameter that this DP rank optimizes, and where it starts."""
-    for optimizer in engine.optimizer.chained_optimizers:
+    for optimizer in engine.optimizer.megatron.chained_optimizers:
         if parameter not in optimizer.model_param_group_index_map:
             continue
         number, index = optimizer.model_param_group_index_map[parameter]
         group = optimizer.param_groups[number]
         master = group["params"][index]
         start = optimizer._get_model_param_range_map(parameter)["param"].start
-        state = _adam_state(optimizer.optimizer, group, master, engine.adam_steps)
+        state = _adam_state(optimizer.optimizer, group, master, engine.optimizer.steps)
         yield "weight", start, master
         yield from ((moment, start, state[moment]) for moment in MOMENTS)
 

@@ -1,6 +1,7 @@
 """Statistics that add up exactly over micro-batches, ranks and optimizer steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,18 +10,12 @@ import torch
 
 @dataclass(frozen=True)
 class Moments:
+    """Enough about some numbers to give their mean, variance and maximum after merging."""
+
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
     max: float = -math.inf
-
-    @classmethod
-    def of(cls, values: torch.Tensor | float) -> "Moments":
-        values = torch.as_tensor(values, dtype=torch.float64).detach()
-        if values.numel() == 0:
-            return cls()
-        sums = torch.stack([values.sum(), values.square().sum(), values.max()])
-        return cls(values.numel(), *sums.tolist())
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(
@@ -40,16 +35,50 @@ class Moments:
         return max(0.0, self.squares - self.total * self.mean) / max(self.count - 1, 1)
 
 
-Tally = dict[str, Moments]
+Stats = dict[str, Moments]
 
 
-def tally(**values: torch.Tensor | float) -> Tally:
-    return {name: Moments.of(value) for name, value in values.items()}
+class MetricAccumulator:
+    """Collects tensors on their device, so that the host waits for it once, in `read`."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._masks: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def add(self, where: torch.Tensor | None = None, /, **values: torch.Tensor) -> None:
+        """Record each tensor's elements, or only those where the mask `where` is true."""
+        for name, value in values.items():
+            self._values[name].append(value.detach().flatten())
+            if where is not None:
+                self._masks[name].append(where.flatten())
+
+    def read(self) -> Stats:
+        rows = [self._moments(name) for name in self._values]
+        table = torch.stack(rows).tolist() if rows else []
+        return {
+            name: Moments(round(count), *rest)
+            for name, (count, *rest) in zip(self._values, table, strict=True)
+        }
+
+    def _moments(self, name: str) -> torch.Tensor:
+        values = torch.cat(self._values[name]).double()
+        masks = self._masks.get(name)
+        kept = torch.cat(masks) if masks else torch.ones_like(values, dtype=torch.bool)
+        candidates = torch.nn.functional.pad(values.where(kept, -math.inf), (0, 1), value=-math.inf)
+        values = values.where(kept, 0.0)
+        return torch.stack([kept.sum(), values.sum(), values.square().sum(), candidates.max()])
 
 
-def merge(tallies: Iterable[Tally]) -> Tally:
-    merged: Tally = {}
-    for part in tallies:
+def stats_of(**values: torch.Tensor | float) -> Stats:
+    """The statistics of numbers, or of tensors that are all on one device."""
+    accumulator = MetricAccumulator()
+    accumulator.add(**{k: torch.as_tensor(v, dtype=torch.float64) for k, v in values.items()})
+    return accumulator.read()
+
+
+def merge(parts: Iterable[Stats]) -> Stats:
+    merged: Stats = {}
+    for part in parts:
         for name, moments in part.items():
             merged[name] = merged.get(name, Moments()) + moments
     return merged

@@ -1,23 +1,40 @@
-"""Loads the user's functions, named as FILE.py:NAME."""
+"""Loads a user's function, named as FILE.py:NAME or passed to `megarl.train` as an object."""
 
 import asyncio
 import functools
 import importlib.util
 import inspect
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megarl.rewards import math
 from megarl.utils.errors import UserError
 
-REWARD_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-BATCH_ARGUMENTS = tuple(f"{name}s" for name in REWARD_ARGUMENTS)
+GIVEN_OBJECT = "<given to megarl.train>"  # stands in the config for a function or for rows
+Reference = str | bytes  # FILE.py:NAME, or a pickled object
+
+
+def pickled(key: str, function: Any) -> bytes:
+    """For a worker process. cloudpickle also takes lambdas and a notebook's functions."""
+    import cloudpickle
+
+    if not callable(function):
+        raise UserError(f"{key} must be a function, not {function!r:.60}")
+    try:
+        return bytes(cloudpickle.dumps(function))
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise UserError(
+            f"{key} runs in a worker process, but cannot be sent there: {error}. Create locks, "
+            "connections and open files inside the function."
+        ) from None
 
 
 def locate(key: str, reference: str) -> tuple[Path, str]:
+    if reference == GIVEN_OBJECT:
+        raise UserError(f"{key} was an argument of megarl.train. Pass it again, or set the key.")
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
@@ -35,7 +52,12 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def load_object(key: str, reference: str) -> Any:
+def load_object(key: str, reference: Reference) -> Any:
+    if isinstance(reference, bytes):
+        try:
+            return pickle.loads(reference)
+        except Exception as error:
+            raise UserError(f"{key}: a worker process cannot load it: {error!r}") from None
     path, name = locate(key, reference)
     try:
         module = _import(path)
@@ -46,28 +68,16 @@ def load_object(key: str, reference: str) -> Any:
     return getattr(module, name)
 
 
-def load_function(key: str, reference: str, keywords: Sequence[str]) -> Callable[..., Any]:
+def load_function(key: str, reference: Reference, keywords: Sequence[str]) -> Callable[..., Any]:
     function: Callable[..., Any] = load_object(key, reference)
     try:
         inspect.signature(function).bind(**dict.fromkeys(keywords))
     except TypeError as error:
+        name = reference if isinstance(reference, str) else "the function"
         raise UserError(
-            f"{key}: {reference} must take the keywords {', '.join(keywords)}: {error}"
+            f"{key}: {name} must take the keywords {', '.join(keywords)}: {error}"
         ) from None
     return function
-
-
-def load_reward(reference: str, keywords: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
-    """The function with its further keywords, and whether it takes lists, as a batch one does."""
-    if reference == "math":
-        return functools.partial(math.compute_score, **keywords), False
-    key = "reward.function"
-    found = load_object(key, reference)
-    parameters = list(inspect.signature(found).parameters) if callable(found) else []
-    takes_lists = "solution_strs" in parameters and "solution_str" not in parameters
-    arguments = BATCH_ARGUMENTS if takes_lists else REWARD_ARGUMENTS
-    function = load_function(key, reference, [*arguments, *keywords])
-    return functools.partial(function, **keywords), takes_lists
 
 
 def call(function: Callable[..., Any], /, **arguments: Any) -> Any:

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from megarl.utils.errors import UserError
+from megarl.utils.worker_process import Handler
 
 T = TypeVar("T")
 _COMMAND = [sys.executable, "-P", "-m", "megarl.utils.worker_process"]
@@ -19,7 +20,7 @@ _IMPORT_TIMEOUT_S = 600
 
 
 class _Worker:
-    def __init__(self, key: str, setting: Any) -> None:
+    def __init__(self, key: str, load: Callable[[], Handler]) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         self.process = subprocess.Popen(
             [*_COMMAND, str(theirs.fileno())],
@@ -28,7 +29,7 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         theirs.close()
-        reply = self.call((key, setting), _IMPORT_TIMEOUT_S, "the limit for loading")
+        reply = self.call(load, _IMPORT_TIMEOUT_S, "the limit for loading")
         if isinstance(reply, str):
             self.kill()
             raise UserError(reply if reply.startswith(key) else f"{key}: importing failed: {reply}")
@@ -57,14 +58,16 @@ class _Worker:
 class Workers:
     """Each thread of a pool owns one process, and replaces it when it is lost.
 
-    `key` names what the processes load, from `setting`. They start as calls need them.
+    Each process calls `load` once, which must be picklable. They start as calls need them.
+    `key` is the config key for error messages.
     """
 
     def __init__(
-        self, key: str, setting: Any, count: int, timeout_s: float, timeout_key: str
+        self, key: str, load: Callable[[], Handler], count: int, timeout_s: float, timeout_key: str
     ) -> None:
-        self.key, self._setting, self._limit = key, setting, (timeout_s, timeout_key)
+        self.key, self._load, self._limit = key, load, (timeout_s, timeout_key)
         self.seconds = 0.0  # spent in calls, over all processes
+        self._count = count
         self._threads = ThreadPoolExecutor(count, thread_name_prefix=key)
         self._workers: dict[int, _Worker] = {}
         self._lock = threading.Lock()
@@ -72,6 +75,16 @@ class Workers:
     def check(self) -> None:
         """Raise now if the code cannot be loaded."""
         self._threads.submit(self._worker).result()
+
+    def start_all(self) -> None:
+        """Load now in every process, for example before vLLM measures the GPU's free memory."""
+        each_on_its_own_thread = threading.Barrier(self._count)
+
+        def start(_: int) -> None:
+            each_on_its_own_thread.wait()
+            self._worker()
+
+        list(self._threads.map(start, range(self._count)))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -86,7 +99,7 @@ class Workers:
     def _worker(self) -> _Worker:
         worker = self._workers.get(threading.get_ident())
         if worker is None or worker.connection.closed:
-            worker = self._workers[threading.get_ident()] = _Worker(self.key, self._setting)
+            worker = self._workers[threading.get_ident()] = _Worker(self.key, self._load)
         return worker
 
     def _call(self, arguments: dict[str, Any]) -> Any:

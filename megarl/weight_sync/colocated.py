@@ -1,7 +1,7 @@
-"""Passes the device's memory, and the new weights, between the trainer and the engine."""
+"""Colocated weight sync (verl's hybrid engine): trainer and engine take turns on the same GPU."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from megarl.distributed import device
@@ -13,17 +13,33 @@ if TYPE_CHECKING:
 
 @dataclass
 class ColocatedWeightSync:
-    """It starts with the memory on the trainer's side. Asking twice for one side does nothing."""
+    """Streams the actor's weights into the engine, and hands the device's memory back and forth."""
 
-    engine: "VllmEngine"
     actor: "TrainEngine"
-    others: Sequence["TrainEngine"]
-    sleeps: bool
-    offloads: bool
+    sleeps: bool  # the engine drops its weights and KV cache while the trainer works
+    offloads: bool  # the trainer's models wait in host memory while the engine works
+    others: list["TrainEngine"] = field(default_factory=list)  # reference, critic, teacher
+    engine: "VllmEngine | None" = None
     is_with_engine: bool = False
+    _engine_is_current: bool = False
+
+    def start_engine(self, build: Callable[[], "VllmEngine"]) -> "VllmEngine":
+        """vLLM needs its share of the GPU free when it starts, as it will during rollouts."""
+        if self.offloads:
+            for model in (self.actor, *self.others):
+                model.offload(weights=True)
+        device.release_cached_memory()
+        self.engine, self.is_with_engine = build(), True
+        self.to_trainer()
+        return self.engine
+
+    def weights_changed(self) -> None:
+        self.to_trainer()
+        self._engine_is_current = False
 
     def to_engine(self) -> None:
         """In stages, so that beside the engine's weights only the actor's need room."""
+        assert self.engine is not None
         if self.is_with_engine:
             return
         if self.offloads:
@@ -33,18 +49,19 @@ class ColocatedWeightSync:
         device.release_cached_memory()
         if self.sleeps:
             self.engine.wake("weights")
-        self.engine.load_weights(self.actor.weights())
+        if self.sleeps or not self._engine_is_current:
+            self.engine.load_weights(self.actor.weights())
         if self.offloads:
             self.actor.offload(weights=True)
         device.release_cached_memory()
         if self.sleeps:
             self.engine.wake("kv_cache")
-        self.is_with_engine = True
+        self.is_with_engine = self._engine_is_current = True
 
     def to_trainer(self) -> None:
         if not self.is_with_engine:
             return
-        if self.sleeps:
+        if self.sleeps and self.engine:
             self.engine.sleep()
         for model in (self.actor, *self.others):
             model.reload()

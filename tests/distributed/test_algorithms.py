@@ -2,19 +2,20 @@
 
 import functools
 import random
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from megarl.learners.credit import Estimator
-from megarl.models.files import find_model
-from megarl.observability.metrics import PhaseTimer
+from megarl.algorithms.losses import PolicyLoss, ValueLoss
+from megarl.builder import Builder
+from megarl.policy import Policy
+from megarl.run import make_learner
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, at
 from tests.support import algorithm_oracle as plain
 from tests.support import oracle, user_code
-from tests.support.batches import experience_of, random_samples
+from tests.support.batches import random_samples, rollout_of
 from tests.support.models import MODELS, load_model, write_model
 
 RNG = random.Random(0)
@@ -85,35 +86,35 @@ def value_head(seed):
     return torch.randn(1, 48, generator=torch.Generator().manual_seed(seed)) / 7
 
 
-def step_gradients(world, folders, layout, overrides):
-    from megarl.learners.roles import Roles
+def learner_of(world, folder, layout, overrides):
+    """The built-in learner, without an engine or data."""
+    limit = f"rollout.max_response_length={cases.RESPONSE_LIMIT}"
+    keys = [f"model.path={folder}", "trainer.steps=1", limit, *overrides]
+    builder = Builder(cases.mesh_and_config(world, layout, keys)[1], world)
+    with mock.patch.object(Policy, "rollout_worker"), mock.patch.object(Builder, "stream"):
+        return make_learner(builder, Policy(builder))
 
-    mesh, config = cases.mesh_and_config(world, layout, overrides)
-    named = {
-        "algorithm.advantage": config.algorithm.advantage,
-        "algorithm.loss": config.algorithm.loss,
-    }
-    functions = {k: getattr(user_code, v.split(":")[1]) for k, v in named.items() if ":" in v}
-    sampling = SimpleNamespace(response_limit=cases.RESPONSE_LIMIT)
-    job = {"config": config, "sampling": sampling, "dtype": torch.float32, "functions": functions}
-    now, before, base = (
-        Roles(SimpleNamespace(**job, spec=spec, actor_spec=spec), mesh, PhaseTimer(world))
-        for spec in map(find_model, map(str, folders))
-    )
+
+def step_gradients(world, folders, layout, overrides):
+    now, before, base = learners = [learner_of(world, f, layout, overrides) for f in folders]
     before.reference = base.reference
     for seed, critic in enumerate([now.critic, before.critic]):
-        if critic and critic.chunks[-1].post_process:
-            critic.chunks[-1].output_layer.weight.data.copy_(value_head(seed))
+        if critic and critic.engine.chunks[-1].post_process:
+            critic.engine.chunks[-1].output_layer.weight.data.copy_(value_head(seed))
 
-    experience, _ = experience_of(SAMPLES, world.rank, world.size)
-    estimator = Estimator(mesh, config, cases.RESPONSE_LIMIT, functions.get("algorithm.advantage"))
-    credit = estimator.by_sample(experience.summaries)
-    (update,) = before.prepare(experience, credit.advantages)
-    before.actor.infer(update, into="old_log_probs")
-    estimator.by_token([update], credit)
-    trained = [model for model in (now.actor, now.critic) if model]
-    norms = [model.update(update, lr=0.0)[0]["grad_norm"].mean for model in trained]
-    return list(zip(map(cases.whole_gradients, trained), norms, strict=True))
+    _, (batch,) = before.prepare(rollout_of(SAMPLES, world.rank, world.size))
+    before.policy.forward(batch, into="old_logprobs")
+    losses = {
+        now.policy: PolicyLoss(now.algorithm, now.objective),
+        now.critic: ValueLoss(now.critic_config.clip_value),
+    }
+    results = []
+    for model in filter(None, losses):
+        norm = now.optimize(model, [batch], losses[model], lr=0.0)["grad_norm"].mean
+        results.append((cases.whole_gradients(model.engine), norm))
+    for learner in learners:
+        learner.policy.close()
+    return results
 
 
 def plain_critic(folder, seed):

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from megarl.distributed.balance import cut_updates
-from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all, split_by_dp
-from tests.support.batches import experience_of, random_samples
+from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all
+from megarl.distributed.sharding import shard_sequences
+from megarl.types import LAST_STAGE
+from tests.support.batches import random_samples, sequence_of
+from tests.support.models import VOCAB
 
 
 class Inner:
@@ -22,11 +24,6 @@ class Inner:
     def run(self, function):
         return function()
 
-    @split_by_dp(reader=["tokens"])
-    def tokens(self, batch):
-        pairs = zip(batch.rows, batch.fields.get("tokens", ()), strict=False)
-        return {row.key: tokens.tolist() for row, tokens in pairs}
-
 
 class Outer:
     def __init__(self, mesh):
@@ -36,15 +33,11 @@ class Outer:
     def add_rank(self, number):
         return self.inner.add_rank(number)
 
-    @split_by_dp(reader=["tokens"])
-    def tokens(self, batch):
-        return self.inner.tokens(batch)
-
 
 def two_by_two(world):
     """Ranks 0 and 2 share a DP index; ranks 2 and 1 collect, and only they read tokens."""
     collects = world.rank in (1, 2)
-    return Mesh(world, MeshCoordinate(world.rank % 2, collects, roles=("reader",) * collects))
+    return Mesh(world, MeshCoordinate(world.rank % 2, collects, stages=(LAST_STAGE,) * collects))
 
 
 def nested(world):
@@ -70,23 +63,22 @@ def test_only_collectors_send_and_bulk_stays_with_them(ranks):
 
 
 def dispatch(world, samples):
-    experience, advantages = experience_of(samples, world.rank, world.size)
-    (update,) = cut_updates(experience, advantages, 100, dp_size=2)
-    worker = Outer(two_by_two(world))
+    own = [sequence_of(s) for s in samples if (s["group"] + 1) % world.size == world.rank]
+    mesh = two_by_two(world)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
-        first, second = worker.tokens(update), worker.tokens(update)
-    assert first == second
-    return first, [len(call.args[0]) for call in exchange.call_args_list]
+        batch = shard_sequences(mesh, own, VOCAB, context=256)
+    pairs = zip(batch.shard, batch.inputs.get("tokens", ()), strict=False)
+    tokens = {sequence.episode_id: tokens.tolist() for sequence, tokens in pairs}
+    return tokens, [len(call.args[0]) for call in exchange.call_args_list]
 
 
 def test_a_field_travels_once_and_only_to_its_readers(ranks):
     samples = random_samples()
-    results = ranks(4).run(dispatch, samples)
-    shares = results[0][0]
-    assert shares[0] | shares[1] == {(s["group"], s["sample"]): s["tokens"] for s in samples}
-    sizes = [sum(map(len, share.values())) for share in shares]
+    shards, received = zip(*ranks(4).run(dispatch, samples), strict=True)
+    assert shards[1] | shards[2] == {(s["group"], s["sample"]): s["tokens"] for s in samples}
+    sizes = [sum(map(len, shard.values())) for shard in shards]
     assert sum(sizes) == sum(len(s["tokens"]) for s in samples)
-    assert [received for _, received in results] == [[0], [sizes[1]], [sizes[0]], [0]]
+    assert list(received) == [[size, size] for size in sizes]  # the tokens and the loss mask
 
 
 def two_collectors(world):

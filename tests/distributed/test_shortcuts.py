@@ -62,7 +62,7 @@ class Sizes(TorchDispatchMode):
 def memory_of_an_update(world, folder, layout, samples, overrides=()):
     """The largest tensor made, and how many numbers the forward pass kept for the backward pass."""
     engine, _ = cases.build(world, folder, layout, overrides)
-    (update,) = cases.updates_of(world, engine, samples)
+    batch = cases.batch_of(world, engine, samples)
     parameters, kept, model = (
         {p.data_ptr() for p in engine.chunks[0].parameters()},
         [],
@@ -77,7 +77,7 @@ def memory_of_an_update(world, folder, layout, samples, overrides=()):
     model.register_forward_pre_hook(lambda *_: hooks.__enter__())
     model.register_forward_hook(lambda *_: hooks.__exit__())
     with mock.patch.object(device, "logits_per_chunk", lambda: 2**16), Sizes() as sizes:
-        cases.take_step(engine, update, lr=0.0)
+        cases.take_step(engine, batch, lr=0.0)
     return sizes.largest, sum(kept)
 
 

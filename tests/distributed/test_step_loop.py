@@ -1,4 +1,4 @@
-"""The real loop, pool, votes and commands on four ranks, around a scripted engine."""
+"""The real loop, scheduler, status sync and commands on four ranks, around a scripted engine."""
 
 import math
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from megarl.rollout.replica import Command, Request
 from megarl.utils.errors import UserError
 from tests.support import scripted
-from tests.support.scripted import LIMIT, STOP, N, ScriptedEngine, mesh_of, scripted_worker
+from tests.support.scripted import LIMIT, STOP, N, ScriptedEngine, mesh_of, scripted_stream
 
 STOP_MODE = ["rollout.partial.mode=stop", "rollout.partial.oversample=2", "data.batch_size=2"]
 LONG_TAIL = [2, 3, 40, 1, 2, 3, 5, 16, 1, 4, 2, 4, 15]
@@ -17,30 +17,30 @@ LONG_TAIL = [2, 3, 40, 1, 2, 3, 5, 16, 1, 4, 2, 4, 15]
 
 def roll_out(world, tp, overrides, lengths, constant=(False,), steps=5, delays=(0, 0, 0, 0)):
     engine = ScriptedEngine(lengths, delays[world.rank])
-    worker = scripted_worker(mesh_of(world, tp), engine, overrides, constant)
+    stream = scripted_stream(mesh_of(world, tp), engine, overrides, constant)
     batches = []
     for version in range(steps):
         engine.version = version
         try:
-            batches.append(worker.generate(version))
+            batches.append(stream.next_batch(version))
         except UserError as error:
             assert tp == 1, "its peers would go on waiting"
             return str(error)
     return {
         "batches": batches,
-        "carried": worker.episodes.groups,
-        "pool": worker.pool,
+        "carried": stream.runner.groups,
+        "scheduler": stream.scheduler,
         "log": engine.log,
         "produced": engine.produced,
     }
 
 
-def assert_exact(sample, length):
+def assert_exact(episode, length):
     """One stop at most, one budget, and each log-prob beside its token and its version."""
-    sampled = sample.sampled
+    sampled, sample = episode.sampled, episode.sequence
     assert len(sample.tokens) == len(sample.logprobs) == len(sample.versions) == sampled + 2
     assert sampled == min(length, LIMIT)
-    assert sample.finish == ("stop" if length <= LIMIT else "length")
+    assert episode.finish == ("stop" if length <= LIMIT else "length")
     assert (sample.tokens[-1] == STOP) == (length <= LIMIT)
     assert sample.versions == sorted(sample.versions)
     expected = [scripted.log_prob(v, i) for i, v in enumerate(sample.versions[2:], 1)]
@@ -76,7 +76,7 @@ def test_every_group_is_accounted_for(
         *filter(None, [extra]),
     ]
     results = ranks(4).run(roll_out, tp, overrides, lengths, constant or [False])
-    leaders, pool = results[::tp], results[0]["pool"]
+    leaders, scheduler = results[::tp], results[0]["scheduler"]
 
     trained = []
     for version, batches in enumerate(zip(*(r["batches"] for r in results), strict=True)):
@@ -86,22 +86,22 @@ def test_every_group_is_accounted_for(
         assert len(groups) == batch and len(summaries) == batch * N
         trained += groups
         for summary in summaries:
-            assert [r for r, b in enumerate(batches) if summary.key in b.held] == [
+            assert [r for r, b in enumerate(batches) if summary.id in b.episodes] == [
                 summary.owner_rank
             ]
-            sample = batches[summary.owner_rank].held[summary.key]
-            assert_exact(sample, scripted.scripted_length(lengths, *summary.key))
-            assert version - sample.versions[2] <= (0 if mode == "none" else max_age)
+            sample = batches[summary.owner_rank].episodes[summary.id]
+            assert_exact(sample, scripted.scripted_length(lengths, *summary.id))
+            assert version - sample.sequence.versions[2] <= (0 if mode == "none" else max_age)
 
     carried = [group for leader in leaders for group in leader["carried"]]
-    assert sorted(carried) == list(pool.entries)
+    assert sorted(carried) == list(scheduler.entries)
     assert len(set(trained + carried)) == len(trained + carried)
-    missing = set(range(pool.cursor)) - set(trained + carried)
+    missing = set(range(scheduler.cursor)) - set(trained + carried)
     assert all(map(is_dropped, missing)) and not any(map(is_dropped, trained))
     assert len(missing) == sum(b.metrics["filter/dropped_groups"] for b in results[0]["batches"])
     if not constant:  # no token is generated twice, and none is lost
-        samples = [s for r in leaders for b in r["batches"] for s in b.held.values()]
-        samples += [s for r in leaders for g in r["carried"].values() for s in g.samples]
+        samples = [s for r in leaders for b in r["batches"] for s in b.episodes.values()]
+        samples += [s for r in leaders for g in r["carried"].values() for s in g.episodes]
         assert sum(r["produced"] for r in leaders) == sum(s.sampled for s in samples)
     for rank, result in enumerate(results):
         assert result["log"] == results[rank // tp * tp]["log"]
@@ -124,19 +124,19 @@ def test_a_deterministic_run_ignores_the_clock(ranks):
     def outcome(delays):
         overrides = [*STOP_MODE, "rollout.deterministic=true"]
         results = ranks(4).run(roll_out, 1, overrides, LONG_TAIL, delays=delays)
-        return [[batch.held for batch in result["batches"]] for result in results]
+        return [[batch.episodes for batch in result["batches"]] for result in results]
 
     first = outcome((0.004, 0, 0, 0))
     assert first == outcome((0, 0, 0.004, 0.001))
     samples = [sample for rank in first for held in rank for sample in held.values()]
-    assert any(len(set(sample.versions)) > 2 for sample in samples)
+    assert any(len(set(sample.sequence.versions)) > 2 for sample in samples)
 
 
 def test_a_budget_caps_all_groups_but_those_that_the_batch_needs(ranks):
     overrides = [*STOP_MODE, "rollout.partial.mode=budget", "rollout.partial.max_age=2"]
     result = ranks(4).run(roll_out, 4, overrides, [16], steps=1)[0]
     assert {s.group for s in result["batches"][0].summaries} == {0, 1}
-    carried = [s.sampled for group in result["carried"].values() for s in group.samples]
+    carried = [s.sampled for group in result["carried"].values() for s in group.episodes]
     assert carried == [math.ceil(LIMIT / 3)] * 2 * N
 
 
@@ -165,7 +165,7 @@ def test_a_reward_that_never_varies_ends_with_the_counts(ranks, mode):
 def diverge(world):
     engine = ScriptedEngine([2], fill=world.rank + 10)
     try:
-        worker = scripted_worker(mesh_of(world, 2), engine, ["data.batch_size=1"])
+        worker = scripted_stream(mesh_of(world, 2), engine, ["data.batch_size=1"]).worker
         if world.rank == 1:
             worker.replica.follow()
         else:

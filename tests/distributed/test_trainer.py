@@ -106,7 +106,7 @@ def test_each_stage_gets_only_the_fields_that_it_reads(run, layout, model_folder
     size, _, stages = layout
     for rank, (_, _, fields) in enumerate(run(cases.gradients, model_folder("llama"), SAMPLES)):
         stage = rank // (size // stages)
-        last = ["logprobs", "old_log_probs", "tokens", "versions"]
+        last = ["advantages", "is_fresh", "loss_mask", "old_logprobs", "rollout_logprobs", "tokens"]
         assert fields == (last if stage == stages - 1 else ["tokens"] if stage == 0 else [])
 
 

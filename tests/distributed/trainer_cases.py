@@ -4,23 +4,21 @@ from collections import deque
 from unittest import mock
 
 import torch
-from megatron.core import parallel_state
 
 from megarl.algorithms.losses import PolicyLoss
 from megarl.algorithms.objectives import OBJECTIVES
 from megarl.config import load_config
 from megarl.distributed import device
-from megarl.distributed.balance import cut_updates
 from megarl.models.files import WeightReader, find_model, write_model
 from megarl.observability.metrics import actor_metrics
 from megarl.renderers.chat import Renderer
-from megarl.training.engine import TrainEngine, start_megatron
-from megarl.training.weights import stream_weights
-from megarl.utils.statistics import merge
-from tests.support.batches import experience_of
+from megarl.trainable import Trainable
+from megarl.training.engine import TrainEngine
+from megarl.training.inspection import bytes_on_device, whole_gradients
+from megarl.training.parallel import start_megatron
+from tests.support.batches import sequence_of
 
 RESPONSE_LIMIT = 32
-_current = {}
 
 
 def mesh_and_config(world, layout, overrides):
@@ -28,80 +26,65 @@ def mesh_and_config(world, layout, overrides):
     config = load_config(
         None, [f"actor.tensor_parallel={tp}", f"actor.pipeline_parallel={pp}", *overrides]
     )
-
-    def key():
-        actor = config.actor
-        sizes = actor.virtual_pipeline, actor.context_parallel, actor.expert_parallel
-        return layout, sizes, parallel_state.get_data_parallel_group()
-
-    if not parallel_state.is_initialized() or _current.get("key") != key():
-        parallel_state.destroy_model_parallel()
-        _current.update(mesh=start_megatron(world, config.actor, seed=0), key=key())
-    return _current["mesh"], config
+    return start_megatron(world, config.actor, seed=0), config
 
 
 def build(world, folder, layout, overrides=(), dtype=torch.float32):
     mesh, config = mesh_and_config(world, layout, overrides)
     spec = find_model(str(folder)).with_adapters(config.model.lora.rank, config.model.lora.alpha)
     engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature)
-    engine.make_trainable(PolicyLoss(config, RESPONSE_LIMIT, OBJECTIVES["clipped"]))
+    engine.algorithm = config.resolved_algorithm  # for `take_step`
     return engine, config
 
 
-def take_step(engine, update, lr):
-    keep_as = None if "old_log_probs" in update.fields else "old_log_probs"
-    return actor_metrics(merge(engine.update(update, lr, keep_as)), 1, lr)
+def trainable(engine, aggregation="token-mean"):
+    return Trainable(engine, lambda: None, aggregation, RESPONSE_LIMIT)
 
 
-def updates_of(world, engine, samples, skips=False):
-    experience, advantages = experience_of(samples, world.rank, world.size)
-    return cut_updates(experience, advantages, 1000, engine.mesh.dp_size, skips)
+def take_step(engine, batch, lr):
+    model = trainable(engine, engine.algorithm.aggregation)
+    into = None if "old_logprobs" in batch.fields else "old_logprobs"
+    loss = PolicyLoss(engine.algorithm, OBJECTIVES["clipped"])
+    model.forward_backward(batch, loss, into=into, is_last=True)
+    model.optim_step(lr)
+    return actor_metrics(model.take_stats(), 1, lr)
+
+
+def batch_of(world, engine, samples, skips=False):
+    """With the groups dealt over the ranks."""
+    kept, skipped = [], []
+    has_gradient = [s["advantage"] != 0 or not skips for s in samples]
+    has_gradient[0] |= not any(has_gradient)
+    for sample, is_kept in zip(samples, has_gradient, strict=True):
+        if (sample["group"] + 1) % world.size == world.rank:
+            fields = {"advantages": sample["advantage"], "rollout_logprobs": sample["logprobs"]}
+            (kept if is_kept else skipped).append(sequence_of(sample, **fields, is_fresh=1))
+    return trainable(engine).shard(kept, skipped)
 
 
 def weights_of(engine):
     return {name: tensor.to("cpu", copy=True) for name, tensor in engine.weights()}
 
 
-def whole_gradients(engine):
-    """The gradients that the optimizer holds, put together from all ranks' shards."""
-
-    def gradient(parameter):
-        whole = torch.zeros(parameter.numel(), device=parameter.device)
-        optimizer = engine.optimizer.chained_optimizers[0 if parameter.allreduce else -1]
-        if parameter in optimizer.model_param_gbuf_map:
-            mine = optimizer._get_model_param_range_map(parameter)["param"]
-            group, index = optimizer.model_param_group_index_map[parameter]
-            whole[mine.start : mine.end] = optimizer.param_groups[group]["params"][index].grad
-        torch.distributed.all_reduce(whole, group=optimizer.data_parallel_group)
-        return whole.view(parameter.shape)
-
-    with mock.patch.object(engine.megatron, "params_dtype", torch.float32):
-        named = dict(stream_weights(engine.chunks, gradient))
-    return {name: named[name].cpu() for name in engine.spec.tensor_shapes()}
-
-
 def log_probs(world, folder, layout, samples, overrides=()):
     engine, _ = build(world, folder, layout, overrides)
-    (update,) = updates_of(world, engine, samples)
-    engine.infer(update, into="probe")
-    if "probe" not in update.fields:
-        return {}
-    rows = update.shares[engine.mesh.coordinate.dp_rank]
-    pairs = zip(rows, update.fields["probe"], strict=True)
-    return {row.key: values[row.prompt_length :] for row, values in pairs}
+    own = [s for s in samples if (s["group"] + 1) % world.size == world.rank]
+    sequences = list(map(sequence_of, own))
+    pairs = zip(sequences, trainable(engine).logprobs(sequences), strict=True)
+    return {s.episode_id: values[torch.tensor(s.loss_mask).bool()] for s, values in pairs}
 
 
 def gradients(world, folder, layout, samples, overrides=(), old=None, reference=None):
     engine, config = build(world, folder, layout, ["actor.grad_clip=0", *overrides])
-    (update,) = updates_of(world, engine, samples, config.skips_zero_advantage)
-    for field, other in {"old_log_probs": old, "ref_log_probs": reference}.items():
+    batch = batch_of(world, engine, samples, config.skips_zero_advantage)
+    for field, other in {"old_logprobs": old, "ref_logprobs": reference}.items():
         if other:
             frozen = TrainEngine(
                 engine.mesh, find_model(str(other)), config.actor, torch.float32, engine.temperature
             )
-            frozen.infer(update, into=field)
-    metrics = take_step(engine, update, 0.0)
-    return whole_gradients(engine), metrics, sorted(update.fields)
+            frozen.forward(batch, into=field)
+    metrics = take_step(engine, batch, 0.0)
+    return whole_gradients(engine), metrics, sorted(batch.inputs | batch.fields)
 
 
 def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype=torch.float32):
@@ -112,17 +95,9 @@ def gradients_with_shortcuts(world, folder, layout, samples, overrides=(), dtype
         for _ in range(2):
             engine.offload(weights=True)
             engine.reload()
-            (update,) = updates_of(world, engine, samples, skips=True)
-            metrics = take_step(engine, update, 0.0)
+            batch = batch_of(world, engine, samples, skips=True)
+            metrics = take_step(engine, batch, 0.0)
         return whole_gradients(engine), metrics, None
-
-
-def _bytes_held(engine):
-    (optimizer,) = engine.optimizer.chained_optimizers
-    tensors = [*engine.chunks[0].parameters(), *optimizer.get_parameters()]
-    tensors += [parameter.main_grad for parameter in engine.chunks[0].parameters()]
-    tensors += [t for state in optimizer.optimizer.state.values() for t in state.values() if t.ndim]
-    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
 def train_with_offload(world, folder, layout, samples, dtype):
@@ -130,12 +105,12 @@ def train_with_offload(world, folder, layout, samples, dtype):
     _, plain, _, _ = train(world, folder, layout, samples, 3, 1e-3, dtype=dtype)
     engine, _ = build(world, folder, layout, dtype=dtype)
     for _ in range(3):
-        held = [_bytes_held(engine)]
+        held = [bytes_on_device(engine)]
         for weights in (False, True):
             engine.offload(weights)
-            held.append(_bytes_held(engine))
+            held.append(bytes_on_device(engine))
         engine.reload()
-        take_step(engine, *updates_of(world, engine, samples), 1e-3)
+        take_step(engine, batch_of(world, engine, samples), 1e-3)
     return plain, weights_of(engine), held
 
 
@@ -144,8 +119,8 @@ def train(world, folder, layout, samples, steps, lr, overrides=(), dtype=torch.f
     engine, _ = build(world, folder, layout, overrides, dtype)
     before = weights_of(engine)
     for _ in range(steps):
-        (update,) = updates_of(world, engine, samples)
-        metrics = take_step(engine, update, lr)
+        batch = batch_of(world, engine, samples)
+        metrics = take_step(engine, batch, lr)
     copy = engine.chunks[0].shared_embedding_or_output_weight()
     return before, weights_of(engine), None if copy is None else copy.detach().clone(), metrics
 

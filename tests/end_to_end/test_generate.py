@@ -79,7 +79,6 @@ def bench_train(world, overrides):
     from megarl.diagnostics.workload import Workload
 
     forget_parallel_state()
-    world.store.delete_key("stop")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         bench.train(load_config(None, overrides), world, Workload(20, 5, sigma=0))
     return output.getvalue()

@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.support.runs import REWARDS, assert_replays, assert_same_run, dumps, step_metrics
+from tests.support.runs import (
+    REWARDS,
+    assert_fresh_tokens_agree,
+    assert_replays,
+    assert_same_run,
+    dumps,
+    step_metrics,
+)
 
 PARTIAL = ["rollout.max_response_length=60", "rollout.partial.oversample=2", "trainer.steps=5"]
 DAPO = ["algorithm.name=dapo", f"reward.function={REWARDS}:starts_with_capital"]
@@ -18,9 +25,9 @@ def assert_carried_within_limits(run, max_age=2):
         assert metrics["partial/max_age"] == current - min(versions) <= max_age
         stale = 1 - versions.count(current) / len(versions)
         assert metrics["partial/stale_token_ratio"] == pytest.approx(stale)
-        assert metrics.get("training/fresh_probs_diff_max", 0) < 1e-4
         assert all(sum(v >= 0 for v in sample["versions"]) <= 60 for sample in samples)
     assert len(groups) == len(set(groups)) == 10
+    assert_fresh_tokens_agree(run)
     assert any(len(set(s["versions"])) > 2 for samples in dumps(run) for s in samples)
     assert max(m["training/rollout_probs_diff_max"] for m in step_metrics(run)) > 1e-3
 

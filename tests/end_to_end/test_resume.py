@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from megarl.checkpoint.format import read_groups, read_manifest
+from megarl.checkpoint.episodes import read_groups
+from megarl.checkpoint.format import read_manifest
 from megarl.cli import export
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
@@ -77,7 +78,7 @@ def test_a_run_in_pieces_equals_an_unbroken_one(train, ranks, model_folder, tmp_
     for steps in (2, 3, 4):
         run = train(2, *options, f"trainer.steps={steps}")
         carried += saved_groups(run / "checkpoints" / f"step_{steps}").values()
-    assert any(sample.sampled and not sample.finish for g in carried for sample in g.samples)
+    assert any(sample.sampled and not sample.finish for g in carried for sample in g.episodes)
     settings = arguments(model_folder("llama"), tmp_path, *options, "trainer.steps=6")
     ranks(2).run(stop_in_a_rollout, settings, 1, signal.SIGTERM, after_steps=9)
     assert len(step_metrics(run)) < 6
@@ -94,7 +95,7 @@ def test_another_layout_gets_the_same_state_and_every_group(train, model_folder,
     first = shutil.copytree(run / "checkpoints" / "step_2", tmp_path / "first")
     expected, groups = saved_tensors(first), saved_groups(first)
     assert all(tensor.any() for tensor in expected.values())
-    assert any(s.sampled and not s.finish for g in groups.values() for s in g.samples)
+    assert any(s.sampled and not s.finish for g in groups.values() for s in g.episodes)
 
     for size, layout in [(2, []), (1, []), (4, ["actor.tensor_parallel=2"])]:
         target = tmp_path / f"again-{size}"
@@ -116,7 +117,7 @@ def test_another_layout_gets_the_same_state_and_every_group(train, model_folder,
 
 
 def tokens_of(item):
-    return item[0], [(s.tokens, s.logprobs, s.versions, s.finish) for s in item[1].samples]
+    return item[0], [(episode.sequences, episode.finish) for episode in item[1].episodes]
 
 
 def save_again(world, overrides):
@@ -133,7 +134,7 @@ def save_again(world, overrides):
 def assert_tokens_were_kept(groups, run):
     trained = {(s["group"], s["sample"]): s for samples in dumps(run) for s in samples}
     for group in groups.values():
-        for index, sample in enumerate(group.samples):
+        for index, sample in enumerate(episode.sequence for episode in group.episodes):
             for name in ("tokens", "logprobs", "versions"):
                 assert trained[group.id, index][name][: len(sample.tokens)] == getattr(sample, name)
 
@@ -143,7 +144,7 @@ def test_a_signal_to_a_peer_saves_in_the_middle_of_a_rollout(train, ranks, model
     settings = arguments(model_folder("llama"), tmp_path, *options)
     ranks(2).run(stop_in_a_rollout, settings, 1, signal.SIGUSR1, after_steps=10)
     groups = saved_groups(tmp_path / "run" / "checkpoints" / "step_0")
-    assert 10 < max(sample.sampled for group in groups.values() for sample in group.samples) < 60
+    assert 10 < max(sample.sampled for group in groups.values() for sample in group.episodes) < 60
     assert not (tmp_path / "run" / "hf").exists()
     run = train(1, "rollout.max_response_length=60")
     assert_tokens_were_kept(groups, run)

@@ -12,7 +12,14 @@ from tests.distributed.layouts import assert_gradients
 from tests.end_to_end.test_resume import saved_groups, stop_in_a_rollout
 from tests.support import oracle, user_code
 from tests.support.models import END, EOS, load_model, make_tokenizer
-from tests.support.runs import TEMPERATURE, arguments, assert_replays, dumps, step_metrics
+from tests.support.runs import (
+    TEMPERATURE,
+    arguments,
+    assert_fresh_tokens_agree,
+    assert_replays,
+    dumps,
+    step_metrics,
+)
 
 
 @pytest.fixture
@@ -100,13 +107,15 @@ def test_episodes_outlast_updates_and_a_stop(train, ranks, model_folder, episode
     settings = arguments(model_folder("llama"), tmp_path, *options)
     ranks(1).run(stop_in_a_rollout, settings, 0, signal.SIGUSR1, after_steps=60)
     (checkpoint,) = (tmp_path / "run" / "checkpoints").iterdir()
-    saved = [s for group in saved_groups(checkpoint).values() for s in group.samples]
+    saved = [s for group in saved_groups(checkpoint).values() for s in group.episodes]
     assert read_manifest(checkpoint).step == 0
-    assert any(sample.messages and sample.last_turn and not sample.finish for sample in saved)
+    assert any(
+        sample.messages and sample.sequence.last_turn and not sample.finish for sample in saved
+    )
 
     run = train(1, *options)
     assert_replays(model_folder("llama"), run, importance_cap=2.0)
-    assert all(m.get("training/fresh_probs_diff_max", 0) < 1e-4 for m in step_metrics(run))
+    assert_fresh_tokens_agree(run)
     samples = [sample for step in dumps(run) for sample in step]
     pairs = [pair for s in samples if s["turns"] > 1 for pair in itertools.pairwise(s["versions"])]
     assert any(0 <= earlier < later for earlier, later in pairs), "an update in mid-turn"

@@ -3,14 +3,14 @@
 import pytest
 
 from tests.distributed.layouts import MAIN, at
-from tests.support.runs import arguments, launch, step_metrics, torchrun
+from tests.support.runs import arguments, assert_fresh_tokens_agree, launch, step_metrics, torchrun
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 
 @pytest.fixture
 def train(layout, model_folder, tmp_path):
-    """Each run has processes of its own, since vLLM allows one sleeping engine in a process."""
+    """Each run has processes of its own, as a real job has."""
     size, tp, pp = layout
 
     def run(*overrides):
@@ -21,7 +21,7 @@ def train(layout, model_folder, tmp_path):
         )
         assert code == 0, output
         lines = step_metrics(tmp_path / "run")
-        assert all(line.get("training/fresh_probs_diff_mean", 0) < 0.005 for line in lines)
+        assert_fresh_tokens_agree(tmp_path / "run", 0.005, "training/fresh_probs_diff_mean")
         assert all(line["rollout_corr/k3_kl"] < 0.05 for line in lines)
         return lines
 

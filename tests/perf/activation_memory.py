@@ -22,9 +22,9 @@ def peak_of_an_update(world, folder):
     """The most that torch has allocated during an update, over what it held before."""
     engine, _ = cases.build(world, folder, (1, 1), [f"actor.context_parallel={world.size}"])
     for length in (8, TOKENS - 9):  # the first makes the optimizer's state
-        (update,) = cases.updates_of(world, engine, random_samples([[length]], [9]))
+        batch = cases.batch_of(world, engine, random_samples([[length]], [9]))
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            cases.take_step(engine, update, lr=0.0)
+            cases.take_step(engine, batch, lr=0.0)
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes))

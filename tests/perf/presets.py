@@ -40,7 +40,7 @@ if __name__ == "__main__":
     world.connect()
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "model"), **MODELS["llama"])
-        for name in PRESETS:
+        for name in (name for name in PRESETS if name not in ("sft", "distill")):
             options = [*SETTINGS, f"algorithm.name={name}", "trainer.resume=never"]
             options += FOR_PPO if name == "ppo" else []
             with contextlib.redirect_stdout(io.StringIO()):

@@ -6,12 +6,12 @@ import random
 import statistics
 import time
 
-from megarl.config import load_config
-from megarl.distributed.balance import cut_updates, micro_batches
+from megarl.config import PartialConfig
+from megarl.distributed.balance import dp_shards, micro_batches
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.simulation import Simulation
-from megarl.rollout.worker import training_rules
-from megarl.types import Rollout
+from megarl.rollout.stream import training_rules
+from megarl.types import SequenceInfo
 from tests.support.batches import summary
 
 GROUPS_PER_REPLICA, SAMPLES, PROMPT = 8, 8, 200
@@ -22,18 +22,21 @@ def measure(replicas):
     rng, batch = random.Random(0), GROUPS_PER_REPLICA * replicas
     draws = (min(4096, math.ceil(rng.lognormvariate(math.log(256), 1))) for _ in iter(int, 1))
     lengths = [[PROMPT, *(next(draws) for _ in range(SAMPLES))] for _ in range(6 * batch)]
-    keys = [f"data.batch_size={batch}", "rollout.partial.mode=stop", "rollout.partial.max_age=4"]
-    rules = training_rules(load_config(None, [*keys, "rollout.partial.oversample=1.5"]))
+    rules = training_rules(batch, PartialConfig("stop", max_age=4, oversample=1.5))
     simulation = Simulation(rules, replicas, lengths, COST, hop_s=HOP_S)
     _, *steps = simulation.steps(3)
 
     answers = ((g, i, n) for g in steps[-1].groups for i, n in enumerate(simulation.of(g)[1:]))
     rows = [summary(group, index, PROMPT, length) for group, index, length in answers]
+    sequences = [
+        SequenceInfo(0, s.index, PROMPT, s.length, s.sampled, s.group.to_bytes(16), s.id)
+        for s in rows
+    ]
     start = time.perf_counter()
-    (update,) = cut_updates(Rollout(0, rows, {}), {}, batch, replicas)
-    micro_batches(update.shares[0], 8192, 1)
+    shards = dp_shards(sequences, replicas)
+    micro_batches(shards[0], 8192, 1)
     balancing = time.perf_counter() - start
-    loads = [sum(row.length for row in share) for share in update.shares]
+    loads = [sum(row.length for row in shard) for shard in shards]
 
     def mean(name):
         return statistics.fmean(getattr(step, name) for step in steps)
@@ -41,12 +44,12 @@ def measure(replicas):
     return {
         "replicas": replicas,
         "rollout, s": f"{mean('seconds'):.1f}",
-        "pool, ms": f"{1e3 * mean('control_s'):.0f}",
+        "scheduler, ms": f"{1e3 * mean('control_s'):.0f}",
         "a vote, bytes": f"{mean('vote_bytes') / mean('votes'):.0f}",
         "stop latency, ms": f"{1e3 * mean('stop_latency_s'):.0f}",
         "balancing, ms": f"{1e3 * balancing:.0f}",
         "fullest share": f"{max(loads) / statistics.fmean(loads):.2f}",
-        "summaries, KB": f"{len(pickle.dumps(rows)) / 1e3:.0f}",
+        "summaries, KB": f"{len(pickle.dumps((rows, sequences))) / 1e3:.0f}",
         "tokens, KB": f"{12 * max(loads) / 1e3:.0f}",
     }
 

@@ -1,8 +1,9 @@
 """Made-up rollouts, for testing the trainer without an engine."""
 
+import itertools
 import random
 
-from megarl.types import EpisodeSummary, Rollout, Sample, Score
+from megarl.types import Episode, EpisodeSummary, Group, Rollout, Score, Sequence
 from tests.support.models import VOCAB
 
 
@@ -28,19 +29,21 @@ def random_samples(lengths=((1, 2, 7, 30), (30, 7, 2, 1), (5, 5, 9, 3)), prompts
     return samples
 
 
-def experience_of(samples, rank=0, ranks=1):
-    """With the groups dealt over the ranks."""
-    summaries, held, advantages = [], {}, {}
-    for s in samples:
-        key, owner_rank = (s["group"], s["sample"]), (s["group"] + 1) % ranks
-        sample = Sample(
-            s["tokens"], s["logprobs"], s["versions"], "stop", Score(s.get("score", 0)), 0
-        )
-        summaries.append(EpisodeSummary.of(key, sample, owner_rank, version=0))
-        advantages[key] = s["advantage"]
-        if owner_rank == rank:
-            held[key] = sample
-    return Rollout(0, summaries, held), advantages
+def sequence_of(sample, **fields):
+    mask = [int(version >= 0) for version in sample["versions"]]
+    id = sample["group"], sample["sample"]
+    return Sequence(sample["tokens"], mask, fields, sample["logprobs"], sample["versions"], id)
+
+
+def rollout_of(samples, rank=0, ranks=1):
+    """With the groups dealt over the ranks. Samples must be numbered from 0 in each group."""
+    summaries, groups = [], []
+    for id, members in itertools.groupby(samples, lambda sample: sample["group"]):
+        owner = (id + 1) % ranks
+        episodes = [Episode([sequence_of(s)], "stop", Score(s.get("score", 0)), 0) for s in members]
+        summaries += [EpisodeSummary.of((id, i), e, owner, 0) for i, e in enumerate(episodes)]
+        groups += [Group(id, episodes)] * (owner == rank)
+    return Rollout(0, summaries, groups)
 
 
 def summary(group, index, prompt_length=3, sampled=4, score=0.0):

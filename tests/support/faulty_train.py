@@ -17,8 +17,8 @@ def strike(kind):
 
 
 def plant(kind, place):
+    from megarl.learners.on_policy import OnPolicyLearner
     from megarl.rollout.engine import VllmEngine
-    from megarl.trainer import Trainer
     from megarl.training import logprobs, state
 
     owner, name = {
@@ -26,14 +26,14 @@ def plant(kind, place):
         "backward": (logprobs._ChunkedSoftmax, "backward"),
         "save": (state, "save"),
     }[place]
-    generate = Trainer.generate
+    collect = OnPolicyLearner.collect
 
-    def arming(trainer):
-        if trainer.step == 1:
+    def arming(learner, version):
+        if version == 1:
             setattr(owner, name, lambda *_: strike(kind))
-        return generate(trainer)
+        return collect(learner, version)
 
-    Trainer.generate = arming
+    OnPolicyLearner.collect = arming
 
 
 if __name__ == "__main__":

@@ -57,10 +57,7 @@ def arguments(model, folder, *overrides):
 
 
 def forget_parallel_state():
-    """Lets one process run jobs of several layouts, which a real job never does."""
-    from megatron.core import parallel_state
-
-    parallel_state.destroy_model_parallel()
+    """An earlier test in this process may have left an engine open, which a real job never does."""
     if "vllm" in sys.modules:
         from vllm.distributed import destroy_model_parallel
         from vllm.model_executor.layers import rotary_embedding
@@ -78,7 +75,6 @@ def train_in_place(world, overrides):
     config = load_config(None, overrides)
     check_training(config, world.size)
     forget_parallel_state()
-    world.store.delete_key("stop")  # of an earlier job in this world
     world.barrier()
     train.run(config, world)
 
@@ -141,6 +137,12 @@ def step_metrics(run):
 
 def dumps(run):
     return [read_lines(run / "samples" / f"step_{m['step']}.jsonl") for m in step_metrics(run)]
+
+
+def assert_fresh_tokens_agree(run, limit=1e-4, metric="training/fresh_probs_diff_max"):
+    """Engine and trainer, on the tokens of the latest weights. A step may have none of those."""
+    gaps = [line[metric] for line in step_metrics(run) if metric in line]
+    assert gaps and max(gaps) < limit
 
 
 def assert_same_run(run, other):

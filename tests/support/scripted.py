@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from megarl.config import load_config
 from megarl.data.store import Row
-from megarl.rollout.episodes import Task
+from megarl.rollout.episodes import EpisodeRunner, Task
 from megarl.rollout.replica import Delta
 from megarl.rollout.sampling import Sampling
+from megarl.rollout.stream import RolloutStream, training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.types import Score
 from megarl.utils.failures import FailureRate
@@ -20,8 +21,8 @@ LIMIT = 16
 
 @dataclass(frozen=True)
 class ScriptedSampling(Sampling):
-    def request_seed(self, key, sample):
-        return key[1]  # tells the engine which of a group's samples it is
+    def request_seed(self, id, episode):
+        return id[1]  # tells the engine which of a group's samples it is
 
 
 @dataclass
@@ -109,11 +110,17 @@ class ScriptedData:
         return future
 
 
-def scripted_worker(mesh, engine, overrides, constant=(False,)):
+def scripted_stream(mesh, engine, overrides, constant=(False,)):
     config = load_config(None, overrides)
     data = ScriptedData(constant)
     sampling = ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0)
-    return RolloutWorker(mesh, engine, config, data, Task(data, data), sampling)
+    algorithm = config.algorithm
+    max_dropped = algorithm.max_dropped_batches if algorithm.filter_groups else None
+    return RolloutStream(
+        RolloutWorker(mesh, engine, config.rollout),
+        training_rules(config.data.batch_size, config.rollout.partial, max_dropped),
+        EpisodeRunner(data, Task(data, data), sampling),
+    )
 
 
 _meshes = {}

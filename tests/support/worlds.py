@@ -26,7 +26,8 @@ def _send(connection, value):
 
 
 class Ranks:
-    def __init__(self, size):
+    def __init__(self, size, pretend_cuda=False):
+        self.flags = ["--pretend-cuda"] * pretend_cuda
         self.size, self.processes, self.connections = size, [], []
 
     def _start(self):
@@ -42,6 +43,7 @@ class Ranks:
                 "OMP_NUM_THREADS": "1",
             }
             command = [sys.executable, "-m", "tests.support.worlds", str(theirs.fileno())]
+            command += self.flags
             self.processes.append(
                 subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[theirs.fileno()])
             )
@@ -75,17 +77,23 @@ class Ranks:
 
 
 def _serve(connection):
-    from megarl.compat import libraries
+    from megarl.compat import libraries, noise
 
     libraries.configure_libraries()
+    if "--pretend-cuda" in sys.argv:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # there is nothing to compile for
+        with noise.quiet():
+            importlib.import_module("tests.support.pretend_cuda").install()
     from megarl.distributed.world import World
 
     world = World(timeout_s=240)
-    world.connect()
+    world.connect(generates=False)
     while True:
         module, name, args, kwargs = connection.recv()
         try:
-            reply = None, getattr(importlib.import_module(module), name)(world, *args, **kwargs)
+            with noise.quiet():
+                function = getattr(importlib.import_module(module), name)
+                reply = None, function(world, *args, **kwargs)
         except Exception:
             reply = traceback.format_exc(), None
         _send(connection, reply)

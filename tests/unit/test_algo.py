@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from megarl.algorithms.advantages import shaped_rewards
-from megarl.algorithms.importance_sampling import compare, mismatch_metrics
+from megarl.algorithms.importance_sampling import mismatch_metrics, record_mismatch
 from megarl.algorithms.lr_schedule import rate_factor
 from megarl.config import ActorConfig, load_config
-from megarl.utils.statistics import merge, tally
+from megarl.utils.statistics import MetricAccumulator, merge
 from tests.support.batches import summary
 
 
@@ -32,7 +32,9 @@ def test_mismatch_metrics_merge_exactly_over_parts():
     parts = []
     for part in (slice(0, 7), slice(7, 7), slice(7, 50)):
         tensors = [torch.tensor(values[part]) for values in (old, mu, fresh)]
-        parts.append(compare(*tensors) | tally(importance_weight=torch.tensor(weights[part])))
+        record_mismatch(metrics := MetricAccumulator(), *tensors)
+        metrics.add(importance_weight=torch.tensor(weights[part]))
+        parts.append(metrics.read())
     assert mismatch_metrics(merge(parts)) == pytest.approx(
         {
             "training/rollout_probs_diff_max": diff.max(),

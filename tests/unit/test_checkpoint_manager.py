@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from megarl.checkpoint.format import Manifest, PoolState, read_manifest, write_manifest
+from megarl.checkpoint.format import Manifest, read_manifest, write_manifest
 from megarl.checkpoint.manager import CheckpointManager
+from megarl.types import StreamState
 from megarl.utils.errors import UserError
 
 
@@ -18,21 +19,21 @@ class Killed(BaseException):
     pass
 
 
-def save(shelf, step, cursor=0, index=None, keep=1):
-    (shelf.draft / "tensors").mkdir(parents=True)
-    (shelf.draft / "tensors" / ".metadata").write_bytes(pickle.dumps(index))
-    (shelf.draft / "tensors" / "data").write_text("weights")
-    pool = PoolState(cursor, 0, 0, 1, [])
-    write_manifest(shelf.draft, Manifest(step, step, 0, "float32", "", "", {}, {}, pool))
-    return shelf.publish(step, keep)
+def save(manager, step, cursor=0, index=None, keep=1):
+    (manager.draft / "tensors").mkdir(parents=True)
+    (manager.draft / "tensors" / ".metadata").write_bytes(pickle.dumps(index))
+    (manager.draft / "tensors" / "data").write_text("weights")
+    pool = StreamState(cursor, 0, 0, 1, [])
+    write_manifest(manager.draft, Manifest(step, step, 0, "float32", "", "", {}, {}, pool))
+    return manager.publish(step, keep)
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["the same step again", "a later step"])
 def test_a_kill_at_any_point_leaves_a_whole_checkpoint(tmp_path, step):
     outcomes = []
     for point in itertools.count():
-        shelf, calls = CheckpointManager(tmp_path / str(point)), itertools.count()
-        save(shelf, 1, cursor=10)
+        manager, calls = CheckpointManager(tmp_path / str(point)), itertools.count()
+        save(manager, 1, cursor=10)
 
         def mortal(function, point=point, calls=calls):
             def call(*args, **kwargs):
@@ -51,27 +52,27 @@ def test_a_kill_at_any_point_leaves_a_whole_checkpoint(tmp_path, step):
             ]:
                 patch.setattr(owner, name, mortal(getattr(owner, name)))
             try:
-                save(shelf, step, cursor=20)
+                save(manager, step, cursor=20)
                 break
             except Killed:
                 pass
-        shelf.tidy()
-        outcomes.append(shelf.newest(pytest.fail)[1].pool.cursor)
-        assert not list(shelf.folder.glob(".*"))
+        manager.tidy()
+        outcomes.append(manager.newest(pytest.fail)[1].pool.cursor)
+        assert not list(manager.folder.glob(".*"))
     assert outcomes == sorted(outcomes) and set(outcomes) == {10, 20}
-    assert [path.name for path in shelf.folder.iterdir()] == [f"step_{step}"]
+    assert [path.name for path in manager.folder.iterdir()] == [f"step_{step}"]
 
 
 def test_a_damaged_checkpoint_is_passed_over_aloud_and_never_means_starting_over(tmp_path):
-    shelf, warnings = CheckpointManager(tmp_path), []
-    older, newer = save(shelf, 9, keep=2), save(shelf, 10, keep=2)
-    assert shelf.newest(pytest.fail)[0] == newer
+    manager, warnings = CheckpointManager(tmp_path), []
+    older, newer = save(manager, 9, keep=2), save(manager, 10, keep=2)
+    assert manager.newest(pytest.fail)[0] == newer
     (newer / "tensors" / "data").write_text("wei")
-    assert shelf.newest(warnings.append)[0] == older
+    assert manager.newest(warnings.append)[0] == older
     assert "tensors/data has 3 bytes instead of 7" in warnings[0]
     shutil.rmtree(older / "tensors")
     with pytest.raises(UserError, match="no checkpoint can be resumed"):
-        shelf.newest(warnings.append)
+        manager.newest(warnings.append)
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -87,5 +88,5 @@ def test_the_tensor_index_cannot_run_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     with pytest.raises(UserError, match="mkdir, which has no place there"):
-        read_manifest(save(CheckpointManager(tmp_path / "shelf"), 1, index=Planted()))
+        read_manifest(save(CheckpointManager(tmp_path / "manager"), 1, index=Planted()))
     assert not (tmp_path / "ran").exists()

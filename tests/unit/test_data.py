@@ -22,7 +22,7 @@ def read(tmp_path):
         file.write_text(
             records if isinstance(records, str) else "\n".join(map(json.dumps, records))
         )
-        return read_rows("data.train_files", [str(file)], DataConfig(**settings), needs_label=True)
+        return read_rows("data.train_files", [str(file)], DataConfig(**settings), "label")
 
     return write_and_read
 
@@ -42,7 +42,7 @@ def test_verl_rows_from_several_parquet_files(tmp_path):
             "extra_info": extra,
         }
         pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"{name}.parquet")
-    rows = read_rows("key", [str(tmp_path / "*.parquet")], DataConfig(), needs_label=True)
+    rows = read_rows("key", [str(tmp_path / "*.parquet")], DataConfig(), "label")
     assert [(r.number, r.messages, r.ground_truth, r.data_source, r.extra_info) for r in rows] == [
         (0, messages, "007", "set/a", {"index": 3}),
         (1, messages, "007", "set/b", None),
@@ -66,7 +66,7 @@ def test_chosen_keys_win(read):
 def test_encodings_line_ends_and_empty_lines(tmp_path, encoding):
     file = tmp_path / "rows.jsonl"
     file.write_bytes('{"question": "é\u2028", "answer": 1}\r\n\r\n'.encode(encoding))
-    (row,) = read_rows("key", [str(file)], DataConfig(), needs_label=True)
+    (row,) = read_rows("key", [str(file)], DataConfig(), "label")
     assert row.messages[0]["content"] == "é\u2028"
 
 
@@ -96,7 +96,7 @@ def test_a_bad_row_is_named(read, content, message):
 def test_a_broken_parquet_file_is_named(tmp_path):
     (tmp_path / "x.parquet").write_text("not parquet")
     with pytest.raises(UserError, match=r"x\.parquet as parquet"):
-        read_rows("key", [str(tmp_path / "x.parquet")], DataConfig(), needs_label=True)
+        read_rows("key", [str(tmp_path / "x.parquet")], DataConfig(), "label")
 
 
 def test_the_length_filter_counts_the_final_ids(read, text):

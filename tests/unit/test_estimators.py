@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from megarl.algorithms import custom, objectives
 from megarl.algorithms.advantages import gae
-from megarl.algorithms.importance_sampling import weights
+from megarl.algorithms.importance_sampling import importance_weights
 from megarl.config import AlgorithmConfig, load_config
-from megarl.learners.credit import Estimator
+from megarl.learners.estimator import AdvantageEstimator
 from megarl.utils.errors import UserError
 from tests.support.batches import summary
 
@@ -29,8 +29,9 @@ LENGTHS = torch.tensor([2, 1])
 def test_groups_are_found_by_id_and_a_constant_one_gives_exactly_zero(name, expected):
     scores = {7: [0.35] * 4, 2: [5.0, 1.0, 1.0, 1.0]}
     rows = [summary(g, i, score=scores[g][i]) for i in (2, 0, 3, 1) for g in scores]
-    estimator = Estimator(None, load_config(None, [f"algorithm.name={name}"]), response_limit=9)
-    advantages = estimator.by_sample(rows).advantages
+    algorithm = load_config(None, [f"algorithm.name={name}"]).algorithm
+    estimator = AdvantageEstimator(None, algorithm, response_limit=9)
+    advantages = estimator.from_scores(rows).advantages
     assert [advantages[7, i] for i in range(4)] == [0, 0, 0, 0]
     assert [advantages[2, i] for i in range(4)] == pytest.approx(expected, rel=1e-6)
 
@@ -106,8 +107,9 @@ def test_the_kl_estimators(name, expected):
     ],
 )
 def test_the_corrections(kind, expected):
-    old, settings = torch.tensor([4, 0.4, 0.25]).log(), AlgorithmConfig(correction_floor=0.3)
-    assert weights(old, torch.zeros(3), LENGTHS, kind, settings).tolist() == pytest.approx(expected)
+    old = torch.tensor([4, 0.4, 0.25]).log()
+    weights = importance_weights(old, torch.zeros(3), LENGTHS, kind, floor=0.3, cap=2.0)
+    assert weights.tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def table(header=("question", "answer"), rows=PAIRS, separator=","):
 def read(tmp_path):
     def write_and_read(name, content, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows("key", [str(tmp_path / name)], DataConfig(**settings), True))
+        return list(read_rows("key", [str(tmp_path / name)], DataConfig(**settings), "label"))
 
     return write_and_read
 
@@ -165,7 +165,7 @@ def test_files_with_different_schemas(tmp_path):
         '[{"messages": [{"role": "user", "content": "m"}], "answer": 2}]'
     )
     pq.write_table(pa.table({"prompt": ["q"], "ground_truth": [[3.0]]}), tmp_path / "c.parquet")
-    rows = read_rows("key", [str(tmp_path / "*")], DataConfig(), True)
+    rows = read_rows("key", [str(tmp_path / "*")], DataConfig(), "label")
     assert repr(pairs(rows)) == repr([("p", "1"), ("m", 2), ("q", [3.0])])
 
 
@@ -205,7 +205,7 @@ def test_rows_are_not_kept_in_memory(tmp_path):
     count, file = 5000, tmp_path / "many.json"
     file.write_text(json.dumps([{"question": f"{i} " * 400, "answer": i} for i in range(count)]))
     tracemalloc.start()
-    rows = read_rows("key", [str(file)], DataConfig(), True)
+    rows = read_rows("key", [str(file)], DataConfig(), "label")
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (len(rows), rows[4321].ground_truth) == (count, 4321)
@@ -229,7 +229,7 @@ def hub(tmp_path, monkeypatch):
     }.items():
         stand_in = mock.create_autospec(getattr(huggingface_hub, name), **behaviour)
         monkeypatch.setattr(huggingface_hub, name, stand_in)
-    return lambda key, name: list(read_rows(f"data.{key}_files", [name], DataConfig(), True))
+    return lambda key, name: list(read_rows(f"data.{key}_files", [name], DataConfig(), "label"))
 
 
 def test_a_data_set_by_name(hub):

@@ -1,3 +1,4 @@
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -7,12 +8,11 @@ from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 
 from megarl.compat import torch_varlen
-from megarl.distributed.balance import cost, cut_updates, micro_batches
+from megarl.distributed.balance import cost, dp_shards, micro_batches
 from megarl.training import layers
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.training.packing import Layout, Segment
-from megarl.types import Rollout
-from tests.support.batches import summary
+from megarl.types import SequenceInfo
 
 GROUPS = st.lists(
     st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=6)),
@@ -23,7 +23,7 @@ GROUPS = st.lists(
 
 def rows_of(groups):
     return [
-        summary(group, index, prompt, length)
+        SequenceInfo(group, index, prompt, prompt + length, length, bytes([group]))
         for group, (prompt, lengths) in enumerate(groups)
         for index, length in enumerate(lengths)
     ]
@@ -34,26 +34,22 @@ def test_micro_batches_hold_each_sample_once_within_the_budget(groups, budget, s
     rows = rows_of(groups)
     parts = micro_batches(rows, budget, stages)
     packed = [row for part in parts for bundle in part for row in bundle]
-    assert sorted(packed, key=lambda row: row.key) == rows
+    assert sorted(packed, key=lambda row: (row.owner_rank, row.index)) == rows
     for part in parts:
         assert sum(map(cost, part)) <= budget or [len(bundle) for bundle in part] == [1]
-        assert all(len({row.group for row in bundle}) == 1 for bundle in part)
+        assert all(len({row.prompt_hash for row in bundle}) == 1 for bundle in part)
 
 
-@given(GROUPS, st.integers(1, 8), st.integers(1, 9))
-def test_updates_do_not_depend_on_the_number_of_ranks(groups, per_update, dp_size):
-    rows = rows_of(groups)
-    updates = cut_updates(Rollout(0, rows[::-1], {}), {}, per_update, dp_size)
-    for number, update in enumerate(updates):
-        keys = sorted(row.key for share in update.shares for row in share)
-        assert keys == [row.key for row in rows if row.group // per_update == number]
-        assert update.batch(0).total_sequences == len(keys)
+@given(GROUPS, st.integers(1, 9))
+def test_each_sequence_goes_to_one_dp_rank(groups, dp_size):
+    shards = dp_shards(rows := rows_of(groups), dp_size)
+    assert len(shards) == dp_size
+    assert Counter(row for shard in shards for row in shard) == Counter(rows)
 
 
 def test_shares_are_even_although_one_group_is_long():
     rows = rows_of([(10, [400] * 8), *[(10, [20] * 8)] * 7])
-    (update,) = cut_updates(Rollout(0, rows, {}), {}, 8, dp_size=4)
-    loads = [sum(row.sampled for row in share) for share in update.shares]
+    loads = [sum(row.trained for row in shard) for shard in dp_shards(rows, dp_size=4)]
     assert max(loads) < 1.1 * sum(loads) / 4
 
 

@@ -127,7 +127,10 @@ def test_what_would_change_the_result_is_refused(arguments, message):
 def test_a_verl_job_has_verls_defaults_and_its_config_runs_again(tmp_path):
     reward = ["custom_reward_function.path=r.py", "custom_reward_function.reward_kwargs.k=1"]
     config = load_config(None, [f"{MODEL}path=m", *reward])
-    assert config.has_critic and (config.rollout.n, config.actor.mini_batch_size) == (1, 256)
+    assert config.algorithm.has_critic and (config.rollout.n, config.actor.mini_batch_size) == (
+        1,
+        256,
+    )
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load_config(str(tmp_path / "config.yaml")) == config
     changed = load_config(str(tmp_path / "config.yaml"), [f"{ACTOR}use_kl_loss=True"])

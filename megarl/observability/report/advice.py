@@ -5,11 +5,11 @@ import math
 import random
 from dataclasses import dataclass
 
-from megarl.config import Config, DataConfig, PartialConfig, RolloutConfig
+from megarl.config import PartialConfig
 from megarl.observability.report.runs import Run
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.simulation import Simulation
-from megarl.rollout.worker import training_rules
+from megarl.rollout.stream import training_rules
 
 _OVERSAMPLES, _AGES = (1.25, 1.5, 2.0, 3.0), (1, 2, 4, 8)
 _STEPS, _MOST_REPLICAS, _MOST_STRIDES = 24, 4, 128
@@ -47,8 +47,7 @@ def suggestions(run: Run) -> list[Forecast]:
     stride = math.ceil(max(max(group[1:]) for group in lengths) / _MOST_STRIDES)
 
     def outcome(partial: PartialConfig) -> tuple[float, float]:
-        config = Config(data=DataConfig(batch_size=batch), rollout=RolloutConfig(partial=partial))
-        rules, cost = training_rules(config), Cost(*last["cost"])
+        rules, cost = training_rules(batch, partial), Cost(*last["cost"])
         return Simulation(rules, replicas, lengths, cost, partial.keep_kv, stride=stride).outcome(
             _STEPS
         )

@@ -1,0 +1,191 @@
+"""Runs a command. Each first checks what it can without torch, which takes seconds to import."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megarl.cli.parser import PARTIAL_BACKENDS, PLAIN_BACKENDS, make_parser
+from megarl.compat import libraries, noise
+from megarl.config import Config, load_config
+from megarl.config.checks import check_rollout, check_training
+from megarl.config.loading import user_functions
+from megarl.data.readers import find_sources
+from megarl.utils.errors import UserError, exit_before_start, exit_now
+from megarl.utils.user_code import locate
+
+if TYPE_CHECKING:
+    from megarl.diagnostics.workload import Workload
+    from megarl.distributed.world import World
+
+
+def _joined(config: Config, **needs: bool) -> AbstractContextManager["World"]:
+    from megarl.distributed.watchdog import joined
+
+    return joined(config.trainer.timeout_s, **needs)
+
+
+def _check_files(config: Config) -> None:
+    find_sources("data.train_files", config.data.train_files)
+    find_sources("data.val_files", config.data.val_files)
+    for key, reference in user_functions(config):
+        locate(key, reference)
+
+
+def _training_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
+    config = load_config(arguments.config, overrides)
+    check_training(config, libraries.world_size())
+    _check_files(config)
+    return config
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _training_config(arguments, overrides)
+    from megarl.cli import train
+
+    with _joined(config, generates=config.algorithm.generates) as world:
+        train.run(config, world)
+
+
+def _rollout_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
+    config = load_config(arguments.config, overrides)
+    check_rollout(config, libraries.world_size())
+    if not config.data.train_files and not config.data.val_files:
+        raise UserError("there is no data. Set data.train_files or data.val_files.")
+    _check_files(config)
+    return config
+
+
+def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _rollout_config(arguments, overrides)
+    output = arguments.output or Path(config.trainer.output_dir, "generations.jsonl")
+    output = output.expanduser()
+    if output.suffix not in (".jsonl", ".parquet"):
+        raise UserError(f"--output must end in .jsonl or .parquet, not {output}")
+    if output.exists():
+        raise UserError(f"--output: {output} exists. Remove it, or choose another name.")
+    from megarl.cli import generate
+
+    with _joined(config) as world:
+        generate.run(config, world, output)
+
+
+def _data(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = load_config(arguments.config, overrides)
+    if not config.data.train_files:
+        raise UserError("there is no data. Set data.train_files.")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `megarl data | head`
+    from megarl.cli import data
+
+    data.run(config)
+
+
+def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    if arguments.parity and (arguments.ranks or arguments.gpu_memory):
+        raise UserError(
+            "--parity runs the job's real ranks: use torchrun, not --ranks or --gpu-memory"
+        )
+    config, ranks = (
+        load_config(arguments.config, overrides),
+        arguments.ranks or libraries.world_size(),
+    )
+    check_training(config, ranks)
+    _check_files(config)
+    from megarl.cli import doctor
+
+    # Only --parity computes. Without it, a misfit installation is one finding among the others.
+    with _joined(config, computes=arguments.parity) as world:
+        doctor.run(config, world, ranks, arguments.gpu_memory, arguments.parity)
+
+
+def _selftest(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = load_config(arguments.config, overrides)
+    from megarl.cli import selftest
+
+    with _joined(config, generates=False) as world:  # a misfit vLLM fails the engine's checks
+        selftest.run(config, world)
+
+
+def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
+    if surplus:
+        raise UserError(f"cannot understand {surplus[0]}. See: megarl report --help")
+    from megarl.cli import report
+
+    report.run(arguments.runs, arguments.output)
+
+
+def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
+    if surplus or libraries.world_size() > 1:
+        raise UserError("export runs in one process, and takes a checkpoint and a target alone")
+    from megarl.cli import export
+
+    export.run(arguments.checkpoint.expanduser(), arguments.target.expanduser(), arguments.adapter)
+
+
+def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
+    if arguments.sigma is not None and not arguments.median_length:
+        raise UserError("--sigma needs --median-length")
+    if config.trainer.steps == 1:
+        raise UserError("trainer.steps must be at least 2, since the first step is left out")
+    from megarl.diagnostics.workload import Workload
+
+    sigma = 1.0 if arguments.sigma is None else arguments.sigma
+    return Workload(arguments.prompt_tokens, arguments.median_length, sigma)
+
+
+def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _rollout_config(arguments, overrides)
+    unfit = ("blocking", "zmq") if config.rollout.has_environment else ("turns",)
+    fit = dict.fromkeys(name for name in PLAIN_BACKENDS + PARTIAL_BACKENDS if name not in unfit)
+    backends = arguments.backends or fit
+    if refused := [name for name in backends if name in unfit]:
+        need = "cannot run with" if config.rollout.has_environment else "needs"
+        raise UserError(f"--backends: {refused[0]} {need} rollout.environment or rollout.tools")
+    workload = _workload(arguments, config)
+    from megarl.cli import bench
+
+    with _joined(config) as world:
+        bench.rollout(config, world, workload, backends)
+
+
+def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = _training_config(arguments, overrides)
+    workload = _workload(arguments, config)
+    from megarl.cli import bench
+
+    with _joined(config, generates=config.algorithm.generates) as world:
+        bench.train(config, world, workload)
+
+
+def _bench(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    (_bench_rollout if arguments.kind == "rollout" else _bench_train)(arguments, overrides)
+
+
+_COMMANDS = {
+    "train": _train,
+    "generate": _generate,
+    "data": _data,
+    "doctor": _doctor,
+    "selftest": _selftest,
+    "report": _report,
+    "export": _export,
+    "bench": _bench,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Ends the process. From Python, call `megarl.train` instead."""
+    libraries.configure_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with noise.quiet():
+        try:
+            arguments, overrides = make_parser().parse_known_args(argv)
+            _COMMANDS[arguments.command](arguments, overrides)
+        except UserError as error:
+            exit_before_start(error)
+        exit_now(0)  # the libraries' own teardown takes seconds, and can hang

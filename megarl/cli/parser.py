@@ -1,0 +1,88 @@
+"""The command line's grammar. `arguments.command` names the function in main.py that runs."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from megarl import __version__
+from megarl.utils.errors import UserError
+
+PLAIN_BACKENDS = ("loop", "blocking", "zmq", "turns")
+PARTIAL_BACKENDS = ("stop", "budget", "keep_kv")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise UserError(f"{message}. See: {self.prog} --help")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="megarl", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def configured(owner: Any, name: str, summary: str) -> Any:
+        keys = "Further arguments are key=value; docs/configuration.md lists the keys."
+        command = owner.add_parser(
+            name, help=summary, description=summary, epilog=keys, allow_abbrev=False
+        )
+        command.add_argument("--config", metavar="FILE_OR_NAME", help="a YAML file or a recipe")
+        return command
+
+    configured(commands, "train", "train a model")
+    generate = configured(commands, "generate", "sample and score a data file")
+    generate.add_argument(
+        "--output",
+        type=Path,
+        help="a .jsonl or .parquet file (generations.jsonl in trainer.output_dir)",
+    )
+    configured(commands, "data", "print the rows as the trainer reads them")
+    doctor = configured(commands, "doctor", "check a job without training")
+    doctor.add_argument("--ranks", type=_positive, help="the job's ranks (those of this launch)")
+    doctor.add_argument(
+        "--gpu-memory", type=_positive, metavar="GIB", help="plan for GPUs that are not here"
+    )
+    doctor.add_argument(
+        "--parity", action="store_true", help="compare trainer, engine and transformers by layer"
+    )
+    configured(commands, "selftest", "prove the installation on the devices at hand")
+    report = commands.add_parser("report", help="write an HTML page about some runs")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a trainer.output_dir")
+    report.add_argument("--output", type=Path, help="the page (report.html in the first run)")
+    export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest one")
+    export.add_argument("target", type=Path, help="the folder to write")
+    export.add_argument("--adapter", action="store_true", help="LoRA for PEFT, not a merged model")
+    bench = commands.add_parser("bench", help="measure speed")
+    kinds = bench.add_subparsers(dest="kind", required=True)
+    rollout = configured(kinds, "rollout", "compare ways of generating")
+    rollout.add_argument(
+        "--backends",
+        type=_backends,
+        help=f"some of {','.join(PLAIN_BACKENDS + PARTIAL_BACKENDS)} (all that apply); "
+        "a partial one may name its oversample, as in stop:1.5",
+    )
+    for command in (rollout, configured(kinds, "train", "time whole steps")):
+        command.add_argument("--prompt-tokens", type=_positive, help="cut prompts to this length")
+        command.add_argument(
+            "--median-length", type=_positive, help="force log-normal answer lengths around this"
+        )
+        command.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
+    return parser
+
+
+def _backends(text: str) -> dict[str, float | None]:
+    backends = {}
+    for part in text.split(","):
+        name, _, oversample = part.partition(":")
+        known = PARTIAL_BACKENDS if oversample else PLAIN_BACKENDS + PARTIAL_BACKENDS
+        if name not in known or not 1 <= float(oversample or 1) < 1000:
+            raise argparse.ArgumentTypeError(f"cannot understand {part}")
+        backends[name] = float(oversample) if oversample else None
+    return backends
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)

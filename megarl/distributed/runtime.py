@@ -1,0 +1,57 @@
+"""What a call of the public API needs of its process, and leaves behind in it."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from megarl.compat import libraries, noise
+from megarl.distributed.world import World
+from megarl.utils.errors import UserError
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+_world: World | None = None
+_rank_values: dict[str, str] = {}
+
+
+def shared_world(timeout_s: float) -> World:
+    """The process joins its job once, and stays in it: torchrun's rendezvous cannot be repeated."""
+    global _world
+    if _world is None or not dist.is_initialized():
+        owns_groups = not dist.is_initialized()
+        world = World(timeout_s)
+        world.connect(generates=False)  # vLLM is checked if an engine starts
+        _world = world
+        _rank_values.update({name: os.environ[name] for name in _RANK_VARIABLES})
+        if owns_groups:
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return _world
+
+
+@contextlib.contextmanager
+def library_call() -> Iterator[None]:
+    """Wraps each public function, so that the caller's process is afterwards as it was."""
+    libraries.configure_libraries()
+    # vLLM reads the rank from these. Left set, they would make a child process look for a job.
+    unset = [name for name in _RANK_VARIABLES if name not in os.environ]
+    os.environ.update({name: _rank_values[name] for name in unset if _rank_values})
+    try:
+        with noise.quiet():
+            yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def failing_together(world: World) -> Iterator[None]:
+    """A user's mistake that any rank finds inside raises on all. No collective may be inside."""
+    mistake = None
+    try:
+        yield
+    except UserError as error:
+        mistake = str(error)
+    if mistake := next(filter(None, world.all_gather(mistake)), None):
+        raise UserError(mistake)

@@ -1,0 +1,133 @@
+"""Turns the sequences that the ranks hold, however unevenly, into a balanced `Batch`."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from megarl.distributed.balance import dp_shards
+from megarl.distributed.exchange import send_to_trainers
+from megarl.distributed.mesh import Mesh
+from megarl.types import LOSS_INPUT, MODEL_INPUTS, Batch, Sequence, SequenceInfo
+from megarl.utils.errors import UserError
+
+
+@dataclass
+class _Offer:
+    """What a rank tells all others about its sequences."""
+
+    sequences: list[SequenceInfo] = field(default_factory=list)
+    field_names: set[frozenset[str]] = field(default_factory=set)
+    skipped_tokens: list[int] = field(default_factory=list)
+    mistake: str | None = None
+
+
+def shard_sequences(
+    mesh: Mesh,
+    sequences: Iterable[Sequence],
+    vocabulary: int,
+    context: int,
+    skipped: Iterable[Sequence] = (),
+    with_fields: bool = True,
+) -> Batch:
+    """All ranks call this together, and a mistake in any rank's sequences raises on all.
+
+    `skipped` sequences count in the loss's denominators but are not computed. A sequence without
+    trained tokens is left out of both.
+    """
+    rank, offer = mesh.world.rank, _Offer(skipped_tokens=[sum(s.loss_mask) for s in skipped])
+    inputs: dict[str, dict[int, torch.Tensor]] = {name: {} for name in MODEL_INPUTS}
+    fields: dict[str, dict[int, torch.Tensor]] = {}
+    for index, sequence in enumerate(sequences):
+        try:
+            tokens, mask = _tokens_and_mask(sequence, vocabulary, context)
+            if not mask.any():
+                continue
+            for name, value in sequence.fields.items() if with_fields else ():
+                fields.setdefault(name, {})[index] = _at_trained_tokens(name, value, mask)
+        except UserError as error:
+            offer.mistake = f"sequence {index} on rank {rank}: {error}"
+            break
+        inputs["tokens"][index], inputs["loss_mask"][index] = tokens, mask
+        offer.sequences.append(_describe(rank, index, sequence, tokens, mask))
+        offer.field_names.add(frozenset(sequence.fields if with_fields else ()))
+
+    with mesh.world.dispatching():
+        offers = mesh.world.all_gather(offer)
+        names = _common_field_names(offers)
+        infos = [info for each in offers for info in each.sequences]
+        counted = [info.trained for info in infos] + [n for o in offers for n in o.skipped_tokens]
+        shards = dp_shards(infos, mesh.dp_size)
+        batch = Batch(shards, mesh.coordinate.dp_rank, sum(counted), len(counted))
+        parcels = [(batch.inputs, name, spec, inputs[name]) for name, spec in MODEL_INPUTS.items()]
+        parcels += [(batch.fields, name, LOSS_INPUT, fields.get(name, {})) for name in names]
+        for target, name, spec, own in parcels:
+            if (received := send_to_trainers(mesh, batch, spec, own)) is not None:
+                target[name] = received
+    return batch
+
+
+def _describe(
+    rank: int, index: int, sequence: Sequence, tokens: torch.Tensor, mask: torch.Tensor
+) -> SequenceInfo:
+    start = int(mask.numpy().argmax())
+    digest = hashlib.blake2b(tokens.numpy()[:start].tobytes(), digest_size=16).digest()
+    trained = int(mask.sum())
+    return SequenceInfo(rank, index, start, len(tokens), trained, digest, sequence.episode_id)
+
+
+def _common_field_names(offers: list[_Offer]) -> list[str]:
+    if mistake := next((offer.mistake for offer in offers if offer.mistake), None):
+        raise UserError(mistake)
+    kinds = {names for offer in offers for names in offer.field_names}
+    names = frozenset[str]().union(*kinds)
+    if lacking := sorted(name for kind in kinds for name in names - kind):
+        raise UserError(f"some sequences have the field {lacking[0]!r} and others lack it")
+    return sorted(names)
+
+
+def _as_tensor(what: str, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    try:
+        return torch.from_numpy(np.array(value))  # several times as fast as torch.tensor
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"{what} must hold numbers, not {value!r:.60}") from None
+
+
+def _tokens_and_mask(
+    sequence: Sequence, vocabulary: int, context: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(sequence, Sequence):
+        raise UserError(f"expected a megarl.Sequence, not {type(sequence).__name__}")
+    tokens = _as_tensor("tokens", sequence.tokens)
+    mask = _as_tensor("loss_mask", sequence.loss_mask)
+    if tokens.ndim != 1 or mask.shape != tokens.shape:
+        raise UserError(
+            "tokens and loss_mask must be flat lists of one length, but have the shapes "
+            f"{tuple(tokens.shape)} and {tuple(mask.shape)}"
+        )
+    if len(tokens) > context:
+        raise UserError(f"it has {len(tokens)} tokens, and the model's context is {context}")
+    if len(tokens) and tokens.is_floating_point():
+        raise UserError("tokens must be whole numbers")
+    if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).numel():
+        raise UserError(f"token {int(unknown[0])} is outside the vocabulary of {vocabulary}")
+    if (mask != mask.bool()).any():
+        raise UserError("loss_mask must be 0 or 1. Put a token's weight in a field.")
+    if mask[:1].any():
+        raise UserError("loss_mask is set on the first token, which no earlier token predicts")
+    return tokens.to(MODEL_INPUTS["tokens"].dtype), mask.bool()
+
+
+def _at_trained_tokens(name: str, value: Any, mask: torch.Tensor) -> torch.Tensor:
+    values = _as_tensor(f"the field {name!r}", value).to(LOSS_INPUT.dtype)
+    if values.ndim and values.shape != mask.shape:
+        raise UserError(
+            f"the field {name!r} must be a number, or one for each of its {len(mask)} tokens, "
+            f"but has the shape {tuple(values.shape)}"
+        )
+    return values.expand(mask.shape)[mask]

@@ -1,0 +1,100 @@
+"""Computes a step's advantages across ranks. The formulas are in algorithms/advantages.py."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megarl.algorithms import custom, objectives
+from megarl.algorithms.advantages import GROUP_ESTIMATORS, Advantages, gae, shaped_rewards
+from megarl.config import AlgorithmConfig
+from megarl.distributed.mesh import Mesh, one_to_all
+from megarl.types import Batch, EpisodeId, EpisodeSummary, by_group
+from megarl.utils.statistics import MetricAccumulator, merge
+
+
+@dataclass
+class AdvantageEstimator:
+    """Scores are known on all ranks. Each token's KL and value are only on the last stage."""
+
+    mesh: Mesh
+    config: AlgorithmConfig
+    response_limit: int
+    function: Callable[..., Any] | None = None  # the user's algorithm.advantage
+
+    def from_scores(self, summaries: Sequence[EpisodeSummary]) -> Advantages:
+        """The rewards, and the advantages too if they follow from those alone."""
+        rewards = shaped_rewards(summaries, self.config, self.response_limit)
+        is_final = self.config.needs_only_scores
+        return Advantages(rewards, self._within_groups(summaries, rewards) if is_final else {})
+
+    def add_to(
+        self, batches: list[Batch], summaries: Sequence[EpisodeSummary], early: Advantages
+    ) -> Advantages:
+        """Finish what `from_scores` began, and give each batch its `advantages` field."""
+        result = early
+        if not self.config.needs_only_scores:
+            parts = [part for batch in batches for part in self._per_token(batch, early.rewards)]
+            rewards = {id: reward for part in parts for id, reward in part.rewards.items()}
+            stats = merge(part.stats for part in parts)
+            if self.config.has_token_advantages:  # whitened over all of the step's tokens
+                mean, std = stats["advantage"].mean, (stats["advantage"].variance + 1e-8) ** 0.5
+                for values in (v for batch in batches for v in batch.fields.get("advantages", ())):
+                    values.sub_(mean).div_(std)
+                means = {id: (a - mean) / std for p in parts for id, a in p.advantages.items()}
+                return Advantages(rewards, means, stats)
+            result = Advantages(rewards, self._within_groups(summaries, rewards), stats)
+        for batch in filter(lambda batch: batch.is_last_stage, batches):
+            batch.fields["advantages"] = [
+                torch.full([s.trained], result.advantages[s.episode], dtype=torch.float32)
+                for s in batch.shard
+            ]
+        return result
+
+    def _within_groups(
+        self, summaries: Sequence[EpisodeSummary], rewards: dict[EpisodeId, float]
+    ) -> dict[EpisodeId, float]:
+        groups = by_group(summaries)
+        table = [[rewards[summary.id] for summary in group] for group in groups]
+        if self.function:
+            lengths = [[summary.sampled for summary in group] for group in groups]
+            table = custom.advantages(self.function, table, lengths)
+        else:
+            table = list(map(GROUP_ESTIMATORS[self.config.advantage], table))
+        ids = (summary.id for group in groups for summary in group)
+        return dict(zip(ids, (value for values in table for value in values), strict=True))
+
+    @one_to_all
+    def _per_token(self, batch: Batch, scores: dict[EpisodeId, float]) -> Advantages | None:
+        """Each token's reward, with the KL penalty, and from those GAE or the return."""
+        if not batch.is_last_stage:
+            return None
+        config, result, metrics = self.config, Advantages({}, {}), MetricAccumulator()
+        added: dict[str, list[torch.Tensor]] = {"advantages": [], "returns": []}
+        for row, sequence in enumerate(batch.shard):
+            fields = {name: values[row].double() for name, values in batch.fields.items()}
+            rewards = torch.zeros(sequence.trained, dtype=torch.float64)
+            if config.has_kl_in_reward:
+                kl = objectives.kl(
+                    fields["old_logprobs"], fields["ref_logprobs"], config.kl_estimator
+                )
+                rewards -= config.kl_coef * kl
+                metrics.add(reward_kl=kl)
+            rewards[-1] += scores[sequence.episode]
+            result.rewards[sequence.episode] = rewards.sum().item()
+            if config.has_token_advantages:
+                values = fields.get("values", torch.zeros_like(rewards))
+                advantages = gae(
+                    rewards, values, config.gamma, config.lam if config.has_critic else 1
+                )
+                result.advantages[sequence.episode] = advantages.mean().item()
+                metrics.add(advantage=advantages, returns=advantages + values)
+                if config.has_critic:
+                    metrics.add(values=values)
+                added["advantages"].append(advantages.float())
+                added["returns"].append((advantages + values).float())
+        if config.has_token_advantages:
+            batch.fields.update(added)
+        result.stats = metrics.read()
+        return result

@@ -1,0 +1,62 @@
+"""Checks that a model fits the job, from its config and tokenizer alone."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from megarl.config import ActorConfig
+from megarl.models.spec import ModelSpec
+from megarl.utils.errors import UserError
+
+
+def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
+    """That the trainer's parallel layout divides the model."""
+    spec.check_tensor_parallel("actor.tensor_parallel", actor.tensor_parallel)
+    spec.stage_sizes(actor.stages)
+    if spec.heads % (actor.tensor_parallel * actor.context_parallel):
+        raise UserError(
+            f"actor.tensor_parallel={actor.tensor_parallel} x actor.context_parallel="
+            f"{actor.context_parallel} does not divide this model's {spec.heads} attention heads"
+        )
+    if spec.experts % actor.expert_parallel:
+        raise UserError(
+            f"actor.expert_parallel={actor.expert_parallel} does not divide this model's "
+            f"{spec.experts} experts"
+        )
+
+
+def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:
+    if not spec.experts and (actor.expert_parallel > 1 or actor.moe_balance_coef):
+        key = "expert_parallel" if actor.expert_parallel > 1 else "moe_balance_coef"
+        raise UserError(f"actor.{key} needs a model with experts, and this one is dense")
+
+
+def _saved_vocabulary(spec: ModelSpec) -> dict[str, int] | None:
+    file = spec.folder / "tokenizer.json"
+    return Tokenizer.from_file(str(file)).get_vocab() if file.exists() else None
+
+
+def check_teacher(
+    teacher: ModelSpec, student: ModelSpec, tokenizers: tuple[Any, Any], longest_sequence: int
+) -> None:
+    """That the teacher can score the student's very tokens. Its tokenizer comes first."""
+    theirs, ours = (tokenizer.get_vocab() for tokenizer in tokenizers)
+    # transformers adds a token of its own to some families' tokenizers, so the files count too.
+    if theirs != ours and (_saved_vocabulary(teacher) or theirs) != (
+        _saved_vocabulary(student) or ours
+    ):
+        token = min(t for t in theirs.keys() | ours.keys() if theirs.get(t) != ours.get(t))
+        raise UserError(
+            f"its vocabulary is not the student's: it has {len(theirs)} tokens, the student "
+            f"{len(ours)}, and the id of {token!r} is {theirs.get(token)} against "
+            f"{ours.get(token)}. Choose a teacher with the same tokenizer."
+        )
+    if teacher.vocab < student.vocab:
+        raise UserError(
+            f"its vocabulary has {teacher.vocab} rows, but the student can sample {student.vocab}"
+        )
+    if teacher.context < longest_sequence:
+        raise UserError(
+            f"its context is {teacher.context} tokens, and a sequence may reach "
+            f"{longest_sequence}. Lower rollout.max_total_length."
+        )

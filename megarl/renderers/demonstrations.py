@@ -1,0 +1,46 @@
+"""Turns a finished conversation into sequences for supervised fine-tuning, with their loss mask."""
+
+import itertools
+import operator
+from typing import Any
+
+from megarl.renderers.chat import Messages, Renderer
+from megarl.renderers.messages import is_trained
+from megarl.types import NOT_SAMPLED, Sequence
+
+
+def demonstration(renderer: Renderer, messages: Messages, tools: Any = None) -> list[Sequence]:
+    """Each trained turn, with its end-of-turn token, in the context that the model would see.
+
+    That is one sequence, unless the chat template rewrites earlier turns, as Qwen3's does when it
+    drops their reasoning. A turn that later ones do not extend then ends a sequence of its own.
+    """
+    sequences: list[Sequence] = []
+    for index in filter(lambda i: is_trained(messages, i), range(len(messages))):
+        tokens, start = _up_to_end_of_turn(renderer, messages[: index + 1], tools)
+        earlier = sequences[-1].tokens if sequences else None
+        if earlier is None or len(earlier) > start or tokens[: len(earlier)] != earlier:
+            sequences.append(Sequence([], []))
+        context = tokens[len(sequences[-1].tokens) : start]
+        sequences[-1].extend(context, [0.0] * len(context), NOT_SAMPLED)
+        sequences[-1].extend(tokens[start:], [0.0] * (len(tokens) - start), version=0)
+    return sequences
+
+
+def _up_to_end_of_turn(renderer: Renderer, messages: Messages, tools: Any) -> tuple[list[int], int]:
+    """The conversation's tokens, and where those of its last message start."""
+    texts = [
+        renderer.render(messages[:-1], tools=tools),
+        renderer.render(messages, add_generation_prompt=False, tools=tools),
+        messages[-1]["content"],
+    ]
+    prompt, whole, content = renderer.encode(texts)
+    shared = itertools.takewhile(bool, map(operator.eq, prompt, whole))
+    start = max(sum(shared), 1)
+    if not renderer.tokenizer.chat_template:
+        eos = renderer.tokenizer.eos_token_id
+        return whole + [eos] * (eos is not None and whole[-1] != eos), start
+    # Whatever the template writes after the stop token, such as a newline, no model ever samples.
+    stops = (i + 1 for i in range(start, len(whole)) if whole[i] in renderer.stop_ids)
+    quoted = sum(token in renderer.stop_ids for token in content)
+    return whole[: next(itertools.islice(stops, quoted, None), None)], start

@@ -1,0 +1,92 @@
+"""A run's stream of training batches, with the groups that partial rollout carries between them."""
+
+import math
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+
+from megarl.config import PartialConfig
+from megarl.rollout.episodes import EpisodeRunner
+from megarl.rollout.scheduler import Entry, RolloutScheduler, SchedulerRules, State
+from megarl.rollout.worker import RolloutWorker
+from megarl.types import NOT_SAMPLED, CarriedGroup, Group, Rollout, StreamState
+
+
+def training_rules(
+    batch_size: int, partial: PartialConfig, max_dropped_batches: int | None = None
+) -> SchedulerRules:
+    """With `max_dropped_batches`, groups whose scores are all equal are dropped and replaced."""
+    max_age = 0 if partial.mode == "none" else partial.max_age
+    # A refill keeps the engine full, but whatever is unfinished at the stop costs a new prefill
+    # unless its cache is kept. Under a budget, refills would leave a step without a bound.
+    refills = 0 if partial.mode == "budget" else batch_size if partial.keep_kv else batch_size // 4
+    return SchedulerRules(
+        batch_size,
+        # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
+        in_flight=math.ceil(round(partial.oversample * batch_size, 6)) if max_age else batch_size,
+        max_age=max_age,
+        refills=refills,
+        budgeted=partial.mode == "budget" and max_age > 0,
+        max_dropped=max_dropped_batches and max_dropped_batches * batch_size,
+    )
+
+
+class RolloutStream:
+    """The scheduler and the episodes that outlive a step. All ranks call each method together."""
+
+    def __init__(self, worker: RolloutWorker, rules: SchedulerRules, runner: EpisodeRunner) -> None:
+        self.worker, self.runner = worker, runner
+        self.scheduler = RolloutScheduler(rules, worker.mesh.dp_size)
+        budget = math.ceil(runner.sampling.response_limit / (rules.max_age + 1))
+        runner.sampling = replace(
+            runner.sampling,
+            step_budget=budget if rules.budgeted else None,
+            keep_kv=worker.keeps_kv,
+            filter_groups=rules.max_dropped is not None,
+        )
+
+    def next_batch(self, version: int) -> Rollout | None:
+        """None means that the run was asked to end before the batch was full."""
+        # With an environment, going back would run finished tool calls again.
+        can_repeat = self.worker.lockstep and not self.runner.task.environment
+        before = pickle.dumps((self.scheduler, self.runner.groups)) if can_repeat else None
+        rollout = self.worker.run(self.scheduler, self.runner, version)
+        if rollout is None and before:
+            # The clock chose this moment. From the step's start the same tokens will come again.
+            self.scheduler, self.runner.groups = pickle.loads(before)
+        return rollout
+
+    def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
+        self.runner.await_replies()  # or their tools would run again after a resume
+        scheduler, coordinate = self.scheduler, self.worker.mesh.coordinate
+        groups = [
+            CarriedGroup(group, entry.born, entry.state is State.ACCEPTED, part=entry.replica)
+            for group, entry in scheduler.entries.items()
+        ]
+        counts = scheduler.cursor, scheduler.trained, scheduler.dropped
+        own = {coordinate.dp_rank: list(self.runner.groups.values())}
+        return StreamState(
+            *counts, scheduler.replicas, groups
+        ), own if coordinate.is_collector else {}
+
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
+        scheduler, coordinate = self.scheduler, self.worker.mesh.coordinate
+        if not coordinate.is_collector:
+            return
+        scheduler.cursor = state.cursor
+        scheduler.trained, scheduler.dropped = state.trained, state.dropped
+        part_of: dict[int, int] = {}  # the groups that this replica takes over
+        for number, carried in enumerate(state.groups):
+            # With as many replicas as before each gets its own groups, so that a run can repeat.
+            is_alike = state.parts == scheduler.replicas
+            replica = carried.part if is_alike else number % scheduler.replicas
+            status = State.ACCEPTED if carried.accepted else State.RUNNING
+            scheduler.entries[carried.id] = Entry(carried.born, replica, status)
+            if replica == coordinate.dp_rank:
+                part_of[carried.id] = carried.part
+        for part in sorted(set(part_of.values())):
+            self.runner.groups.update({g.id: g for g in read_part(part) if g.id in part_of})
+        for group in self.runner.groups.values():
+            for episode in group.episodes:
+                if episode.finish is None:
+                    episode.cache_version = NOT_SAMPLED  # its KV blocks died with the engine

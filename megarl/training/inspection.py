@@ -1,0 +1,37 @@
+"""Looks into a model's optimizer, for `megarl selftest` and the tests."""
+
+from unittest import mock
+
+import torch
+
+from megarl.training.engine import TrainEngine
+from megarl.training.weights import stream_weights
+
+
+def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
+    """The last step's gradients after clipping, under Hugging Face's names, on every rank."""
+    parts = engine.optimizer.megatron.chained_optimizers
+
+    def gradient(parameter: torch.Tensor) -> torch.Tensor:
+        whole = torch.zeros(parameter.numel(), device=parameter.device)
+        part = parts[0 if getattr(parameter, "allreduce", True) else -1]  # experts have their own
+        if parameter in part.model_param_gbuf_map:
+            own = part._get_model_param_range_map(parameter)["param"]
+            group, index = part.model_param_group_index_map[parameter]
+            whole[own.start : own.end] = part.param_groups[group]["params"][index].grad
+        torch.distributed.all_reduce(whole, group=part.data_parallel_group)
+        return whole.view(parameter.shape)
+
+    with mock.patch.object(engine.megatron, "params_dtype", torch.float32):
+        named = dict(stream_weights(engine.chunks, gradient))
+    return {name: named[name].cpu() for name in engine.spec.tensor_shapes()}
+
+
+def bytes_on_device(engine: TrainEngine) -> int:
+    """What the weights, the gradients, the master weights and Adam's moments take."""
+    tensors = [parameter for chunk in engine.chunks for parameter in chunk.parameters()]
+    tensors += [p.main_grad for p in tensors if hasattr(p, "main_grad")]
+    for part in engine.optimizer.megatron.chained_optimizers if "optimizer" in vars(engine) else ():
+        tensors += part.get_parameters()
+        tensors += [t for state in part.optimizer.state.values() for t in state.values() if t.ndim]
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})

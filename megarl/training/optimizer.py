@@ -1,0 +1,118 @@
+"""Gradient accumulation and AdamW, on Megatron's DDP and distributed optimizer (ZeRO-1)."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from megarl.compat import megatron_cpu
+from megarl.config import ActorConfig
+from megarl.distributed import device
+from megarl.training.offload import Offload
+from megarl.utils.errors import UserError
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    """Owns a model's gradients, float32 master weights and Adam's moments.
+
+    It copies the masters from the model, so the weights must be loaded before.
+    """
+
+    def __init__(self, chunks: Sequence[Any], config: ActorConfig, dp_size: int) -> None:
+        self._model_config, self._max_norm = chunks[0].config, config.grad_clip
+        self._overlaps = dp_size > 1
+        self.steps = 0  # Adam's count, for its bias correction
+        self.has_gradients = self._is_reducing = False
+        dtype = self._model_config.params_dtype
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=self._overlaps,
+            bucket_size=device.weights_per_bucket(),
+        )
+        adam = OptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            clip_grad=0.0,  # `step` clips, once it has seen that the norm is finite
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+        )
+        with megatron_cpu.cuda_names():
+            self.wrapped = [DistributedDataParallel(self._model_config, ddp, c) for c in chunks]
+            self.megatron = get_megatron_optimizer(
+                adam, self.wrapped, use_gloo_process_groups=False
+            )
+        for group in self.megatron.param_groups:
+            # Megatron's scheduler, which is not in use, would spare norms and biases this way.
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]
+            if "fused" in group:  # torch's AdamW; Apex's and Transformer Engine's always are
+                group["fused"] = True
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        """Backward passes inside add to the gradients since the last step.
+
+        The sum over DP ranks is taken in place, so only once. If `is_last` promises that no other
+        pass follows, it overlaps with the last micro-batch's backward pass; else `step` takes it.
+        """
+        if self._is_reducing:
+            raise UserError("after forward_backward with is_last=True, call optim_step")
+        if not self.has_gradients:
+            for chunk in self.wrapped:
+                chunk.zero_grad_buffer()
+            self.megatron.zero_grad()
+            self.has_gradients = True
+        pauses = [chunk.no_sync for chunk in self.wrapped] if self._overlaps else []
+        with contextlib.ExitStack() as stack:
+            if is_last and pauses:  # Megatron's schedule lifts the pause at the right moment
+                self._model_config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+            else:
+                self._model_config.no_sync_func = None
+                for pause in pauses:
+                    stack.enter_context(pause())
+            yield
+        self._is_reducing = is_last
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient norm before clipping. If it is not finite, nothing is updated."""
+        if not self.has_gradients:
+            return 0.0
+        if self._overlaps and not self._is_reducing:
+            for chunk in self.wrapped:
+                chunk.start_grad_sync()
+        # Without a token count Megatron leaves the gradients as the loss scaled them.
+        finalize_model_grads(self.wrapped, None)
+        self.has_gradients = self._is_reducing = False
+        for group in self.megatron.param_groups:
+            group["lr"] = lr
+        with megatron_cpu.cuda_names(), torch.no_grad():
+            self.megatron.prepare_grads()
+            # The norm is reduced over all ranks, so all of them skip together.
+            if math.isfinite(norm := float(self.megatron.get_grad_norm())):
+                if 0 < self._max_norm < norm:
+                    parts = self.megatron.chained_optimizers
+                    if gradients := [p.grad for part in parts for p in part.get_parameters()]:
+                        torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+                self.megatron.step_with_ready_grads()
+                self.steps += 1
+        return norm
+
+    def offload(self, offload: Offload) -> None:
+        buffers = [b for c in self.wrapped for b in (*c.buffers, *c.expert_parallel_buffers)]
+        offload.move((buffer.grad_data for buffer in buffers), keep_values=self.has_gradients)
+        for part in self.megatron.chained_optimizers:
+            if self._model_config.bf16:  # in float32 the masters are the weights themselves
+                offload.move(part.get_parameters())
+            for state in part.optimizer.state.values():
+                offload.move(state[moment] for moment in MOMENTS if moment in state)
