@@ -1,0 +1,122 @@
+"""megarl inside a user's own program: `megarl.train`, and the examples."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.models import EOS, load_model, make_tokenizer
+from tests.support.runs import assert_replays, launch, step_metrics, torchrun
+from tests.support.worlds import ROOT
+
+EXAMPLES = ROOT / "examples"
+NOTEBOOK = """
+import logging, os, signal, sys, warnings
+import datasets, pytest
+import megarl
+
+logging.basicConfig(level=logging.INFO)
+signal.signal(signal.SIGTERM, lambda *_: None)
+
+def state():
+    root = logging.getLogger()
+    handlers = [signal.getsignal(number) for number in signal.Signals]
+    return list(warnings.filters), root.level, list(root.handlers), handlers, os.getenv("RANK")
+
+def config(name, *keys):
+    keys += (f"model.path={sys.argv[1]}", f"trainer.output_dir={name}", "trainer.steps=3")
+    keys += ("data.batch_size=2", "rollout.n=4", "rollout.max_response_length=20", "actor.lr=1e-3")
+    return megarl.load_config(None, [*keys, "rollout.temperature=0.7", "trainer.dump_samples=true"])
+
+before, seen, scale = state(), [], 3
+rows = [{"prompt": f"question {i}", "answer": i} for i in range(5)]
+with pytest.raises(megarl.UserError, match=r"train_data\\[1\\]"):
+    megarl.train(config("none"), train_data=[rows[0], {"x": 1}])
+first = megarl.train(
+    config("first"),
+    train_data=rows,
+    reward=lambda solution_str, **_: scale * sum(map(str.isupper, solution_str)),
+    callbacks=[lambda step, metrics: seen.append((step, metrics["actor/grad_norm"]))],
+)
+assert [step for step, _ in seen] == [1, 2, 3] and first.metrics["actor/grad_norm"] == seen[-1][1]
+second = megarl.train(
+    config("second", "rollout.max_turns=2"),
+    train_data=datasets.Dataset.from_list(rows),
+    val_data=rows[:2],
+    reward=lambda solution_str, **_: len(set(solution_str)),
+    environment=lambda messages, extra_info: [{"role": "user", "content": "more"}],
+    callbacks=[lambda step, metrics: step == 2],
+)
+assert second.step == 2 and (second.output_dir / "checkpoints" / "step_2").exists()
+assert state() == before
+"""
+
+
+def test_train_runs_twice_in_plain_python(model_folder, tmp_path):
+    code, output = launch([sys.executable, "-c", NOTEBOOK, model_folder("llama")], cwd=tmp_path)
+    assert code == 0, output
+    assert "validation val_data" in output and not (tmp_path / "none").exists()
+    for name, steps in (("first", 3), ("second", 2)):
+        assert len(step_metrics(tmp_path / name)) == steps
+        assert_replays(model_folder("llama"), tmp_path / name)
+
+
+def test_importing_is_light():
+    program = "import sys, megarl; megarl.load_config, megarl.UserError; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert not {b"torch", b"transformers", b"vllm", b"megatron"} & set(result.stdout.split())
+
+
+def run_example(name, folder, model, *keys, ranks=1):
+    program = [sys.executable, EXAMPLES / name]
+    program = torchrun(ranks, script=EXAMPLES / name) if ranks > 1 else program
+    code, output = launch([*program, f"model.path={model}", *keys], cwd=folder)
+    assert code == 0, output
+    return output
+
+
+def test_the_grpo_example_learns(model_folder, tmp_path):
+    """A random model cannot add, but it can learn to be brief."""
+    keys = ["actor.lr=3e-3", "trainer.steps=12", "actor.tensor_parallel=2"]
+    output = run_example("grpo.py", tmp_path, model_folder("llama"), *keys, ranks=2)
+    scores = [float(text) for text in re.findall(r"score (\S+),", output)]
+    assert len(scores) == 12 and min(scores[-3:]) > scores[0] + 0.004
+    assert (tmp_path / "outputs" / "grpo" / "model.safetensors").exists()
+
+
+def test_the_dpo_example_follows_the_papers_loss(model_folder, tmp_path):
+    folder, tokenizer = model_folder("llama"), make_tokenizer()
+    output = run_example("dpo.py", tmp_path, folder, "actor.lr=1e-3", "trainer.steps=3")
+    found = [float(text) for line in re.findall(r"loss (\S+), .* (\S+)", output) for text in line]
+
+    def log_prob(model, question, answer):
+        prompt = tokenizer.encode(f"user: {question}<end>assistant: ")
+        response = [*tokenizer.encode(answer, add_special_tokens=False), EOS]
+        versions = [-1] * len(prompt) + [0] * len(response)
+        return oracle.log_probs(model, prompt + response, versions, 1.0)[0].sum()
+
+    def margins(model):
+        sums = [
+            log_prob(model, f"What is {a} + {b}?", answer)
+            for a, b in [(2, 3), (14, 9), (30, 12), (7, 41), (25, 25)]
+            for answer in (f"{a + b}", f"I think that it is {a + b + 1}.")
+        ]
+        return torch.stack(sums[0::2]) - torch.stack(sums[1::2])
+
+    model, expected = load_model(folder), []
+    reference, optimizer = margins(model).detach(), oracle.adamw(model, 1e-3)
+    for _ in range(3):
+        loss = -torch.nn.functional.logsigmoid(0.1 * (margins(model) - reference)).mean()
+        expected += [loss.item(), oracle.take_step(model, optimizer, loss)]
+    assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
+
+
+def test_the_example_of_sft_and_then_rl(model_folder, tmp_path):
+    output = run_example("sft_then_rl.py", tmp_path, model_folder("llama"), "trainer.steps=3")
+    folder = tmp_path / "outputs" / "sft_then_rl"
+    losses = [metrics["actor/sft_loss"] for metrics in step_metrics(folder / "sft")]
+    assert losses[-1] < losses[0] and len(step_metrics(folder / "rl")) == 3
+    assert "sft/hf" in (folder / "rl" / "config.yaml").read_text() and "last step's score" in output
