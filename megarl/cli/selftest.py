@@ -1,0 +1,30 @@
+"""`megarl selftest`."""
+
+from pathlib import Path
+
+from megarl.config import Config
+from megarl.config.checks import check_layout, unused_keys
+from megarl.config.loading import flatten
+from megarl.diagnostics.selftest import runner
+from megarl.diagnostics.selftest.suite import READ_KEYS, Suite
+from megarl.distributed.world import World
+from megarl.observability.banner import device_line
+from megarl.utils.errors import UserError
+
+
+def run(config: Config, world: World) -> None:
+    world.say(device_line(world.size))
+    for note in unused_keys(config, "selftest", ("",), but=READ_KEYS):
+        world.say(f"note: {note}")
+    check_layout(config.actor, config.rollout, world.size)
+    values, defaults = flatten(config), flatten(Config())
+    given = {key: values[key] for key in READ_KEYS if values[key] != defaults[key]}
+    file = Path(given.get("trainer.output_dir", "."), "selftest.json").expanduser()
+    with runner.random_models(world, file.parent) as folder:
+        checks = list(Suite(given, world.size, folder).checks())
+        failures = runner.run_all(checks, world, given, file)
+    if failures:
+        raise UserError(
+            f"{failures} of {len(checks)} checks failed. Attach {file} to a bug report."
+        )
+    world.say(f"all {len(checks)} checks passed; wrote {file}")

@@ -1,0 +1,1 @@
+"""`megarl selftest`: proves an installation on its own devices, without a network or data."""

@@ -1,0 +1,167 @@
+"""The checks. All ranks call each one together, and it returns what it measured on this rank."""
+
+import contextlib
+import io
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megarl.builder import Builder
+from megarl.config import Config
+from megarl.data.rows import TRAIN
+from megarl.diagnostics.selftest.models import plain_results, random_sequences
+from megarl.distributed import device
+from megarl.distributed.world import World
+from megarl.policy import Policy
+from megarl.run import run
+from megarl.types import Metrics, Sequence
+from megarl.utils.user_code import pickled
+
+PROMPTS = [f"Prompt number {number}, " + "and some more words " * 2 for number in range(8)]
+LR = 3e-3  # one step of it moves the log-probs far beyond any rounding
+_CYCLES, _MIB = 5, 2**20
+
+
+class Measure(NamedTuple):
+    name: str
+    value: float
+    limit: float
+    is_floor: bool = False  # the value must reach the limit, not stay under it
+
+    @property
+    def holds(self) -> bool:
+        return self.value >= self.limit if self.is_floor else self.value <= self.limit
+
+
+def _limit(config: Config, float32: float, bfloat16: float) -> float:
+    return float32 if device.dtype(config.model.dtype) == torch.float32 else bfloat16
+
+
+def _policy(config: Config, world: World) -> Policy:
+    (builder := Builder(config, world)).check_model()
+    return Policy(builder)
+
+
+def _mean_gap(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
+    """Over the trained tokens; both are 0 elsewhere."""
+    if not ours:
+        return 0.0
+    left, right = torch.cat(ours), torch.cat(theirs)
+    return ((left - right).abs().sum() / right.count_nonzero()).item()
+
+
+def gradients(config: Config, world: World) -> list[Measure]:
+    """The trainer's log-probs and gradients against those of transformers and autograd."""
+    from megarl.training.inspection import whole_gradients
+
+    sequences, own = random_sequences(), slice(world.rank, None, world.size)
+    plain_logprobs, plain = plain_results(Path(config.model.path), sequences)
+    with _policy(config, world) as policy:
+        logprobs = policy.logprobs(sequences[own])
+        for _ in range(2):  # only from the second step on does Megatron reduce during backward
+            policy.forward_backward(
+                sequences[own], lambda values, fields: -fields["weight"] * values, is_last=True
+            )
+            norm = policy.optim_step(lr=0.0)["grad_norm"]
+        ours = whole_gradients(policy.engine)
+    errors = torch.stack([(ours[name] - plain[name]).norm() for name in plain])
+    sizes = torch.stack([plain[name].norm() for name in plain])
+    # In bfloat16 some tokens go to another expert, so single tensors cannot be compared.
+    worst = (errors / sizes).max() if _limit(config, 1, 0) else errors.norm() / sizes.norm()
+    return [
+        Measure("log-probs", _mean_gap(logprobs, plain_logprobs[own]), _limit(config, 1e-4, 0.05)),
+        Measure("gradients", worst.item(), _limit(config, 1e-4, 0.2)),
+        Measure("norm", abs(norm / sizes.norm().item() - 1), _limit(config, 1e-4, 0.05)),
+    ]
+
+
+def _sample(policy: Policy) -> list[Sequence]:
+    groups = policy.generate(PROMPTS, n=2)
+    return [s for group in groups for episode in group.episodes for s in episode.sequences]
+
+
+def _engine_gap(policy: Policy, sequences: list[Sequence]) -> float:
+    return _mean_gap(policy.logprobs(sequences), [torch.tensor(s.logprobs) for s in sequences])
+
+
+def _update(policy: Policy, sequences: list[Sequence]) -> None:
+    policy.forward_backward(sequences, lambda logprobs, _: -logprobs)
+    policy.optim_step(LR)
+
+
+def engine(config: Config, world: World) -> list[Measure]:
+    """After an update the engine samples with the trainer's log-probs, and those have moved."""
+    limit = _limit(config, 1e-3, 0.05)
+    with _policy(config, world) as policy:
+        first = _sample(policy)
+        before = _engine_gap(policy, first)
+        _update(policy, first)
+        moved = max(world.all_gather(_engine_gap(policy, first)))
+        after = _engine_gap(policy, _sample(policy))
+    return [
+        Measure("before the update", before, limit),
+        Measure("after it", after, limit),
+        Measure("moved by it", moved, 3 * limit, is_floor=True),
+    ]
+
+
+def memory(config: Config, world: World) -> list[Measure]:
+    """Offload and sleep give memory back, and nothing piles up over the cycles."""
+    from megarl.training.inspection import bytes_on_device
+
+    awake, asleep, kept = [], [], []
+    with _policy(config, world) as policy:
+        actor = policy.engine
+        for _ in range(_CYCLES):
+            sequences = _sample(policy)
+            awake.append(device.used_bytes())
+            kept.append(bytes_on_device(actor))
+            _update(policy, sequences)
+            device.release_cached_memory()
+            asleep.append(device.used_bytes())
+    growth = max(awake[-1] - awake[1], asleep[-1] - asleep[1]) / _MIB
+    measures = [Measure("MiB of growth", growth, 128)]
+    if config.actor.offload:
+        measures.append(Measure("MiB left by offload", max(kept) / _MIB, 0))
+    if config.rollout.sleep and device.sleep_frees_memory():
+        half_the_cache = (config.rollout.kv_cache_gb or 0) * 512
+        freed = (awake[-1] - asleep[-1]) / _MIB
+        measures.append(Measure("MiB freed by sleep", freed, half_the_cache, is_floor=True))
+    return measures
+
+
+def _train(config: Config, world: World) -> list[Metrics]:
+    """A whole run on made-up rows. Returns the metrics of all steps in its folder."""
+    rows = [{"prompt": prompt, "answer": prompt[::-1]} for prompt in PROMPTS]
+    reward = {
+        "reward.function": pickled("reward.function", lambda solution_str, **_: len(solution_str))
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = run(Builder(config, world, {TRAIN: rows}, reward), started=0.0)
+    text = (result.output_dir / "metrics.jsonl").read_text() if world.rank == 0 else ""
+    return list(map(json.loads, world.all_gather(text)[0].splitlines()))
+
+
+def partial_rollout(config: Config, world: World) -> list[Measure]:
+    """The stop carries unfinished answers over, and tokens of the latest weights are just that."""
+    steps = _train(config, world)
+    fresh = "training/fresh_probs_diff_mean"  # missing in a step without fresh tokens
+    gap = max(step[fresh] for step in steps if fresh in step)
+    stale = max(step["partial/stale_token_ratio"] for step in steps)
+    age = max(step["partial/max_age"] for step in steps)
+    return [
+        Measure("carried share", stale, 0.01, is_floor=True),
+        Measure("oldest token's age", age, config.rollout.partial.max_age),
+        Measure("gap on fresh tokens", gap, _limit(config, 1e-5, 1e-3)),
+    ]
+
+
+def resume(whole: Config, first: Config, rest: Config, world: World) -> list[Measure]:
+    """A run that is saved, and resumed at another layout, goes on like an unbroken one."""
+    expected = _train(whole, world)[-1]
+    _train(first, world)
+    found, limit = _train(rest, world)[-1], _limit(whole, 1e-3, 0.05)
+    names = {"loss": "actor/sft_loss", "gradient norm": "actor/grad_norm"}
+    return [Measure(k, abs(found[v] / expected[v] - 1), limit) for k, v in names.items()]

@@ -1,0 +1,86 @@
+"""Small random models to test on, and what plain transformers and autograd make of them."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.core_model_loading import revert_weight_conversion
+
+from megarl.types import Sequence
+
+VOCABULARY = 257  # the bytes and an end of text. No TP size divides it.
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "eos_token_id": VOCABULARY - 1,
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3": {"tie_word_embeddings": True},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+}
+
+
+def write_random_model(folder: Path, family: str) -> None:
+    config = transformers.AutoConfig.for_model(family, **_SHAPE, **FAMILIES[family])
+    model: Any = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():  # large enough for every weight to matter
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(1 + 0.2 * noise if "norm" in name else 0.06 * noise)
+    # Several tokens end an answer, so that lengths vary around 30.
+    model.generation_config.eos_token_id = list(range(VOCABULARY - 8, VOCABULARY))
+    model.save_pretrained(folder)
+
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "</s>"]
+    core = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(symbols)}, merges=[]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokenizer: Any = transformers.PreTrainedTokenizerFast
+    tokenizer(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+
+
+def random_sequences() -> list[Sequence]:
+    """Three groups that share their prompts, with a `weight` field. The same on every rank."""
+    rng, sequences = random.Random(0), []
+    for prompt_length, lengths in ((12, (1, 9, 40)), (1, (33, 2)), (45, (7, 7, 20))):
+        prompt = rng.choices(range(VOCABULARY), k=prompt_length)
+        for length in lengths:
+            tokens = prompt + rng.choices(range(VOCABULARY), k=length)
+            mask = [0] * prompt_length + [1] * length
+            sequences.append(Sequence(tokens, mask, {"weight": rng.uniform(-1, 2)}))
+    return sequences
+
+
+def plain_results(
+    folder: Path, sequences: list[Sequence]
+) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
+    """Each sequence's log-probs [length], and the gradient of their weighted mean, negated.
+
+    In float32 on the CPU, one sequence at a time.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    rows = []
+    for sequence in sequences:
+        tokens = torch.tensor(sequence.tokens)
+        table = model(tokens[None]).logits[0, :-1].log_softmax(-1)
+        picked = torch.cat([torch.zeros(1), table.gather(1, tokens[1:, None])[:, 0]])
+        rows.append(picked * torch.tensor(sequence.loss_mask))
+    sums = [-s.fields["weight"] * row.sum() for s, row in zip(sequences, rows, strict=True)]
+    loss = torch.stack(sums).sum() / sum(sum(sequence.loss_mask) for sequence in sequences)
+    names, weights = zip(*model.named_parameters(), strict=True)
+    gradients = dict(zip(names, torch.autograd.grad(loss, weights), strict=True))
+    if any("experts" in name for name in names):  # fused in memory, and apart in the files
+        gradients = revert_weight_conversion(model, gradients)
+    return [row.detach() for row in rows], gradients

@@ -1,0 +1,160 @@
+"""Which checks run, at which layouts, and which key steps around the failure of each."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.config import ActorConfig, AlgorithmConfig, Config
+from megarl.diagnostics.selftest import checks
+from megarl.diagnostics.selftest.checks import Measure
+from megarl.distributed import device
+from megarl.distributed.world import World
+from megarl.observability.banner import trainer_layout
+from megarl.utils.user_code import GIVEN_OBJECT
+
+# The user's keys that the checks follow. Setting one of the layout replaces the list of layouts.
+
+_KINDS = ("tensor_parallel", "pipeline_parallel", "virtual_pipeline", "context_parallel")
+LAYOUT_KEYS = tuple(f"actor.{key}" for key in (*_KINDS, "expert_parallel"))
+READ_KEYS = (
+    *LAYOUT_KEYS,
+    *("model.dtype", "trainer.output_dir", "trainer.timeout_s"),
+    *("actor.transformer_engine", "actor.grouped_gemm", "actor.recompute", "actor.offload"),
+    *("rollout.tensor_parallel", "rollout.sleep", "rollout.cuda_graphs", "rollout.kv_cache_gb"),
+    *("rollout.engine_kwargs", "rollout.partial.keep_kv"),
+)
+_SMALL = {
+    "actor.grad_clip": 0.0,
+    "actor.lr": checks.LR,
+    "actor.max_tokens_per_microbatch": 64,
+    "rollout.max_response_length": 24,
+    "rollout.max_total_length": 192,
+}
+_A_RUN = {
+    "data.train_files": [GIVEN_OBJECT],
+    "reward.function": GIVEN_OBJECT,
+    "reward.workers": 1,
+    "trainer.steps": 4,
+}
+_ASYNC_OFF = "rollout.engine_kwargs.async_scheduling=false"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[World], list[Measure]]
+    ways_around: list[str]  # settings that avoid the code under test
+    needs_engine: bool = False
+
+
+@dataclass
+class Suite:
+    """`folder` holds the random models, each under its family's name, and is seen by all ranks."""
+
+    given: dict[str, Any]  # those of READ_KEYS that the user set
+    ranks: int
+    folder: Path
+
+    def checks(self) -> Iterator[Check]:
+        yield from self._gradients()
+        yield self._resume()
+        yield from self._engines()
+        yield self._memory()
+        yield self._partial_rollout()
+
+    def _config(self, family: str, keys: dict[str, Any], algorithm: str = "grpo") -> Config:
+        config = Config(algorithm=AlgorithmConfig(algorithm))
+        cache = {"rollout.kv_cache_gb": 1.0} if device.is_gpu() else {}  # or vLLM takes the GPU
+        path = {"model.path": str(self.folder / family)}
+        for key, value in (_SMALL | cache | self.given | path | keys).items():
+            *sections, name = key.split(".")
+            setattr(functools.reduce(getattr, sections, config), name, copy.deepcopy(value))
+        if family == "qwen3":
+            config.actor.expert_parallel, config.actor.grouped_gemm = 1, None
+        return config
+
+    def _layouts(self) -> list[tuple[str, dict[str, int]]]:
+        """A family and layout keys: each kind of parallelism that the ranks allow, then a mix."""
+        layouts: list[tuple[str, dict[str, int]]] = [("qwen3", {}), ("qwen3_moe", {})]
+        if any(key in self.given for key in LAYOUT_KEYS):
+            return layouts
+        tp, pp, virtual, cp, ep = LAYOUT_KEYS
+        if self.ranks % 2 == 0:
+            dense = [{tp: 2}, {pp: 2}, {pp: 2, virtual: 2}, {cp: 2}]
+            layouts += [*(("qwen3", keys) for keys in dense), ("qwen3_moe", {ep: 2})]
+        elif self.ranks % 3 == 0:
+            layouts.append(("qwen3", {pp: 3}))
+        if self.ranks % 4 == 0:
+            layouts.append(("qwen3", {tp: 2, pp: 2}))
+        return layouts
+
+    def _gradients(self) -> Iterator[Check]:
+        dtypes = [self.given.get("model.dtype", "auto")]
+        needs_bfloat16 = self.given.get("actor.transformer_engine")
+        if device.is_gpu() and dtypes == ["auto"] and not needs_bfloat16:
+            dtypes.insert(0, "float32")  # the sharper proof of the layout
+        for family, layout in self._layouts():
+            for dtype in dtypes:
+                config = self._config(family, layout | {"model.dtype": dtype})
+                ways = _ways_around_layout(config.actor)
+                if (name := str(device.dtype(dtype)).removeprefix("torch.")) == "bfloat16":
+                    ways += ["actor.grouped_gemm=false"] * (family == "qwen3_moe")
+                    ways += ["actor.transformer_engine=false", "model.dtype=float32"]
+                where = f"{family}, {trainer_layout(config.actor, self.ranks, 0)}, {name}"
+                check = functools.partial(checks.gradients, config)
+                yield Check(f"trainer against transformers ({where})", check, ways)
+
+    def _resume(self) -> Check:
+        def run_in(name: str, keys: dict[str, Any]) -> Config:
+            folder = {"trainer.output_dir": str(self.folder / name)}
+            return self._config("qwen3", _A_RUN | folder | keys, algorithm="sft")
+
+        layout = [keys for family, keys in self._layouts() if family == "qwen3"][:2][-1]
+        first = run_in("resumed", layout | {"trainer.steps": 2})
+        check = functools.partial(checks.resume, run_in("whole", {}), first, run_in("resumed", {}))
+        return Check("a save and a resume", check, ["trainer.save_every=0 trainer.resume=never"])
+
+    def _engines(self) -> Iterator[Check]:
+        key = "rollout.tensor_parallel"
+        wide = self.given.get(key, 2 if self.ranks % 2 == 0 else 1)
+        narrow = self.given.get(key, 1)
+        for family, size in dict.fromkeys(
+            [("qwen3", narrow), ("qwen3", wide), ("qwen3_moe", wide)]
+        ):
+            ways = [f"{key}=1"] * (size > 1)
+            ways += [
+                "rollout.cuda_graphs=false",
+                _ASYNC_OFF,
+                "rollout.sleep=false",
+            ] * device.is_gpu()
+            check = functools.partial(checks.engine, self._config(family, {key: size}))
+            yield Check(f"engine against trainer ({family}, engine TP{size})", check, ways, True)
+
+    def _memory(self) -> Check:
+        keys = {key: self.given.get(key, True) for key in ("rollout.sleep", "actor.offload")}
+        config = self._config("qwen3", keys | {"rollout.partial.keep_kv": False})
+        ways = ["rollout.sleep=false", "actor.offload=false"]
+        check = functools.partial(checks.memory, config)
+        return Check("memory over cycles of sleep and offload", check, ways, True)
+
+    def _partial_rollout(self) -> Check:
+        keys = {
+            "rollout.partial.mode": "stop",
+            "rollout.partial.oversample": 3.0,
+            "rollout.max_response_length": 120,
+            "rollout.n": 2,
+            "data.batch_size": 2 * self.ranks,
+            "trainer.save_every": 0,
+            "trainer.output_dir": str(self.folder / "partial"),
+        }
+        check = functools.partial(checks.partial_rollout, self._config("qwen3", _A_RUN | keys))
+        ways = [_ASYNC_OFF] * device.is_gpu() + ["rollout.partial.mode=none"]
+        return Check("a partial rollout's stop", check, ways, True)
+
+
+def _ways_around_layout(actor: ActorConfig) -> list[str]:
+    sizes = {key: getattr(actor, key.removeprefix("actor.")) for key in LAYOUT_KEYS}
+    return [f"{key}=1" for key, size in sizes.items() if size > 1]
