@@ -1,0 +1,170 @@
+"""The GPU branch of every layout and role, under a device that refuses what CUDA would refuse.
+
+A new feature of the trainer gets a line in `RUNS`.
+"""
+
+import math
+import random
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+from megarl.builder import Builder
+from megarl.distributed import device
+from megarl.rollout.replica import Delta
+from megarl.training.packing import MicroBatch
+from tests.distributed import trainer_cases as cases
+from tests.distributed.layouts import assert_gradients
+from tests.support import oracle, pretend_cuda
+from tests.support.batches import random_samples
+from tests.support.models import VOCAB, load_model
+from tests.support.runs import TEMPERATURE, arguments, dumps, step_metrics, train_in_place
+from tests.support.worlds import Ranks
+
+SAMPLES = random_samples()
+TP, PP = "actor.tensor_parallel=2", "actor.pipeline_parallel=2"
+KL, LORA = "algorithm.kl_coef=0.1", "model.lora.rank=4"
+RUNS = {  # the model, and keys
+    "DP2-critic-reference": ("qwen3", ["algorithm.name=ppo", KL, "algorithm.kl_in=reward"]),
+    "TP2-LoRA": ("qwen2", [TP, LORA, KL, "actor.mini_batch_size=1"]),
+    "PP2-reference": ("qwen3", [PP, KL, "rollout.partial.mode=stop"]),
+    "CP2-gspo": ("llama", ["actor.context_parallel=2", "algorithm.name=gspo"]),
+    "interleaved-teacher": ("qwen3", [PP, "actor.virtual_pipeline=2", "algorithm.name=distill"]),
+    "EP2": ("qwen3_moe", ["actor.expert_parallel=2", "actor.moe_balance_coef=0.01"]),
+    "TP2-sft": ("llama", [TP, "algorithm.name=sft", "actor.recompute=true"]),
+}
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    yield (world := Ranks(2, pretend_cuda=True))
+    world.close()
+
+
+class RandomEngine:
+    """vLLM cannot run on the pretend device. This takes the weights as it would, and guesses."""
+
+    def __init__(self, builder, **_):
+        self.names, self.replica_ranks = builder.spec.tensor_shapes().keys(), [builder.world.rank]
+        self.busy, self.is_asleep, self._ready = False, False, []
+
+    def load_weights(self, tensors):
+        loaded = {name: tensor.sum() for name, tensor in tensors if tensor.is_cuda}
+        assert loaded.keys() == self.names and not self.is_asleep
+
+    def add(self, request):
+        rng = random.Random(request.seed)
+        tokens = [*rng.choices(range(3, VOCAB), k=rng.randrange(8)), request.stop_ids[0]]
+        self._ready.append(Delta(request.id, tokens, [-math.log(VOCAB)] * len(tokens), "stop", 0))
+        self.busy = True
+
+    def step(self):
+        deltas, self._ready, self.busy = self._ready, [], False
+        return deltas
+
+    def sleep(self):
+        self.is_asleep = True
+
+    def wake(self, part):
+        self.is_asleep = False
+
+    drain = step
+    abort = clear_cache = close = lambda *_: None
+
+
+def train_on_gpus(world, overrides):
+    with (
+        mock.patch.object(Builder, "engine", lambda builder, **_: RandomEngine(builder)),
+        mock.patch.object(device, "matmul_rate", lambda *_: 1e15),
+    ):
+        train_in_place(world, overrides)
+
+
+@pytest.mark.parametrize(("name", "keys"), RUNS.values(), ids=RUNS)
+def test_a_whole_run_and_its_resume(gpus, model_folder, tmp_path, name, keys):
+    """Update, validation, sleep and offload, the weight stream, save, load and export."""
+    keys = [*keys, f"data.val_files={tmp_path / 'train.jsonl'}", "trainer.eval_at_start=false"]
+    keys += [f"algorithm.teacher={model_folder('llama')}"] * ("algorithm.name=distill" in keys)
+    for steps in (1, 2):
+        settings = arguments(model_folder(name), tmp_path, *keys, f"trainer.steps={steps}")
+        gpus.run(train_on_gpus, [*settings, "rollout.n=2"])
+    first, second = step_metrics(run := tmp_path / "run")
+    assert first["actor/grad_norm"] > 0 and second["actor/grad_norm"] > 0
+    assert not (run / "earlier").exists() and (run / "hf" / "config.json").exists()
+    if name == "qwen3_moe":
+        model = load_model(model_folder(name))
+        expected = oracle.gradients(model, oracle.grpo_loss(model, dumps(run)[0], TEMPERATURE))
+        assert first["actor/grad_norm"] == pytest.approx(oracle.norm(expected), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys"), [((2, 1), []), ((1, 2), []), ((1, 1), ["actor.context_parallel=2"])]
+)
+def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, record_property):
+    model = load_model(folder := model_folder("qwen3"))
+    expected = oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
+    results = gpus.run(
+        cases.gradients_with_shortcuts, folder, layout, SAMPLES, keys, torch.bfloat16
+    )
+    assert_gradients(results, expected, record_property, tolerance=0.1)
+
+
+def waits_for_each_micro_batch(world, folder, layout, overrides):
+    engine, _ = cases.build(world, folder, layout, overrides, torch.bfloat16)
+    counts = []
+    for budget in (8192, 8192, 30):  # the first step makes the optimizer
+        engine.config.max_tokens_per_microbatch = budget
+        batch = cases.batch_of(world, engine, SAMPLES)
+        pretend_cuda.waits.clear()
+        with mock.patch.object(engine.chunks[0], "inputs", wraps=engine.chunks[0].inputs) as inputs:
+            cases.take_step(engine, batch, lr=1e-3)
+        counts.append((inputs.call_count, Counter(pretend_cuda.waits)))
+    _, (few, fixed), (many, more) = counts
+    return {place: count / (many - few) for place, count in (more - fixed).items()}, dict(fixed)
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys"), [((1, 1), []), ((2, 1), [LORA]), ((1, 1), ["actor.context_parallel=2"])]
+)
+def test_the_host_seldom_waits(gpus, model_folder, layout, keys, record_property):
+    keys = [*keys, "algorithm.correction=sequence", "algorithm.entropy_coef=0.1"]
+    for each, fixed in gpus.run(waits_for_each_micro_batch, model_folder("qwen3"), layout, keys):
+        record_property("waits", (each, fixed))
+        assert sum(each.values()) <= 3, each
+        assert 0 < sum(fixed.values()) <= 10, fixed  # for a whole step, and not for each weight
+
+
+def refusal_of(world, folder, fault):
+    from megarl.training.fused import SwiGlu
+
+    engine, _ = cases.build(world, folder, (1, 1), dtype=torch.bfloat16)
+    owner, name, wrong = {
+        "ids on the host": (MicroBatch, "input_ids", lambda result: result.cpu()),
+        "numpy": (MicroBatch, "input_ids", lambda result: result.numpy()),
+        "NCCL": (MicroBatch, "input_ids", lambda _: torch.distributed.all_reduce(torch.ones(1))),
+        "backward": (SwiGlu, "backward", lambda result: result + torch.zeros(1)),
+        "offloaded": (engine, "_micro_batches", lambda result: engine.offload(True) or result),
+    }[fault]
+    right, batch = getattr(owner, name), cases.batch_of(world, engine, SAMPLES)
+    with (
+        mock.patch.object(owner, name, lambda *arguments: wrong(right(*arguments))),
+        pytest.raises(pretend_cuda.Refused) as error,
+    ):
+        cases.take_step(engine, batch, lr=0.0)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("ids on the host", "mixes tensors"),
+        ("numpy", "numpy()"),
+        ("NCCL", "over NCCL"),
+        ("backward", "mixes tensors"),
+        ("offloaded", "was freed"),
+    ],
+)
+def test_a_planted_fault_is_refused(gpus, model_folder, fault, cause):
+    assert all(cause in message for message in gpus.run(refusal_of, model_folder("qwen3"), fault))
