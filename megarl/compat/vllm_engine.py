@@ -12,6 +12,7 @@ import torch
 from vllm import LLM
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from megarl.compat.noise import quiet
 
@@ -66,6 +67,7 @@ def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
         parallel_state.get_world_group().destroy()
         parallel_state._WORLD = None
 
+    engine.apply_model(_forget_reload_records)
     engine._finalizer()  # removes torch.compile's hooks, which keep the weights alive
     with (
         _retiring_sleep_allocator() if uses_sleep_allocator else contextlib.nullcontext(),
@@ -74,6 +76,12 @@ def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
         ),
     ):
         engine.engine_core.engine_core.shutdown()
+
+
+def _forget_reload_records(model: torch.nn.Module) -> None:
+    """After a weight update, vLLM's global record of each layer would keep its weights for ever."""
+    for layer in model.modules():
+        LAYERWISE_INFO.pop(layer, None)
 
 
 @contextlib.contextmanager

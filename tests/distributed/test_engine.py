@@ -1,8 +1,15 @@
 """The real vLLM engine, against plain transformers."""
 
 import contextlib
+import gc
+import logging
+import random
+import signal
+import warnings
+import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -133,6 +140,66 @@ def test_aborted_requests_free_their_blocks_in_the_given_order(ranks, model_fold
     ((ids, ours, vllms),) = ranks(1).run(freed_blocks, model_folder("llama"))
     assert ours == ids == sorted(vllms)
     assert vllms != ids, "vLLM keeps the order now, so one call can abort all"
+
+
+def draws():
+    return random.random(), np.random.random(), torch.rand(1).item()
+
+
+def seed(number):
+    random.seed(number), np.random.seed(number), torch.manual_seed(number)
+
+
+def process_state():
+    root = logging.getLogger()
+    handlers = [signal.getsignal(number) for number in signal.Signals]
+    return handlers, list(root.handlers), root.level, list(warnings.filters), torch.set_num_threads
+
+
+def start_in_turn(world, models):
+    from megarl.rollout.engine import VllmEngine
+
+    forget_parallel_state()
+    config = RolloutConfig(tensor_parallel=world.size)
+    seed(5)
+    expected, answers, groups = (draws(), process_state()), [], []
+    for folder, weights in models:
+        spec = find_model(str(folder))
+        seed(5)
+        engine = VllmEngine(
+            spec, engine_arguments(spec, config, torch.float32, 128, 4), True, False
+        )
+        assert (draws(), process_state()) == expected
+        engine.load_weights(weights.items())
+        engine.add(Request("0", PROMPT, 20, 1.0, (), 0, cache_version=0))
+        answers.append([delta for _ in range(3) for delta in engine.step()])
+        runner = engine.vllm.model_executor.driver_worker.model_runner
+        tensors = [*runner.model.parameters(), *runner.kv_caches]
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        del runner, tensors
+        engine.sleep()
+        engine.close()
+        engine.close()
+        alive = [s().nbytes() for s in storages if s() is not None]
+        assert len(storages) > 20 and not alive, (len(storages), alive)
+        assert gc.get_freeze_count() == 0
+        assert world.all_gather(world.rank) == list(range(world.size))
+        torch.distributed.barrier()
+        groups.append(len(torch.distributed.distributed_c10d._world.pg_map))
+    assert groups[0] == groups[1]
+    return answers
+
+
+def test_a_closed_engine_leaves_the_process_to_another_models(ranks, model_folder):
+    folders = [model_folder("llama"), model_folder("qwen3")]
+    models = list(map(load_model, folders))
+    answers, _ = ranks(2).run(
+        start_in_turn, list(zip(folders, map(weights_of, models), strict=True))
+    )
+    for model, deltas in zip(models, answers, strict=True):
+        tokens = PROMPT + [delta.tokens[0] for delta in deltas]
+        expected, _ = oracle.log_probs(model, tokens, [-1] * len(PROMPT) + [0] * 3, 1.0)
+        assert [delta.logprobs[0] for delta in deltas] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def start_with_too_small_a_cache(world, folder):

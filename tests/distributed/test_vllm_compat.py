@@ -56,6 +56,23 @@ def test_vllm_still_behaves_as_if_it_owned_the_process(ranks, model_folder):
     assert seen == dict.fromkeys(seen, True)
 
 
+def outlives_a_reload(world):
+    from vllm.model_executor.model_loader import reload
+
+    layer = torch.nn.Linear(2, 2, bias=False)
+    reload.record_metadata_for_reloading(layer)
+    reload.initialize_layerwise_reload(layer)
+    layer.weight.weight_loader(layer.weight, torch.ones(2, 2))
+    reload.finalize_layerwise_reload(layer, None)
+    layer = weakref.ref(layer)
+    gc.collect()
+    return layer() is not None
+
+
+def test_vllm_still_keeps_a_layer_that_it_has_reloaded(ranks):
+    assert ranks(1).run(outlives_a_reload) == [True]
+
+
 class Pool:
     pass
 
