@@ -32,7 +32,7 @@ _WARNINGS = (
     r"`load_state_dict` is deprecated",
     r"The argument order of load has been changed",
     r"torch\.distributed is disabled, unavailable or uninitialized, assuming the intent",
-    r"`torch\.distributed\.reduce_op` is deprecated",
+    r"`torch\.distributed\.(reduce_op|reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
 )
 
 # The same for log messages, by the exact name of their logger.

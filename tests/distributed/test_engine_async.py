@@ -9,7 +9,7 @@ from megarl.rollout.worker import replica_mesh
 from tests.distributed.test_engine import build, weights_of
 from tests.support import oracle
 from tests.support.models import load_model
-from tests.support.scripted import scripted_worker
+from tests.support.scripted import scripted_stream
 
 VERSIONS = 4
 STOP_IDS = tuple(range(10))  # a tenth of the vocabulary, for answers of many lengths
@@ -32,9 +32,9 @@ def roll_out(world, folder, weights):
     drain = engine.drain
     for mode in MODES:
         keys = ["data.batch_size=2", "rollout.partial.oversample=3", "rollout.partial.max_age=3"]
-        worker = scripted_worker(mesh, engine, [*keys, *mode])
-        limits = vars(worker.episodes.sampling) | {"stop_ids": STOP_IDS, "response_limit": 40}
-        worker.episodes.sampling = Sampling(**limits)  # with a seed for each request
+        stream = scripted_stream(mesh, engine, [*keys, *mode])
+        limits = vars(stream.runner.sampling) | {"stop_ids": STOP_IDS, "response_limit": 40}
+        stream.runner.sampling = Sampling(**limits)  # with a seed for each request
         samples, drained = [], []
 
         def counting_drain(drained=drained):
@@ -44,7 +44,7 @@ def roll_out(world, folder, weights):
         with mock.patch.object(engine, "drain", counting_drain):
             for version in range(VERSIONS):
                 engine.load_weights(at_version(weights, version).items())
-                samples += worker.generate(version).held.values()
+                samples += [e.sequence for e in stream.next_batch(version).episodes.values()]
         results.append(([(s.tokens, s.logprobs, s.versions) for s in samples], len(drained)))
     engine.close()
     return results

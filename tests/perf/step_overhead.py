@@ -31,13 +31,13 @@ def bare_loop(engine):
 
 
 def step_loop(engine, mesh):
-    from tests.support.scripted import scripted_worker
+    from tests.support.scripted import scripted_stream
 
-    worker = scripted_worker(mesh, engine, [f"data.batch_size={GROUPS}"])
-    worker.episodes.sampling = replace(
-        worker.episodes.sampling, n=SAMPLES, response_limit=TOKENS, stop_ids=()
+    stream = scripted_stream(mesh, engine, [f"data.batch_size={GROUPS}"])
+    stream.runner.sampling = replace(
+        stream.runner.sampling, n=SAMPLES, response_limit=TOKENS, stop_ids=()
     )
-    worker.generate(version=0)
+    stream.next_batch(version=0)
 
 
 def timed(engine, loop):
