@@ -92,7 +92,7 @@ class EpisodeRunner:
         return events
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
-        """Append the engine's new tokens. This runs for each request in each engine step."""
+        """Append the engine's new tokens. They come when a request ends, or at a drain."""
         by_request, version, prefill = self._by_request, self._version, self._prefill
         for delta in deltas:
             id, sequence = by_request[delta.id]
