@@ -26,8 +26,12 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
 
 
 def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:
-    if not spec.experts and (actor.expert_parallel > 1 or actor.moe_balance_coef):
-        key = "expert_parallel" if actor.expert_parallel > 1 else "moe_balance_coef"
+    is_set = {
+        "expert_parallel": actor.expert_parallel > 1,
+        "moe_balance_coef": actor.moe_balance_coef,
+        "grouped_gemm": actor.grouped_gemm,
+    }
+    if not spec.experts and (key := next(filter(is_set.get, is_set), None)):
         raise UserError(f"actor.{key} needs a model with experts, and this one is dense")
 
 

@@ -92,6 +92,7 @@ def test_a_critic_beside_experts_and_adapters(train):
     [
         ("llama", "actor.expert_parallel=2", "actor.expert_parallel needs a model with experts"),
         ("llama", "actor.moe_balance_coef=1", "actor.moe_balance_coef needs a model with experts"),
+        ("llama", "actor.grouped_gemm=true", "actor.grouped_gemm needs a model with experts"),
         ("mixtral", "actor.expert_parallel=3", "does not divide this model's 4 experts"),
         ("llama", "actor.context_parallel=3", "does not divide this model's 4 attention heads"),
         (
