@@ -136,6 +136,13 @@ def test_the_host_seldom_waits(gpus, model_folder, layout, keys, record_property
         assert 0 < sum(fixed.values()) <= 10, fixed  # for a whole step, and not for each weight
 
 
+def test_experts_add_no_waits_without_expert_parallel(gpus, model_folder):
+    """With it, the all-to-all needs its sizes on the host in every layer."""
+    keys = ["actor.expert_parallel=1", "actor.moe_balance_coef=0.01"]
+    for each, _ in gpus.run(waits_for_each_micro_batch, model_folder("qwen3_moe"), (1, 1), keys):
+        assert sum(each.values()) <= 3, each
+
+
 def refusal_of(world, folder, fault):
     from megarl.training.fused import SwiGlu
 

@@ -67,6 +67,7 @@ def _pretend_gpus():
         setattr(torch.cuda.random, name, stand_in)
     torch.cuda.Stream = torch.cuda.Event = Stream
     torch.cuda.synchronize = Stream().synchronize
+    torch.Tensor.record_stream = lambda *_: None
 
 
 def _pretend_nccl():
