@@ -87,30 +87,36 @@ def accumulates_in_place(dtype: torch.dtype) -> bool:
     )
 
 
+def patches() -> list[tuple[Any, str, Any]]:
+    """Each attribute to replace on a CPU: its owner, its name and the replacement."""
+    found: list[tuple[Any, str, Any]] = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", lambda *_: None),
+        # Megatron 0.21 calls these two; 0.16 does not.
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream()),
+        # The model has no dropout, so there is no random state to fork or to recompute with.
+        (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
+        (tensor_parallel.random, "_get_all_rng_states", lambda: ()),
+        (tensor_parallel.random, "_set_all_rng_states", lambda: None),
+        (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
+        (tensor_parallel.layers, "_grad_accum_fusion_available", True),
+        (schedules, "torch", _TorchForSchedules()),
+        # The experts' token counts are on the host already, so no stream has to copy them.
+        (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
+        (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _plain_splits),
+    ]
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        collective = getattr(param_and_grad_buffer, name)
+        found.append((param_and_grad_buffer, name, _unless_alone(collective)))
+    return found
+
+
 def adapt(seed: int) -> None:
     """Patch Megatron for this device, and seed it. Call once its process groups exist."""
     if device.is_gpu():
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         megatron_gpu.avoid_host_syncs()
     elif not isinstance(schedules.torch, _TorchForSchedules):
-        patches: list[tuple[Any, str, Any]] = [
-            (torch.cuda, "current_device", lambda: "cpu"),
-            (torch.cuda, "is_current_stream_capturing", lambda: False),
-            (torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream()),
-            (torch.cuda, "synchronize", lambda *_: None),
-            # The model has no dropout, so there is no random state to fork or to recompute with.
-            (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
-            (tensor_parallel.random, "_get_all_rng_states", lambda: ()),
-            (tensor_parallel.random, "_set_all_rng_states", lambda: None),
-            (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
-            (tensor_parallel.layers, "_grad_accum_fusion_available", True),
-            (schedules, "torch", _TorchForSchedules()),
-            # The experts' token counts are on the host already, so no stream has to copy them.
-            (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
-            (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _plain_splits),
-        ]
-        for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
-            collective = getattr(param_and_grad_buffer, name)
-            patches.append((param_and_grad_buffer, name, _unless_alone(collective)))
-        for owner, name, replacement in patches:
+        for owner, name, replacement in patches():
             setattr(owner, name, replacement)

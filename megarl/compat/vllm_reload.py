@@ -1,4 +1,4 @@
-"""Repairs around vLLM's `reload_weights`, whose CPU kernels read packed copies of the weights."""
+"""Repairs around vLLM's `reload_weights` on a CPU, whose kernels read packed copies of weights."""
 
 from typing import Any
 

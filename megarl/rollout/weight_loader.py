@@ -31,7 +31,7 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
     vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
     if awaited:
         raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")
-    if spec.tied:
+    if spec.tied and not device.is_gpu():
         vllm.apply_model(vllm_reload.repack_tied_head)
 
 

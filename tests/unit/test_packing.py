@@ -1,3 +1,4 @@
+import inspect
 from collections import Counter
 from unittest import mock
 
@@ -13,6 +14,7 @@ from megarl.training import layers
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.training.packing import Layout, Segment
 from megarl.types import SequenceInfo
+from tests.support.worlds import ROOT
 
 GROUPS = st.lists(
     st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=6)),
@@ -81,6 +83,12 @@ def test_the_gpu_attention_call_describes_the_same_attention(monkeypatch, window
         at_once = layers.attend_at_once(*tensors, layout, window)
     torch.testing.assert_close(at_once, layers.attend_by_segment(*tensors, layout, window))
     assert ("enable_gqa" in stand_in.call_args.kwargs) == has_gqa
+
+
+def test_a_torch_without_enable_gqa_is_still_supported():
+    """Once the GPU tests ask for a torch that has it, compat/torch_varlen.py can go."""
+    assert "torch 2.11 or newer" in (ROOT / "docs" / "gpu.md").read_text()
+    assert "enable_gqa" in inspect.signature(varlen_attn).parameters or not torch_varlen.HAS_GQA
 
 
 @pytest.mark.parametrize("chunk", [1, 4, 100])
