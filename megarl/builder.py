@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -41,10 +41,19 @@ from megarl.rollout.stream import RolloutStream, training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import load_function
+from megarl.weight_sync import WeightSync
+from megarl.weight_sync.colocated import ColocatedWeightSync
 
 if TYPE_CHECKING:  # importing vLLM or Megatron takes seconds, and some commands need neither
     from megarl.rollout.engine import VllmEngine
     from megarl.training.engine import TrainEngine
+
+
+class EngineLoad(NamedTuple):
+    """What an engine is sized for."""
+
+    requests: int  # in flight at once, over all replicas
+    longest_prompt: int
 
 
 @dataclass
@@ -110,7 +119,8 @@ class Builder:
         try:
             teacher = find_model(path, with_weights=False)
             tokenizers = Renderer(teacher).tokenizer, self.renderer.tokenizer
-            fit.check_teacher(teacher, self.spec, tokenizers, self.longest_sequence)
+            longest = self.sampling.longest_sequence(self.engine_load.longest_prompt)
+            fit.check_teacher(teacher, self.spec, tokenizers, longest)
             fit.check_layout(teacher, self.config.actor)
             if self.needs_weights:
                 WeightReader(find_model(path))
@@ -145,6 +155,7 @@ class Builder:
         return renderer
 
     def train_engine(self, spec: ModelSpec) -> "TrainEngine":
+        """One Megatron model, at the actor's layout."""
         from megarl.training.engine import TrainEngine
         from megarl.training.parallel import start_megatron
 
@@ -252,9 +263,14 @@ class Builder:
         return RolloutStream(worker, self.rules, runner)
 
     @property
-    def longest_sequence(self) -> int:
-        longest_prompt = max((p.longest for p in self.data.values()), default=self.limits.prompt)
-        return self.sampling.longest_sequence(longest_prompt)
+    def engine_load(self) -> EngineLoad:
+        """That of the run's training and validation."""
+        rollout = self.config.rollout
+        validating = len(self.data.get(VALIDATION, ())) * rollout.val_n
+        longest = max(
+            (prompts.longest for prompts in self.data.values()), default=self.limits.prompt
+        )
+        return EngineLoad(max(self.rules.in_flight * rollout.n, validating), longest)
 
     @property
     def engine_sleeps(self) -> bool:
@@ -267,17 +283,20 @@ class Builder:
         automatic = self.engine_sleeps and device.sleep_frees_memory()
         return automatic if self.config.actor.offload is None else self.config.actor.offload
 
-    def engine_arguments(self, sleeps: bool = False, groups: int | None = None) -> dict[str, Any]:
-        """`groups` are in flight at once; by default as many as the config says."""
-        rollout = self.config.rollout
-        validating = len(self.data.get(VALIDATION, ())) * rollout.val_n
-        requests = max((groups or self.rules.in_flight) * rollout.n, validating)
+    def weight_sync(self, actor: "TrainEngine") -> WeightSync:
+        """The placement of the engine. Colocated is the only one today."""
+        return ColocatedWeightSync(actor, self.engine_sleeps, self.trainer_offloads)
+
+    def engine_arguments(
+        self, sleeps: bool = False, load: EngineLoad | None = None
+    ) -> dict[str, Any]:
+        rollout, (requests, longest_prompt) = self.config.rollout, load or self.engine_load
         replicas = max(self.world.size // rollout.tensor_parallel, 1)
         arguments = engine_arguments(
             self.spec,
             rollout,
             self.dtype,
-            self.longest_sequence,
+            self.sampling.longest_sequence(longest_prompt),
             requests,
             sleeps,
             self.trainer_offloads,
@@ -286,7 +305,7 @@ class Builder:
         timeouts = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")
         return arguments | dict.fromkeys(timeouts, math.ceil(self.config.trainer.timeout_s))
 
-    def engine(self, from_files: bool, groups: int | None = None) -> "VllmEngine":
+    def engine(self, from_files: bool, load: EngineLoad | None = None) -> "VllmEngine":
         """An engine that reads no weights from files gets them from a trainer, and may sleep."""
         installation.check_vllm_build()
         from megarl.rollout.engine import VllmEngine
@@ -295,7 +314,7 @@ class Builder:
         is_leader = self.world.rank % rollout.tensor_parallel == 0
         if reward.model and reward.device == "cuda" and self.data and self.scorer and is_leader:
             self.scorer.start_all()  # vLLM sizes its KV cache by the memory that it finds free
-        arguments = self.engine_arguments(self.engine_sleeps and not from_files, groups)
+        arguments = self.engine_arguments(self.engine_sleeps and not from_files, load)
         return VllmEngine(self.spec, arguments, rollout.calculate_log_probs, from_files)
 
     def rollout_worker(self, engine: "VllmEngine") -> RolloutWorker:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from megarl.algorithms.lr_schedule import rate_factor
-from megarl.builder import Builder
+from megarl.builder import Builder, EngineLoad
 from megarl.config import AlgorithmConfig, Config, PartialConfig
 from megarl.config.checks import MIN_TEMPERATURE, check_policy, unused_by_policy
 from megarl.config.loading import print_note, validated
@@ -23,11 +23,12 @@ from megarl.observability.timer import PhaseTimer
 from megarl.rollout.worker import RolloutWorker
 from megarl.trainable import Trainable
 from megarl.types import Group, Metrics
-from megarl.utils.errors import UserError
-from megarl.weight_sync.colocated import ColocatedWeightSync
+from megarl.utils.errors import SharedUserError, UserError
 
 Prompt = str | list[dict[str, Any]]
 _open_policies: "weakref.WeakSet[Policy]" = weakref.WeakSet()
+_generating: "list[Policy]" = []  # the one that has an engine; vLLM allows one in a process
+_MIN_PROMPT_ROOM = 1024
 
 
 class Policy(Trainable):
@@ -39,21 +40,24 @@ class Policy(Trainable):
 
     @library_call()
     def __init__(self, config: Config | Builder) -> None:
+        """`config` comes from `load_config`. Only the built-in trainer passes its `Builder`."""
         builder = self._builder = config if isinstance(config, Builder) else _builder_for(config)
         self._actor_config, self._steps = builder.config.actor, builder.config.trainer.steps
         if any(other._actor_config.layout != self._actor_config.layout for other in _open_policies):
             raise UserError("another Policy with a different parallel layout is open. Close it.")
         actor = builder.train_engine(builder.actor_spec)
-        self._sync = ColocatedWeightSync(actor, builder.engine_sleeps, builder.trainer_offloads)
+        self._sync = builder.weight_sync(actor)
         super().__init__(
             actor, self._to_trainer, builder.algorithm.aggregation, builder.limits.response
         )
         self.timed = PhaseTimer(self.world)
         self.tokenizer: Any = builder.renderer.tokenizer
         self.rank, self.world_size = self.world.rank, self.world.size
-        self.version = 0  # the number of calls of `optim_step`
+        self.version = 0  # the calls of `optim_step` so far; `generate` puts it on its tokens
         self._worker: RolloutWorker | None = None
+        self._load: EngineLoad | None = None
         self._next_group = 0
+        self._is_in_a_run = isinstance(config, Builder) and bool(config.data)
         _open_policies.add(self)
 
     @library_call()
@@ -76,14 +80,25 @@ class Policy(Trainable):
                 else None
             )
         if len(set(self.world.all_gather((listed and listed.fingerprint, n, temperature)))) > 1:
-            raise UserError("generate needs the same prompts and arguments on every rank")
+            raise SharedUserError("generate needs the same prompts and arguments on every rank")
         if listed is None:
             return []
         # Group ids seed the samples, so no call may use an earlier call's.
         first = math.ceil(self._next_group / len(listed)) * len(listed)
         self._next_group = first + len(listed)
         runner = builder.runner(listed, is_scored=False, **options)
-        rollout = self.rollout_worker().sample(runner, range(first, self._next_group), self.version)
+        if self._load is None or listed.longest > self._load.longest_prompt:
+            # An engine for the model's whole context could take gigabytes for one KV cache.
+            room = min(max(2 * listed.longest, _MIN_PROMPT_ROOM), limit)
+            self._stop_engine()
+            self._load = EngineLoad(len(listed) * runner.sampling.n, room)
+        try:
+            positions = range(first, self._next_group)
+            rollout = self.rollout_worker().sample(runner, positions, self.version)
+        except BaseException:
+            if self.world.size == 1:  # as after Ctrl-C in a notebook: its requests are orphans
+                self._stop_engine()
+            raise
         assert rollout is not None
         return [replace(group, row=group.id - first) for group in rollout.groups]
 
@@ -96,6 +111,7 @@ class Policy(Trainable):
         if lr is None:
             factor = rate_factor(self._actor_config, self.version + 1, self._steps or 0)
             lr = self._actor_config.lr * factor
+        _ = self.engine
         self._sync.weights_changed()
         self.version += 1
         return super().optim_step(lr)
@@ -129,9 +145,8 @@ class Policy(Trainable):
             return
         _open_policies.discard(self)
         self._builder.close()
-        if self._sync.engine:
-            self._sync.engine.close()
-        self._engine = self._worker = None
+        self._stop_engine()
+        self._engine = None
         del self._sync
         gc.collect()
         device.release_cached_memory()
@@ -140,9 +155,11 @@ class Policy(Trainable):
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None or error is UserError or self.world.size == 1:
+        if error is None or issubclass(error, SharedUserError) or self.world.size == 1:
             self.close()
         else:  # other ranks may be in a collective, for which closing the engine would wait
+            _open_policies.discard(self)
+            self._is_in_a_run = False
             self._builder.close()
 
     # The built-in algorithms also use the two methods below.
@@ -150,19 +167,31 @@ class Policy(Trainable):
     def add_model(self, spec: ModelSpec) -> Trainable:
         """A reference, a critic or a teacher, which shares the policy's layout and its memory."""
         self._to_trainer()
-        self._sync.others.append(engine := self._builder.train_engine(spec))
+        self._sync.add_model(engine := self._builder.train_engine(spec))
         return Trainable(engine, self._to_trainer, self._aggregation, self._limit)
 
     def rollout_worker(self, synced: bool = True) -> RolloutWorker:
         """The engine, started on first use. If `synced`, it is awake and has the latest weights."""
         if self._worker is None:
             _ = self.engine
-            engine = self._sync.start_engine(lambda: self._builder.engine(from_files=False))
+            for other in list(_generating):
+                if other._is_in_a_run:
+                    raise SharedUserError("no Policy can generate while megarl.train is running")
+                other._stop_engine()
+            engine = self._sync.start_engine(lambda: self._builder.engine(False, self._load))
+            _generating.append(self)
             self._worker = self._builder.rollout_worker(engine)
         if synced:
             with self.timed("update_weights"):
                 self._sync.to_engine()
         return self._worker
+
+    def _stop_engine(self) -> None:
+        """The next `generate` starts another."""
+        if self in _generating:
+            _generating.remove(self)
+            self._sync.close()
+            self._worker = None
 
     def _to_trainer(self) -> None:
         if self._sync.is_with_engine:

@@ -16,11 +16,11 @@ from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.resume import Resume, RunIdentity, find_resume
 from megarl.checkpoint.saving import Checkpointer
 from megarl.config import Config, to_yaml
-from megarl.config.checks import check_training, idle_keys
+from megarl.config.checks import check_training, ineffective_keys
 from megarl.config.loading import flatten, validated
 from megarl.data.rows import TRAIN, VALIDATION
 from megarl.distributed.runtime import failing_together, library_call, shared_world
-from megarl.distributed.stop_signal import StopSignal
+from megarl.distributed.shutdown import ShutdownRequest
 from megarl.learners.base import Learner
 from megarl.learners.distill import Distillation
 from megarl.learners.estimator import AdvantageEstimator
@@ -87,9 +87,9 @@ def run(builder: Builder, started: float, callbacks: Sequence[Callback] = ()) ->
     config, world = builder.config, builder.world
     output_dir, limit = Path(config.trainer.output_dir).expanduser(), config.trainer.time_limit_s
     world.say(device_line(world.size))
-    for note in idle_keys(config):
+    for note in ineffective_keys(config):
         world.say(f"note: {note}")
-    with StopSignal(world, output_dir, limit and started + limit) as stop, builder:
+    with ShutdownRequest(world, output_dir, limit and started + limit) as stop, builder:
         builder.prepare()
         with training(builder, stop, callbacks) as trainer:
             trainer.fit()
@@ -99,7 +99,7 @@ def run(builder: Builder, started: float, callbacks: Sequence[Callback] = ()) ->
 
 @contextlib.contextmanager
 def training(
-    builder: Builder, stop: StopSignal, callbacks: Sequence[Callback]
+    builder: Builder, stop: ShutdownRequest, callbacks: Sequence[Callback]
 ) -> Iterator[Trainer]:
     """A trainer that is ready to `fit`: its folder is open, and any checkpoint is loaded."""
     world, output_dir = builder.world, Path(builder.config.trainer.output_dir).expanduser()
@@ -158,7 +158,7 @@ def _trainer(
     policy: Policy,
     checkpoints: Checkpointer,
     folder: RunFolder,
-    stop: StopSignal,
+    stop: ShutdownRequest,
     callbacks: Sequence[Callback],
 ) -> Trainer:
     config, world = builder.config, builder.world
@@ -203,7 +203,9 @@ def _run_folder(
         models["algorithm.teacher"] = builder.teacher_spec.folder
     folder = RunFolder(builder.world, path, manager, builder.steps)
     with failing_together(builder.world):
-        folder.open(to_yaml(config), models, resume, lambda: Trackers(config, path))
+        folder.open(
+            to_yaml(config), models, resume, lambda: Trackers(config.trainer, flatten(config), path)
+        )
     return folder
 
 

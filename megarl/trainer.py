@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from megarl.checkpoint.resume import Resume
 from megarl.checkpoint.saving import Checkpointer
 from megarl.config import TrainerConfig
-from megarl.distributed.stop_signal import StopSignal
+from megarl.distributed.shutdown import ShutdownRequest
 from megarl.learners.base import Learner
 from megarl.observability.metrics import Throughput
 from megarl.observability.run_folder import RunFolder
@@ -27,13 +27,14 @@ class Trainer:
     folder: RunFolder
     samples: SampleLog
     throughput: Throughput
-    stop: StopSignal
+    stop: ShutdownRequest
     callbacks: Sequence[Callback] = ()
-    step: int = 0  # the number of finished steps, which is the policy's version
+    step: int = 0  # the number of finished steps, which is the version on new tokens
     metrics: Metrics = field(default_factory=dict)  # of that step
     is_saved: bool = True
 
     def fit(self) -> None:
+        """Collect, learn, validate and save, until the last step or a request to stop."""
         learner, timed = self.learner, self.learner.timed
         self.end_step()  # validates before the first step, or logs a resumed step again
         while self.step < learner.steps and not self.stop.agreed():

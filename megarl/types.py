@@ -228,7 +228,8 @@ class Batch:
     shards: list[list[SequenceInfo]]  # of each DP rank
     dp_rank: int
     total_tokens: int  # the denominators of the loss, over all ranks
-    total_sequences: int
+    total_episodes: int
+    episode_tokens: dict[EpisodeId, int] = field(default_factory=dict)  # trained ones
     inputs: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [length]
     fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [trained]
 

@@ -4,9 +4,11 @@ The loss mask is applied before the loss: only trained tokens arrive, end to end
 """
 
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import torch
 
+from megarl.utils.errors import UserError
 from megarl.utils.statistics import MetricAccumulator
 
 
@@ -30,6 +32,9 @@ class LossFields(dict[str, torch.Tensor]):
     ) -> None:
         super().__init__(fields)
         self.lengths, self.weights, self.entropy, self.metrics = lengths, weights, entropy, metrics
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise UserError(f"the loss reads the field {name!r}, but the sequences have {list(self)}")
 
 
 # From log-probs (a critic's: values) and fields to each token's loss, both [trained_tokens].

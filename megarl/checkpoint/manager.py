@@ -24,7 +24,7 @@ def _flush(path: Path) -> None:
 
 
 class CheckpointManager:
-    """Only rank 0 changes it. Names that start with a dot are unfinished business."""
+    """Only rank 0 changes it. Folders that start with a dot are incomplete saves or deletions."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.draft = folder, folder / ".draft"
@@ -66,7 +66,7 @@ class CheckpointManager:
         for path in (*self.draft.rglob("*"), self.draft):
             _flush(path)
         target = self.folder / f"step_{step}"
-        if target.exists():  # a stop in the next rollout saves the same step with a fuller pool
+        if target.exists():  # a stop in the next rollout saves the same step with more tokens
             target.rename(self.folder / f".replaced_{target.name}")
         self.draft.rename(target)
         _flush(self.folder)

@@ -63,7 +63,7 @@ def _find(manager: CheckpointManager, choice: str, say: Callable[[str], None]) -
 
 def _check_belongs(resume: Resume, run: RunIdentity, say: Callable[[str], None]) -> None:
     manifest, settings = resume.manifest, run.settings
-    saved = flatten(Config()) | manifest.config  # an older run had a newer key's default
+    saved = flatten(Config()) | manifest.config  # keys added since the save take their defaults
     fixed = (*_ORDER_KEYS, "model.lora.rank") + (_EPISODE_KEYS if manifest.pool.groups else ())
     fixed += ("model.lora.alpha",) if saved["model.lora.rank"] else ()
     # Carried episodes hold no scores under distillation, and SFT has no place for them.

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from megarl.builder import Builder
 from megarl.config import AlgorithmConfig, Config, TrainerConfig
-from megarl.config.checks import AROUND_THE_STEPS, TRAINING_ONLY, idle_keys, unused_keys
+from megarl.config.checks import RUN_CONTROL_KEYS, TRAINING_ONLY, ineffective_keys, unused_keys
+from megarl.data.rows import TRAIN
 from megarl.diagnostics.bench_train import TrainBench
 from megarl.diagnostics.workload import Workload
-from megarl.distributed.stop_signal import StopSignal
+from megarl.distributed.shutdown import ShutdownRequest
 from megarl.distributed.world import World
 from megarl.observability.banner import device_line
 from megarl.run import training
@@ -31,7 +32,9 @@ def rollout(
     world.say(device_line(world.size))
     with Builder(replace(config, data=data, algorithm=AlgorithmConfig()), world) as builder:
         builder.prepare()
-        workload.shape(builder)
+        builder.data[TRAIN], builder.sampling = workload.shape(
+            builder.data[TRAIN], builder.sampling
+        )
         from megarl.diagnostics.bench_rollout import RolloutBench
 
         RolloutBench(builder, config.trainer.steps or DEFAULT_STEPS, backends).run()
@@ -40,8 +43,8 @@ def rollout(
 def train(config: Config, world: World, workload: Workload) -> None:
     """Real steps, without evaluation or saving, logged into a folder that is then removed."""
     world.say(device_line(world.size))
-    unused = (*AROUND_THE_STEPS, "data.val_files", "trainer.output_dir")
-    for note in unused_keys(config, "bench train", unused) + idle_keys(config):
+    unused = (*RUN_CONTROL_KEYS, "data.val_files", "trainer.output_dir")
+    for note in unused_keys(config, "bench train", unused) + ineffective_keys(config):
         world.say(f"note: {note}")
     scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
     run = TrainerConfig(
@@ -52,9 +55,11 @@ def train(config: Config, world: World, workload: Workload) -> None:
         timeout_s=config.trainer.timeout_s,
     )
     config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
-    with Builder(config, world) as builder, StopSignal(world, Path(scratch), None) as stop:
+    with Builder(config, world) as builder, ShutdownRequest(world, Path(scratch), None) as stop:
         builder.prepare()
-        workload.shape(builder)
+        builder.data[TRAIN], builder.sampling = workload.shape(
+            builder.data[TRAIN], builder.sampling
+        )
         bench = TrainBench(world, builder.dtype)
         with training(builder, stop, callbacks=[bench.record]) as trainer:
             trainer.fit()

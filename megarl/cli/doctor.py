@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from megarl.builder import Builder
 from megarl.config import Config
-from megarl.config.checks import idle_keys
+from megarl.config.checks import ineffective_keys
 from megarl.data.rows import TRAIN, VALIDATION
 from megarl.diagnostics import doctor
 from megarl.diagnostics.doctor import Finding
@@ -39,7 +39,7 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
     with planning, Builder(config, world, needs_weights=False) as builder:
         builder.prepare()
         show([Finding("ok", banner(builder, ranks))])
-        show(Finding("warn", note) for note in idle_keys(config))
+        show(Finding("warn", note) for note in ineffective_keys(config))
         show(doctor.weights(builder.spec))
         show(doctor.data(builder.data, builder.renderer))
         if builder.scorer:
@@ -47,10 +47,18 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
             show(doctor.reward(builder.scorer, scored))
         show(doctor.memory_estimate(_memory_plan(builder, ranks), gib))
         if parity:
-            from megarl.diagnostics.parity import compare
-
-            show(compare(builder))
+            show(_parity(builder))
     stop_if_failed()
+
+
+def _parity(builder: Builder) -> Iterable[Finding]:
+    from megarl.diagnostics.parity import compare
+
+    rollout = builder.config.rollout
+    rollout.cuda_graphs = False  # a compiled model calls no hooks
+    rollout.sleep, rollout.calculate_log_probs = False, True
+    engine, actor = builder.engine(from_files=False), builder.train_engine(builder.spec)
+    return compare(engine, actor, builder.sampling, builder.data[TRAIN].tokens(0))
 
 
 def _memory_plan(builder: Builder, ranks: int) -> MemoryPlan:

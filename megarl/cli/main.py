@@ -107,7 +107,7 @@ def _selftest(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from megarl.cli import selftest
 
     with _joined(config, generates=False) as world:  # a misfit vLLM fails the engine's checks
-        selftest.run(config, world)
+        selftest.run(config, world, [text.partition("=")[0] for text in overrides])
 
 
 def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
@@ -129,6 +129,8 @@ def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
 def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
     if arguments.sigma is not None and not arguments.median_length:
         raise UserError("--sigma needs --median-length")
+    if not config.algorithm.generates and (arguments.prompt_tokens or arguments.median_length):
+        raise UserError("sft trains on its rows as they are. Drop the options on lengths.")
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
     from megarl.diagnostics.workload import Workload

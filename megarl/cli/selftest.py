@@ -1,5 +1,6 @@
 """`megarl selftest`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from megarl.config import Config
@@ -12,15 +13,18 @@ from megarl.observability.banner import device_line
 from megarl.utils.errors import UserError
 
 
-def run(config: Config, world: World) -> None:
+def run(config: Config, world: World, named: Collection[str] = ()) -> None:
+    """`named` are the keys on the command line. One set to its default still narrows the checks."""
     world.say(device_line(world.size))
     for note in unused_keys(config, "selftest", ("",), but=READ_KEYS):
         world.say(f"note: {note}")
     check_layout(config.actor, config.rollout, world.size)
     values, defaults = flatten(config), flatten(Config())
-    given = {key: values[key] for key in READ_KEYS if values[key] != defaults[key]}
+    given = {key: values[key] for key in READ_KEYS if key in named or values[key] != defaults[key]}
     file = Path(given.get("trainer.output_dir", "."), "selftest.json").expanduser()
-    with runner.random_models(world, file.parent) as folder:
+    with runner.random_models(
+        world, file.parent, config.actor, config.rollout.tensor_parallel
+    ) as folder:
         checks = list(Suite(given, world.size, folder).checks())
         failures = runner.run_all(checks, world, given, file)
     if failures:

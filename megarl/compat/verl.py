@@ -33,7 +33,7 @@ _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3"
 
 
 def _entry(key: str) -> str | None:
-    if key.startswith(("actor.", "rollout.", "model.", "reward.")):  # a slip in one of our own
+    if key.startswith(("actor.", "rollout.", "model.", "reward.")):  # a typo in a megarl key
         return None
     return next((pattern for pattern in _PATTERNS if fnmatchcase(key, pattern)), None)
 
@@ -51,7 +51,10 @@ def unknown(named: str, key: str) -> str:
 def translate(
     given: Settings, ours: Sequence[str], arguments: Settings, note: Callable[[str], None]
 ) -> Settings:
-    """Where both name one setting the later key wins, and over joint keys an argument does."""
+    """Turn verl's keys into megarl's. Where two keys name one setting, the later wins.
+
+    A megarl key on the command line also wins over a rule that joins several of verl's.
+    """
     theirs = _Theirs({k: v for k, v in given.items() if k not in ours and v is not None})
     result: Settings = {}
     for key, value in given.items():

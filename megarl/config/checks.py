@@ -16,7 +16,7 @@ from megarl.config.schema import (
 from megarl.utils.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
-AROUND_THE_STEPS = (
+RUN_CONTROL_KEYS = (
     "rollout.val_",
     "trainer.save_every",
     "trainer.keep_checkpoints",
@@ -34,9 +34,9 @@ TRAINING_ONLY = (
     "critic.",
     "algorithm.",
     "rollout.sleep",
-    *AROUND_THE_STEPS,
+    *RUN_CONTROL_KEYS,
 )
-_OF_A_RUN = (
+_TRAINER_ONLY = (
     *("data.", "critic.", "algorithm.", "reward.", "trainer.", "rollout.partial.", "rollout.val_"),
     *("actor.mini_batch_size", "actor.epochs", "actor.skip_zero_advantage"),
 )
@@ -167,7 +167,7 @@ def unused_keys(
 
 
 def unused_by_policy(config: Config) -> list[str]:
-    return unused_keys(config, "Policy", _OF_A_RUN, but=_READ_BY_POLICY)
+    return unused_keys(config, "Policy", _TRAINER_ONLY, but=_READ_BY_POLICY)
 
 
 def _unused_without_rewards(config: Config) -> list[str]:
@@ -181,7 +181,7 @@ def _unused_without_rewards(config: Config) -> list[str]:
     return []
 
 
-def idle_keys(config: Config) -> list[str]:
+def ineffective_keys(config: Config) -> list[str]:
     """A note for each key that the user changed although another key leaves it without effect."""
     partial, algorithm = config.rollout.partial, config.resolved_algorithm
     has_files, is_partial = config.data.val_files, partial.mode != "none"

@@ -1,4 +1,4 @@
-"""Holds a value against its key's type and limits. pydantic checks; this file words the error."""
+"""Validates a value's type and range. pydantic does the checks, and this file words the error."""
 
 import dataclasses
 import functools

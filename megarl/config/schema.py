@@ -248,7 +248,7 @@ class AlgorithmConfig:
     entropy_coef: float = 0.0
     """the entropy bonus"""
     kl_coef: float = limited(0.0, at_least=0)
-    """KL to the starting model. Above 0 a frozen copy of the model is held"""
+    """KL to the starting model. Above 0 a frozen copy is kept, unless LoRA is on"""
     kl_in: str = limited("loss", one_of=("loss", "reward"))
     """or `reward`"""
     kl_estimator: str = limited("auto", one_of=("auto", "k1", "k2", "k3"))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megarl.data.prompts import Prompts, naming_the_row, share_of
+from megarl.data.prompts import Prompts, naming_the_row, shard_range
 from megarl.data.store import Row, Rows
 from megarl.renderers.chat import Renderer
 from megarl.renderers.demonstrations import demonstration
@@ -19,12 +19,12 @@ def sequences_of(row: Row, renderer: Renderer) -> list[Sequence]:
 
 
 def measure_demonstrations(rows: Rows, renderer: Renderer, part: int, parts: int) -> np.ndarray:
-    """The length of each row's longest sequence, for `share_of(rows, part, parts)`."""
-    each = (sequences_of(rows[number], renderer) for number in share_of(rows, part, parts))
+    """The length of each row's longest sequence, for `shard_range(rows, part, parts)`."""
+    each = (sequences_of(rows[number], renderer) for number in shard_range(rows, part, parts))
     return np.fromiter((max(len(s.tokens) for s in sequences) for sequences in each), np.int32)
 
 
 class Demonstrations(Prompts):
     """Rows whose `messages` include the answers. The limit is on the whole conversation."""
 
-    limit_key, other_mend = "rollout.max_total_length", ""
+    limit_key, other_hint = "rollout.max_total_length", ""

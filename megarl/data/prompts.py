@@ -31,14 +31,14 @@ def _encode(rows: Sequence[Row], renderer: Encoder) -> list[list[int]]:
     return renderer.encode(texts)
 
 
-def share_of(rows: Rows, part: int, parts: int) -> range:
+def shard_range(rows: Rows, part: int, parts: int) -> range:
     """The numbers of one of several equal runs of the rows, so that ranks can share the work."""
     return range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
 
 
 def measure(rows: Rows, renderer: Encoder, part: int = 0, parts: int = 1) -> np.ndarray:
-    """The lengths in tokens of the prompts in `share_of(rows, part, parts)`."""
-    numbers = share_of(rows, part, parts)
+    """The lengths in tokens of the prompts in `shard_range(rows, part, parts)`."""
+    numbers = shard_range(rows, part, parts)
     chunks = (numbers[i : i + _ROWS_PER_CALL] for i in range(0, len(numbers), _ROWS_PER_CALL))
     encoded = (tokens for chunk in chunks for tokens in _encode([rows[i] for i in chunk], renderer))
     return np.fromiter(map(len, encoded), np.int32)
@@ -47,7 +47,7 @@ def measure(rows: Rows, renderer: Encoder, part: int = 0, parts: int = 1) -> np.
 class Prompts:
     """The rows that fit `limit` tokens, repeated without end, each epoch in an order of its own."""
 
-    limit_key, other_mend = "data.max_prompt_length", " or lower the response limit"
+    limit_key, other_hint = "data.max_prompt_length", " or lower the response limit"
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Prompts:
         if not len(self._kept):
             raise UserError(
                 f"{key}: all {len(rows)} prompts are longer than {limit} tokens; the shortest has "
-                f"{lengths.min()}. Raise {self.limit_key}{self.other_mend}."
+                f"{lengths.min()}. Raise {self.limit_key}{self.other_hint}."
             )
         self.lengths = lengths[self._kept]
         self.longest = int(self.lengths.max())

@@ -105,7 +105,15 @@ def _from_script(name: str, given: Iterable[Any]) -> Iterator[tuple[str, str, An
             f"not a {type(given).__name__}. Files go in the config."
         )
     for index, record in enumerate(given):
-        yield f"{name}[{index}]", name, dict(record) if isinstance(record, Mapping) else record
+        yield f"{name}[{index}]", name, _plain(record)
+
+
+def _plain(value: Any) -> Any:
+    """pandas and NumPy put arrays and scalars of their own where a file has lists and numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
 
 
 def _label(record: dict[str, Any], answer_key: str | None, is_needed: bool, where: str) -> Any:

@@ -32,6 +32,8 @@ class Row:
 
 
 class Rows:
+    """A list of rows that only grows, kept in a temporary file so that it costs no memory."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._ends = array("q", [0])

@@ -55,7 +55,8 @@ class RolloutBench:
         if set(backends) != {"zmq"}:
             rules = [self._rules(name) for name in backends if name in _PARTIAL]
             groups = max((each.in_flight for each in rules), default=self.batch_size)
-            engine = self.builder.engine(from_files=True, groups=groups)
+            load = self.builder.engine_load._replace(requests=groups * self.rollout.n)
+            engine = self.builder.engine(from_files=True, load=load)
             first = self.builder.rollout_worker(engine)
             steps = {name: self._step_of(name, engine, first) for name in backends if name != "zmq"}
             # They take turns, so that a machine that slows down slows all alike. Requests that

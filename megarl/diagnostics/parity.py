@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 import transformers
 
-from megarl.builder import Builder
-from megarl.data.rows import TRAIN
 from megarl.diagnostics.doctor import Finding
 from megarl.models import traces
 from megarl.models.traces import Trace
@@ -23,21 +20,18 @@ _NEW_TOKENS, _PROMPT_TOKENS = 8, 256
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
-def compare(builder: Builder) -> Iterator[Finding]:
-    """All ranks call this together, and rank 0 gets the findings."""
-    world, spec = builder.world, builder.spec
-    # A compiled model calls no hooks.
-    keys: Any = {"cuda_graphs": False, "sleep": False, "calculate_log_probs": True}
-    builder.config = replace(builder.config, rollout=replace(builder.config.rollout, **keys))
-    engine, actor = builder.engine(from_files=False), builder.train_engine(spec)
+def compare(
+    engine: VllmEngine, actor: TrainEngine, sampling: Sampling, prompt: list[int]
+) -> Iterator[Finding]:
+    """All ranks call this together, and rank 0 gets the findings. The engine must run eagerly."""
+    world, spec, prompt = actor.mesh.world, actor.spec, prompt[-_PROMPT_TOKENS:]
     engine.load_weights(actor.weights())
-
-    prompt = builder.data[TRAIN].tokens(0)[-_PROMPT_TOKENS:]
-    sampling = replace(builder.sampling, temperature=actor.temperature, stop_ids=())
+    sampling = replace(sampling, temperature=actor.temperature, stop_ids=())
     sequence, of_engine = _in_engine(engine, sampling, prompt)
     gathered = world.gather((sequence, _in_trainer(actor, sequence), of_engine))
     if world.rank:
         return
+    dtype = actor.megatron.params_dtype
     model = transformers.AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
     errors: dict[str, dict[str, float]] = {"trainer": {}, "engine": {}}
     plain: dict[tuple[int, ...], Trace] = {}  # replicas may round their way to other tokens
@@ -49,7 +43,7 @@ def compare(builder: Builder) -> Iterator[Finding]:
                 error = _error(place, values, plain[tokens][place], len(prompt))
                 worst[place] = max(worst.get(place, 0), error)
     for side, worst in errors.items():
-        yield _finding(side, {place: worst[place] for place in plain[tokens]}, builder.dtype)
+        yield _finding(side, {place: worst[place] for place in plain[tokens]}, dtype)
 
 
 def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tuple[Sequence, Trace]:
@@ -67,7 +61,7 @@ def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
     """Each DP rank computes its own sequence, so nothing is sharded."""
     tokens, mask = torch.tensor(sequence.tokens), torch.tensor(sequence.loss_mask).bool()
     info = SequenceInfo(0, 0, sequence.prompt_length, len(tokens), int(mask.sum()), b"")
-    batch = Batch([[info]], 0, info.trained, 1, {"tokens": [tokens], "loss_mask": [mask]})
+    batch = Batch([[info]], 0, info.trained, 1, inputs={"tokens": [tokens], "loss_mask": [mask]})
     if LAST_STAGE not in actor.mesh.coordinate.stages:
         del batch.inputs["loss_mask"]
     with recording(actor.chunks) as trace:

@@ -4,12 +4,9 @@ import math
 import random
 from dataclasses import asdict, dataclass, replace
 
-from megarl.builder import Builder
 from megarl.data.prompts import Prompts
-from megarl.data.rows import TRAIN
 from megarl.rollout.sampling import Sampling
 from megarl.types import Episode, EpisodeId
-from megarl.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -49,14 +46,10 @@ class Workload:
     median_length: int | None = None
     sigma: float = 1.0
 
-    def shape(self, builder: Builder) -> None:
-        """Replace the prepared builder's prompts and sampling."""
-        if not builder.algorithm.generates and self != Workload():
-            raise UserError("sft trains on its rows as they are. Drop the options on lengths.")
+    def shape(self, prompts: Prompts, sampling: Sampling) -> tuple[Prompts, Sampling]:
         if self.prompt_tokens:
-            builder.data[TRAIN] = CutPrompts(builder.data[TRAIN], self.prompt_tokens)
+            prompts = CutPrompts(prompts, self.prompt_tokens)
         if self.median_length:
-            settings = asdict(replace(builder.sampling, stop_ids=()))
-            builder.sampling = ForcedLengths(
-                **settings, median=self.median_length, sigma=self.sigma
-            )
+            settings = asdict(replace(sampling, stop_ids=()))
+            sampling = ForcedLengths(**settings, median=self.median_length, sigma=self.sigma)
+        return prompts, sampling

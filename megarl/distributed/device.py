@@ -83,7 +83,7 @@ def has_fused_norm(tensor: torch.Tensor) -> bool:
 
 
 def has_transformer_engine(dtype: torch.dtype) -> bool:
-    """Whether Transformer Engine can be used. It has no packed (THD) attention in float32."""
+    """Transformer Engine's layers are used on a GPU, in bfloat16, if it is installed."""
     is_installed = importlib.util.find_spec("transformer_engine") is not None
     return is_gpu() and is_installed and dtype == torch.bfloat16
 

@@ -3,16 +3,18 @@
 import atexit
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from megarl.compat import libraries, noise
 from megarl.distributed.world import World
-from megarl.utils.errors import UserError
+from megarl.utils.errors import SharedUserError, UserError
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _world: World | None = None
+_has_failed = False
 _rank_values: dict[str, str] = {}
 
 
@@ -26,13 +28,20 @@ def shared_world(timeout_s: float) -> World:
         _world = world
         _rank_values.update({name: os.environ[name] for name in _RANK_VARIABLES})
         if owns_groups:
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(_leave)
     return _world
+
+
+def _leave() -> None:
+    # After an error other ranks may be in a collective, for which NCCL's teardown would wait.
+    if dist.is_initialized() and not _has_failed and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 @contextlib.contextmanager
 def library_call() -> Iterator[None]:
-    """Wraps each public function, so that the caller's process is afterwards as it was."""
+    """Wraps each public function, to keep the caller's warnings, logging and signal handlers."""
+    global _has_failed
     libraries.configure_libraries()
     # vLLM reads the rank from these. Left set, they would make a child process look for a job.
     unset = [name for name in _RANK_VARIABLES if name not in os.environ]
@@ -40,6 +49,9 @@ def library_call() -> Iterator[None]:
     try:
         with noise.quiet():
             yield
+    except BaseException as error:
+        _has_failed |= not isinstance(error, SharedUserError) and libraries.world_size() > 1
+        raise
     finally:
         for name in unset:
             os.environ.pop(name, None)
@@ -54,4 +66,4 @@ def failing_together(world: World) -> Iterator[None]:
     except UserError as error:
         mistake = str(error)
     if mistake := next(filter(None, world.all_gather(mistake)), None):
-        raise UserError(mistake)
+        raise SharedUserError(mistake)

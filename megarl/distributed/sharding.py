@@ -1,6 +1,7 @@
 """Turns the sequences that the ranks hold, however unevenly, into a balanced `Batch`."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,17 +12,17 @@ import torch
 from megarl.distributed.balance import dp_shards
 from megarl.distributed.exchange import send_to_trainers
 from megarl.distributed.mesh import Mesh
-from megarl.types import LOSS_INPUT, MODEL_INPUTS, Batch, Sequence, SequenceInfo
-from megarl.utils.errors import UserError
+from megarl.types import LOSS_INPUT, MODEL_INPUTS, Batch, EpisodeId, Sequence, SequenceInfo
+from megarl.utils.errors import SharedUserError, UserError
 
 
 @dataclass
-class _Offer:
+class _RankMetadata:
     """What a rank tells all others about its sequences."""
 
     sequences: list[SequenceInfo] = field(default_factory=list)
     field_names: set[frozenset[str]] = field(default_factory=set)
-    skipped_tokens: list[int] = field(default_factory=list)
+    skipped: list[tuple[EpisodeId | None, int]] = field(default_factory=list)  # trained tokens
     mistake: str | None = None
 
 
@@ -38,7 +39,10 @@ def shard_sequences(
     `skipped` sequences count in the loss's denominators but are not computed. A sequence without
     trained tokens is left out of both.
     """
-    rank, offer = mesh.world.rank, _Offer(skipped_tokens=[sum(s.loss_mask) for s in skipped])
+    rank, metadata = (
+        mesh.world.rank,
+        _RankMetadata(skipped=[(s.episode_id, sum(s.loss_mask)) for s in skipped]),
+    )
     inputs: dict[str, dict[int, torch.Tensor]] = {name: {} for name in MODEL_INPUTS}
     fields: dict[str, dict[int, torch.Tensor]] = {}
     for index, sequence in enumerate(sequences):
@@ -49,25 +53,40 @@ def shard_sequences(
             for name, value in sequence.fields.items() if with_fields else ():
                 fields.setdefault(name, {})[index] = _at_trained_tokens(name, value, mask)
         except UserError as error:
-            offer.mistake = f"sequence {index} on rank {rank}: {error}"
+            metadata.mistake = f"sequence {index} on rank {rank}: {error}"
             break
         inputs["tokens"][index], inputs["loss_mask"][index] = tokens, mask
-        offer.sequences.append(_describe(rank, index, sequence, tokens, mask))
-        offer.field_names.add(frozenset(sequence.fields if with_fields else ()))
+        metadata.sequences.append(_describe(rank, index, sequence, tokens, mask))
+        metadata.field_names.add(frozenset(sequence.fields if with_fields else ()))
 
     with mesh.world.dispatching():
-        offers = mesh.world.all_gather(offer)
-        names = _common_field_names(offers)
-        infos = [info for each in offers for info in each.sequences]
-        counted = [info.trained for info in infos] + [n for o in offers for n in o.skipped_tokens]
+        gathered = mesh.world.all_gather(metadata)
+        names = _common_field_names(gathered)
+        infos = [info for each in gathered for info in each.sequences]
+        counted = [(info.episode_id, info.trained) for info in infos]
+        counted += [pair for each in gathered for pair in each.skipped]
         shards = dp_shards(infos, mesh.dp_size)
-        batch = Batch(shards, mesh.coordinate.dp_rank, sum(counted), len(counted))
-        parcels = [(batch.inputs, name, spec, inputs[name]) for name, spec in MODEL_INPUTS.items()]
-        parcels += [(batch.fields, name, LOSS_INPUT, fields.get(name, {})) for name in names]
-        for target, name, spec, own in parcels:
+        batch = Batch(shards, mesh.coordinate.dp_rank, *_denominators(counted))
+        transfers = [
+            (batch.inputs, name, spec, inputs[name]) for name, spec in MODEL_INPUTS.items()
+        ]
+        transfers += [(batch.fields, name, LOSS_INPUT, fields.get(name, {})) for name in names]
+        for target, name, spec, own in transfers:
             if (received := send_to_trainers(mesh, batch, spec, own)) is not None:
                 target[name] = received
     return batch
+
+
+def _denominators(
+    counted: list[tuple[EpisodeId | None, int]],
+) -> tuple[int, int, dict[EpisodeId, int]]:
+    """All trained tokens, the episodes, and each one's tokens. A lone sequence is an episode."""
+    by_episode = Counter[EpisodeId]()
+    for id, tokens in counted:
+        if id is not None:
+            by_episode[id] += tokens
+    episodes = len(by_episode) + sum(id is None for id, _ in counted)
+    return sum(tokens for _, tokens in counted), episodes, by_episode
 
 
 def _describe(
@@ -79,13 +98,13 @@ def _describe(
     return SequenceInfo(rank, index, start, len(tokens), trained, digest, sequence.episode_id)
 
 
-def _common_field_names(offers: list[_Offer]) -> list[str]:
-    if mistake := next((offer.mistake for offer in offers if offer.mistake), None):
-        raise UserError(mistake)
-    kinds = {names for offer in offers for names in offer.field_names}
+def _common_field_names(gathered: list[_RankMetadata]) -> list[str]:
+    if mistake := next((metadata.mistake for metadata in gathered if metadata.mistake), None):
+        raise SharedUserError(mistake)
+    kinds = {names for metadata in gathered for names in metadata.field_names}
     names = frozenset[str]().union(*kinds)
     if lacking := sorted(name for kind in kinds for name in names - kind):
-        raise UserError(f"some sequences have the field {lacking[0]!r} and others lack it")
+        raise SharedUserError(f"some sequences have the field {lacking[0]!r} and others lack it")
     return sorted(names)
 
 
@@ -114,6 +133,7 @@ def _tokens_and_mask(
         raise UserError(f"it has {len(tokens)} tokens, and the model's context is {context}")
     if len(tokens) and tokens.is_floating_point():
         raise UserError("tokens must be whole numbers")
+    tokens, mask = tokens.long(), mask.double()  # torch cannot compare its unsigned types
     if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).numel():
         raise UserError(f"token {int(unknown[0])} is outside the vocabulary of {vocabulary}")
     if (mask != mask.bool()).any():

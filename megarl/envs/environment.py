@@ -43,6 +43,7 @@ class Environment(Workers):
         )
 
     def submit(self, messages: Messages, extra_info: Any) -> Future[Reply]:
+        """Ask for the reply to the last of `messages`, without waiting for it."""
         return self._submit({"messages": messages, "extra_info": extra_info}, self._reply)
 
     def _reply(self, result: tuple[Messages | None, int] | str) -> Reply:

@@ -64,7 +64,7 @@ def describe(schemas: Sequence[dict[str, Any]]) -> str:
 def answer(tools: Tools, turn: str) -> tuple[list[dict[str, str]] | None, int]:
     """A message for each call in the model's turn, or None without any; and how many went wrong."""
     messages, errors = [], 0
-    for text in turn.rpartition("</think>")[2].split(OPEN)[1:]:  # thinking of a call is none
+    for text in turn.rpartition("</think>")[2].split(OPEN)[1:]:  # a call in <think> is not run
         try:
             content = _run(tools, text)
         except Exception as error:

@@ -52,7 +52,7 @@ class Learner(ABC):
     ) -> list[Batch]:
         """One batch for each optimizer step.
 
-        They are cut first and sharded second, so that the layout cannot change the result.
+        They are split first and sharded second, so that the layout cannot change the result.
         """
         groups = by_group(rollout.summaries)
         size, batches = self.actor.mini_batch_size or len(groups), []
@@ -72,7 +72,7 @@ class Learner(ABC):
         lr: float,
         first_into: str | None = None,
     ) -> Stats:
-        """`actor.epochs` passes. The very first can keep its log-probs, which are the old ones."""
+        """Run `actor.epochs` passes. The first forward's log-probs go to the field `first_into`."""
         for number, batch in enumerate(batches * self.actor.epochs):
             model.forward_backward(batch, loss, into=None if number else first_into, is_last=True)
             model.optim_step(lr)

@@ -12,6 +12,8 @@ from megarl.types import Batch, EpisodeId, Metrics, Rollout
 
 
 class Distillation(OnPolicyLearner):
+    """`on_policy` are the base class's arguments."""
+
     def __init__(self, *on_policy: Any, teacher: Trainable) -> None:
         super().__init__(*on_policy)
         self.teacher = teacher

@@ -69,7 +69,10 @@ class OnPolicyLearner(Learner):
                 sequence.fields.update(rollout_logprobs=sequence.logprobs, is_fresh=is_fresh)
 
     def add_old_and_reference_logprobs(self, batches: list[Batch]) -> None:
-        """Before any update. The first update meets the old policy itself, and needs no pass."""
+        """Call it before any update.
+
+        The first mini-batch gets its old log-probs from its training pass, whose weights are old.
+        """
         needing = [] if self.algorithm.correction == "bypass" else batches[1:]
         if needing := batches if self.algorithm.has_kl_in_reward else needing:
             with self.timed("old_log_prob"):

@@ -14,6 +14,8 @@ from megarl.types import Batch, Metrics, Rollout
 
 
 class PolicyGradient(OnPolicyLearner):
+    """A PPO-style update, with an optional critic. `on_policy` are the base class's arguments."""
+
     def __init__(
         self,
         *on_policy: Any,

@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from megarl.config import Config
-from megarl.config.loading import flatten
-from megarl.observability.metrics import Metrics
+from megarl.config import TrainerConfig
+from megarl.types import Metrics
 from megarl.utils.errors import UserError
 
 RUN_IDS = "trackers.json"
@@ -23,14 +22,15 @@ class Trackers:
     A job counts as resumed if `folder` still has a metrics.jsonl: a new run has set that aside.
     """
 
-    def __init__(self, config: Config, folder: Path) -> None:
-        project, file = config.trainer.project, folder / RUN_IDS
+    def __init__(self, config: TrainerConfig, keys: dict[str, Any], folder: Path) -> None:
+        """`keys` are all of the run's, which the trackers show as its hyperparameters."""
+        project, file = config.project, folder / RUN_IDS
         if not (folder / "metrics.jsonl").exists():
             file.unlink(missing_ok=True)
         plain = (int, float, str)
-        settings = {k: v if isinstance(v, plain) else str(v) for k, v in flatten(config).items()}
+        settings = {k: v if isinstance(v, plain) else str(v) for k, v in keys.items()}
         self._trackers: list[_Tracker] = []
-        for name in config.trainer.trackers:
+        for name in config.trackers:
             run_ids, key = _read_run_ids(file), f"{name}/{project}"
             tracker = _TRACKERS[name](project, folder, settings, run_ids.get(key))
             self._trackers.append(tracker)

@@ -11,6 +11,8 @@ Messages = list[dict[str, Any]]
 
 
 class Renderer:
+    """A model's tokenizer and chat template. `stop_ids` are the tokens that end its turn."""
+
     def __init__(self, spec: ModelSpec) -> None:
         from transformers import AutoTokenizer
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from megarl.renderers.chat import Messages, Renderer
@@ -29,14 +30,12 @@ def demonstration(renderer: Renderer, messages: Messages, tools: Any = None) -> 
 
 def _up_to_end_of_turn(renderer: Renderer, messages: Messages, tools: Any) -> tuple[list[int], int]:
     """The conversation's tokens, and where those of its last message start."""
-    texts = [
-        renderer.render(messages[:-1], tools=tools),
-        renderer.render(messages, add_generation_prompt=False, tools=tools),
-        messages[-1]["content"],
-    ]
-    prompt, whole, content = renderer.encode(texts)
-    shared = itertools.takewhile(bool, map(operator.eq, prompt, whole))
-    start = max(sum(shared), 1)
+    context = renderer.render(messages[:-1], tools=tools)
+    text = renderer.render(messages, add_generation_prompt=False, tools=tools)
+    if not text.startswith(context):
+        context, text = _joined_anew(renderer, context, messages[-1], tools)
+    prompt, whole, content = renderer.encode([context, text, messages[-1]["content"]])
+    start = max(_common_length(prompt, whole), 1)  # tokens may merge across the border
     if not renderer.tokenizer.chat_template:
         eos = renderer.tokenizer.eos_token_id
         return whole + [eos] * (eos is not None and whole[-1] != eos), start
@@ -44,3 +43,25 @@ def _up_to_end_of_turn(renderer: Renderer, messages: Messages, tools: Any) -> tu
     stops = (i + 1 for i in range(start, len(whole)) if whole[i] in renderer.stop_ids)
     quoted = sum(token in renderer.stop_ids for token in content)
     return whole[: next(itertools.islice(stops, quoted, None), None)], start
+
+
+def _joined_anew(
+    renderer: Renderer, context: str, message: dict[str, Any], tools: Any
+) -> tuple[str, str]:
+    """The context and the whole text, where adding a turn changes how earlier ones are written.
+
+    Mistral's template, for one, drops the system prompt unless a user's message is the last. The
+    turn's own text is taken from a conversation that has nothing to change.
+    """
+    opening = [{"role": "user", "content": "?"}]
+    before = renderer.render(opening, tools=tools)
+    after = renderer.render([*opening, message], add_generation_prompt=False, tools=tools)
+    shared = _common_length(before, after)
+    if len(before) - shared > len(before.rpartition("?")[2]):
+        raise ValueError("it writes a prompt differently once an answer follows")
+    context = context.removesuffix(before[shared:])  # such as a <think> that only prompts get
+    return context, context + after[shared:]
+
+
+def _common_length(first: Iterable[Any], second: Iterable[Any]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -12,8 +12,10 @@ from megarl.utils.errors import UserError
 
 
 class ObservationEncoder:
-    def __init__(self, text: Renderer) -> None:
-        self._text, tokenizer = text, text.tokenizer
+    """Renders replies through the chat template, and tokenizes only what is new."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer, tokenizer = renderer, renderer.tokenizer
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -26,10 +28,10 @@ class ObservationEncoder:
         }
         self._nonce = f"x{secrets.token_hex(12)}"
 
-    def said(self, tokens: list[int]) -> str:
+    def decode_turn(self, tokens: list[int]) -> str:
         """The text of a model's turn. Some models mark their tool calls with special tokens."""
-        ends_in_stop = bool(tokens) and tokens[-1] in self._text.stop_ids
-        return self._text.decode(tokens[:-1] if ends_in_stop else tokens, skip_special=False)
+        ends_in_stop = bool(tokens) and tokens[-1] in self._renderer.stop_ids
+        return self._renderer.decode(tokens[:-1] if ends_in_stop else tokens, skip_special=False)
 
     def observation(self, messages: Messages, last_token: int) -> list[int]:
         """The tokens from the end of a turn to the start of the next.
@@ -40,16 +42,16 @@ class ObservationEncoder:
         hidden = [m | {"content": self._marker.sub(self._hide, m["content"])} for m in messages]
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": nonce + "z"}]
         try:
-            rendered = self._text.render(before + hidden).partition(nonce + "z")[2]
+            rendered = self._renderer.render(before + hidden).partition(nonce + "z")[2]
         except Exception as error:  # a template may raise anything
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"the chat template refuses a reply with the roles {roles}: {error}"
             ) from None
-        if not self._text.tokenizer.chat_template:
+        if not self._renderer.tokenizer.chat_template:
             rendered += "\n\n"
         tokens = list(self._encode(rendered))
-        if tokens[:1] == [last_token] and last_token in self._text.stop_ids:
+        if tokens[:1] == [last_token] and last_token in self._renderer.stop_ids:
             del tokens[0]  # the model has closed its turn itself
         if not tokens:
             raise UserError("the chat template puts nothing between two turns of the model")

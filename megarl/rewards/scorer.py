@@ -39,7 +39,7 @@ class Scorer(Workers):
             return [self.submit(**sample) for sample in samples]
         parts: list[Future[Score]] = [Future() for _ in samples]
 
-        def share_out(whole: Future[Any]) -> None:
+        def fan_out(whole: Future[Any]) -> None:
             for index, part in enumerate(parts):
                 if whole.cancelled():
                     part.cancel()
@@ -49,7 +49,7 @@ class Scorer(Workers):
                     reply = whole.result()
                     part.set_result(_score(reply if isinstance(reply, str) else reply[index]))
 
-        self._submit({"samples": samples}, lambda reply: reply).add_done_callback(share_out)
+        self._submit({"samples": samples}, lambda reply: reply).add_done_callback(fan_out)
         return parts
 
 

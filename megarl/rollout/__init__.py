@@ -1,1 +1,1 @@
-"""Generation: the pool of groups, the step loop and the vLLM engine."""
+"""Generation: the scheduler of groups, the step loop and the vLLM engine."""

@@ -1,7 +1,7 @@
 """Runs the episodes of one engine replica: each is given its next tokens, reply or score.
 
-The loss mask is made here: `absorb` appends sampled tokens, which are trained, and `_observe`
-appends an environment's tokens, which are not.
+The `loss_mask` is made here, through `Sequence.extend`: `absorb` appends sampled tokens, which are
+trained, and `_observe` appends an environment's tokens, which are not.
 """
 
 import concurrent.futures
@@ -182,7 +182,7 @@ class EpisodeRunner:
 
     def _last_message(self, episode: Episode) -> dict[str, str]:
         task = self.task
-        decode = task.observations.said if task.observations else task.renderer.decode
+        decode = task.observations.decode_turn if task.observations else task.renderer.decode
         return {"role": "assistant", "content": decode(episode.sequence.last_turn)}
 
     def _score(self, id: EpisodeId) -> None:
@@ -190,7 +190,7 @@ class EpisodeRunner:
         ids = self._ids(id[0]) if scorer and scorer.takes_groups else [id]
         episodes = list(map(self._episode, ids))
         if not all(episode.finish for episode in episodes):
-            return  # the group's last episode will bring this one along
+            return  # a batch reward waits until the whole group has finished
         for episode in episodes:
             sequence = episode.sequence
             episode.text = self.task.renderer.decode(sequence.tokens[sequence.prompt_length :])
@@ -222,7 +222,7 @@ class EpisodeRunner:
             self._observe(episode, result)
 
     def _observe(self, episode: Episode, reply: Reply) -> None:
-        """Append the reply, or end the episode without it: none ends in an observation."""
+        """Append the reply, unless it hits a limit: an episode ends with the model's turn."""
         assert self.task.environment and self.task.observations
         self.counts.update(tool_errors=reply.errors, tool_failures=reply.failure is not None)
         self.task.environment.failure_rate.record(reply.failure, self._episodes_per_step)

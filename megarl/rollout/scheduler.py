@@ -33,7 +33,7 @@ Event = tuple[int, State]  # a group's id and its new state
 class Entry:
     """A group that has been admitted, and not yet trained or dropped."""
 
-    born: int  # the policy version at which it was admitted
+    start_version: int  # the policy version at which it was admitted
     replica: int
     state: State = State.RUNNING
     capped: bool = False  # its episodes pause at this step's token budget
@@ -46,7 +46,7 @@ class SchedulerRules:
     batch_size: int
     in_flight: int  # admitted at once; above `batch_size` when oversampling
     max_age: int = 0  # policy versions from a group's admission until it is due
-    refills: int = 0  # how many accepted groups give their place to a new one
+    refills: int = 0  # how many accepted groups free their in-flight slot for a new one
     budgeted: bool = False  # groups that are not due have a token budget for each step
     max_dropped: int | None = None  # in one step
 
@@ -88,7 +88,7 @@ class RolloutScheduler:
             entry.state = State.RUNNING
             entry.capped = self.rules.budgeted and self._steps_left(entry) > 0
         for entry in self.entries.values():
-            self._tally(entry, 1)
+            self._update_counts(entry, 1)
         plan = self.plan()
         return plan if plan.stop else Plan(start=carried + plan.start)
 
@@ -96,7 +96,7 @@ class RolloutScheduler:
         """Take note of groups that have changed state, on any replica."""
         for group, state in events:
             if state is State.DROPPED:
-                self._tally(self.entries.pop(group), -1)
+                self._update_counts(self.entries.pop(group), -1)
                 self.dropped += 1
                 self.dropped_this_step += 1
             else:
@@ -124,16 +124,16 @@ class RolloutScheduler:
         return batch
 
     def _steps_left(self, entry: Entry) -> int:
-        return max(0, entry.born + self.rules.max_age - self.version)
+        return max(0, entry.start_version + self.rules.max_age - self.version)
 
-    def _tally(self, entry: Entry, sign: int) -> None:
+    def _update_counts(self, entry: Entry, sign: int) -> None:
         self._counts[self._steps_left(entry)][entry.state] += sign
         self._loads[entry.replica] += sign * (entry.state is not State.ACCEPTED)
 
     def _change(self, entry: Entry, state: State) -> None:
-        self._tally(entry, -1)
+        self._update_counts(entry, -1)
         entry.state = state
-        self._tally(entry, 1)
+        self._update_counts(entry, 1)
 
     def _count(self, steps: int, *states: State) -> int:
         """The groups in these states that are due within so many steps."""
@@ -164,7 +164,7 @@ class RolloutScheduler:
             load, replica = loads[0]
             heapq.heapreplace(loads, (load + 1, replica))
             self.entries[group] = Entry(self.version, replica, capped=rules.budgeted)
-            self._tally(self.entries[group], 1)
+            self._update_counts(self.entries[group], 1)
         self.cursor += count
         return admitted
 

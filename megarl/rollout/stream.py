@@ -52,7 +52,7 @@ class RolloutStream:
         before = pickle.dumps((self.scheduler, self.runner.groups)) if can_repeat else None
         rollout = self.worker.run(self.scheduler, self.runner, version)
         if rollout is None and before:
-            # The clock chose this moment. From the step's start the same tokens will come again.
+            # The halt came at a random moment. Rewind, so that a resume samples the same tokens.
             self.scheduler, self.runner.groups = pickle.loads(before)
         return rollout
 
@@ -60,7 +60,9 @@ class RolloutStream:
         self.runner.await_replies()  # or their tools would run again after a resume
         scheduler, coordinate = self.scheduler, self.worker.mesh.coordinate
         groups = [
-            CarriedGroup(group, entry.born, entry.state is State.ACCEPTED, part=entry.replica)
+            CarriedGroup(
+                group, entry.start_version, entry.state is State.ACCEPTED, part=entry.replica
+            )
             for group, entry in scheduler.entries.items()
         ]
         counts = scheduler.cursor, scheduler.trained, scheduler.dropped

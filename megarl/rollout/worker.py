@@ -74,7 +74,7 @@ class RolloutWorker:
         if not self.mesh.coordinate.is_collector:
             self.replica.follow()
             return None
-        if self._last_runner not in (None, runner):  # its kept requests would decode along
+        if self._last_runner not in (None, runner):  # or its kept requests would go on decoding
             self.replica.command(Command(abort=self._last_runner.release()))
         self._last_runner, reward_s = runner, runner.task.reward_seconds
         sync = GroupStatusSync(self.mesh.collectors)

@@ -1,1 +1,1 @@
-"""Holds `megarl.rewards.math`, a released import path."""
+"""Keeps the released import path `megarl.tasks.math`."""

@@ -38,8 +38,8 @@ class SwiGlu(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
         (both,) = ctx.saved_tensors
         result = torch.empty_like(both)
-        (gate, up), (by_gate, by_up) = both.chunk(2, dim=-1), result.chunk(2, dim=-1)
-        torch.mul(grads[0], up, out=by_gate)
-        torch.ops.aten.silu_backward(by_gate, gate, grad_input=by_gate)
-        torch.ops.aten.silu(gate, out=by_up).mul_(grads[0])
+        (gate, up), (grad_gate, grad_up) = both.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.mul(grads[0], up, out=grad_gate)
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        torch.ops.aten.silu(gate, out=grad_up).mul_(grads[0])
         return result

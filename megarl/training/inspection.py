@@ -1,7 +1,5 @@
 """Looks into a model's optimizer, for `megarl selftest` and the tests."""
 
-from unittest import mock
-
 import torch
 
 from megarl.training.engine import TrainEngine
@@ -22,8 +20,7 @@ def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
         torch.distributed.all_reduce(whole, group=part.data_parallel_group)
         return whole.view(parameter.shape)
 
-    with mock.patch.object(engine.megatron, "params_dtype", torch.float32):
-        named = dict(stream_weights(engine.chunks, gradient))
+    named = dict(stream_weights(engine.chunks, gradient, torch.float32))
     return {name: named[name].cpu() for name in engine.spec.tensor_shapes()}
 
 

@@ -132,9 +132,9 @@ class _ChunkedSoftmax(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
         """By the logits z: d log p_t = onehot(t) - p, and d entropy = -p (log p + entropy)."""
         hidden, weight, ids, log_masses, entropy = ctx.saved_tensors
-        by_log_prob = torch.zeros_like(entropy) if grads[0] is None else grads[0]
-        by_log_prob = by_log_prob[:, None] / ctx.temperature
-        by_entropy = None if grads[1] is None else grads[1][:, None] / ctx.temperature
+        grad_log_prob = torch.zeros_like(entropy) if grads[0] is None else grads[0]
+        grad_log_prob = grad_log_prob[:, None] / ctx.temperature
+        grad_entropy = None if grads[1] is None else grads[1][:, None] / ctx.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         if grad_weight is not None:
@@ -143,10 +143,10 @@ class _ChunkedSoftmax(torch.autograd.Function):
         for chunk, log_mass in reversed(list(zip(ctx.chunks, log_masses[..., None], strict=True))):
             # `probs` is the chunk's own softmax. The gradient is `probs * factor`, plus the onehot.
             mass = log_mass.exp()
-            factor = -by_log_prob * mass
-            if by_entropy is not None:
+            factor = -grad_log_prob * mass
+            if grad_entropy is not None:
                 log_probs = _logits(hidden, weight[chunk], ctx.temperature).log_softmax(dim=1)
-                probs, slope = log_probs.exp(), -by_entropy * mass
+                probs, slope = log_probs.exp(), -grad_entropy * mass
                 offset = factor + slope * (log_mass + entropy[:, None])
                 factor = torch.addcmul(offset, log_probs, slope, out=log_probs)
             elif ctx.kept:
@@ -156,7 +156,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
             # The target's 1 - p is taken in float32. In 16 bits it would cancel when p is near 1.
             columns, is_inside = _locate(ids, chunk)
             at_target = probs.gather(1, columns) * factor.expand_as(probs).gather(1, columns)
-            at_target += by_log_prob * is_inside
+            at_target += grad_log_prob * is_inside
             grad = probs if weight.dtype == probs.dtype else weight.new_empty(probs.shape)
             torch.mul(probs, factor, out=grad).scatter_(1, columns, at_target.to(grad.dtype))
             grad_hidden += grad @ weight[chunk]

@@ -133,6 +133,7 @@ class ModelChunk(GPTModel):
         self.rope_frequencies = frequencies.repeat(2).to(device.current())
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        """Megatron would compute all logits here. `head` computes those of trained tokens."""
         return hidden_states
 
     def inputs(self, micro: MicroBatch) -> dict[str, Any]:
@@ -159,7 +160,10 @@ class ModelChunk(GPTModel):
     def head(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Each trained token's log-prob and the entropy where it was drawn, or the value there."""
+        """Each trained token's log-prob and the entropy where it was drawn, or the value there.
+
+        `hidden` is [tokens / (TP x CP), 1, hidden], and the results are [trained_tokens].
+        """
         if self.config.sequence_parallel:
             # A shard of the vocabulary gives a part of the gradient; a value head gives it all.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(

@@ -13,7 +13,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from megarl.compat import megatron_cpu
+from megarl.compat import megatron_cpu, megatron_optimizer
 from megarl.config import ActorConfig
 from megarl.distributed import device
 from megarl.training.offload import Offload
@@ -53,11 +53,7 @@ class Optimizer:
             self.megatron = get_megatron_optimizer(
                 adam, self.wrapped, use_gloo_process_groups=False
             )
-        for group in self.megatron.param_groups:
-            # Megatron's scheduler, which is not in use, would spare norms and biases this way.
-            group["weight_decay"] = config.weight_decay * group["wd_mult"]
-            if "fused" in group:  # torch's AdamW; Apex's and Transformer Engine's always are
-                group["fused"] = True
+        megatron_optimizer.finish_groups(self.megatron.param_groups, config.weight_decay)
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
@@ -81,7 +77,12 @@ class Optimizer:
                 self._model_config.no_sync_func = None
                 for pause in pauses:
                     stack.enter_context(pause())
-            yield
+            try:
+                yield
+            except BaseException as error:  # or a second try would count some micro-batches twice
+                self.has_gradients = False
+                error.add_note("All gradients since the last optim_step have been dropped.")
+                raise
         self._is_reducing = is_last
 
     def step(self, lr: float) -> float:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megarl.compat import megatron_optimizer
 from megarl.distributed import device
 from megarl.models import adapters
 from megarl.models.families import EMBEDDING, HEAD, VALUE_HEAD, ShardKind
@@ -72,11 +73,8 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
             parameter.zero_()
         else:
             fill_shard(spec, weight, parameter, tp.rank(), tp.size(), read)
-        # Megatron sets this only when it initialises a weight itself. Without it, the gradient norm
-        # would take TP shards for replicas and count only one rank's.
-        parameter.tensor_model_parallel = weight.mapping.shard is not ShardKind.WHOLE
-        # False reduces over the experts' DP group. It spans TP, whose ranks see other tokens.
-        parameter.allreduce = weight.mapping.shard is not ShardKind.EXPERT
+        shard = weight.mapping.shard
+        megatron_optimizer.mark(parameter, shard is not ShardKind.WHOLE, shard is ShardKind.EXPERT)
 
 
 def _buckets(model: ModelChunk, limit: int) -> Iterator[tuple[int, dict[str, Slot]]]:
@@ -95,17 +93,20 @@ def _buckets(model: ModelChunk, limit: int) -> Iterator[tuple[int, dict[str, Slo
 
 
 def stream_weights(
-    chunks: Sequence[ModelChunk], select: Callable[[torch.Tensor], torch.Tensor] = torch.detach
+    chunks: Sequence[ModelChunk],
+    select: Callable[[torch.Tensor], torch.Tensor] = torch.detach,
+    dtype: torch.dtype | None = None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Every Hugging Face tensor, unsharded, on every rank, gathered a bucket at a time.
 
     All ranks must iterate together. A tensor may be a view that the next update changes.
-    `select` maps a parameter to the tensor of its shape that is gathered, such as its gradient.
+    `select` maps a parameter to the tensor of its shape that is gathered, such as its gradient;
+    `dtype` is that tensor's, where it is not the parameter's.
     """
     tp = parallel_state.get_tensor_model_parallel_group()
     ep = parallel_state.get_expert_model_parallel_group()
     pp = parallel_state.get_pipeline_model_parallel_group()
-    spec, dtype = chunks[0].spec, chunks[0].config.params_dtype
+    spec, dtype = chunks[0].spec, dtype or chunks[0].config.params_dtype
     parameters = {(c.stage, name): value for c in chunks for name, value in c.named_parameters()}
     for stage, bucket in _buckets(chunks[0], device.weights_per_bucket()):
         firsts = [slot[0] for slot in bucket.values()]

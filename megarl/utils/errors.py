@@ -14,6 +14,10 @@ class UserError(Exception):
     """Something that the user can mend. The text names the cause and the mend."""
 
 
+class SharedUserError(UserError):
+    """One that all ranks raise at the same point, so that they can go on together after it."""
+
+
 def printable(text: str) -> str:
     """Data and models write parts of our messages, and must not steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

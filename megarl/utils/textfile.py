@@ -6,17 +6,19 @@ import io
 import itertools
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from megarl.utils.errors import UserError
 
 _UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "le", "be")))
-# Recognised only to be refused: chardet confuses them. Other Latin code pages are not offered,
-# since it would take short Windows-1252 files for them.
-_OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1251")
+# Nearly any bytes pass for Windows-1252. These show UTF-8 among it, or another script.
+_NOT_WESTERN = re.compile(
+    rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|[\xc0-\xff][\x80-\xff]{3}"
+)
 # chardet sees all ASCII as "a": it would take a text that starts with "BMI" for a bitmap.
 _MASK_ASCII = bytes.maketrans(bytes(range(0x1A, 0x80)), b"a" * (0x80 - 0x1A))
 
@@ -50,13 +52,11 @@ def _detect(path: Path, mend: str) -> str:
     with _open_bytes(path) as stream:  # the first accent may come after gigabytes of ASCII
         blocks = iter(lambda: stream.read(4096), b"")
         sample = b"".join(itertools.islice((b for b in blocks if not b.isascii() or 0 in b), 16))
-    candidates = (*_UNICODE, "cp1252", *_OTHER_SCRIPTS)
-    codec = chardet.detect(
-        sample.translate(_MASK_ASCII), include_encodings=candidates, compat_names=False
-    )["encoding"]
-    if codec is None or codec in _OTHER_SCRIPTS:
-        raise UserError(f"{path} looks like {codec or 'binary data'}, not like UTF-8. {mend}")
-    if codec == "cp1252" and os.environ.get("RANK", "0") == "0":  # nearly any bytes pass for it
+    options: Any = {"include_encodings": (*_UNICODE, "cp1252"), "compat_names": False}
+    codec = chardet.detect(sample.translate(_MASK_ASCII), **options)["encoding"]
+    if codec is None or (codec == "cp1252" and _NOT_WESTERN.search(sample)):
+        raise UserError(f"{path} is neither all Unicode nor all Windows-1252. {mend}")
+    if codec == "cp1252" and os.environ.get("RANK", "0") == "0":
         logging.getLogger(__name__).warning(
             "%s is not UTF-8, and is read as Windows-1252. Is that wrong? %s", path, mend
         )

@@ -25,13 +25,17 @@ class ColocatedWeightSync:
 
     def start_engine(self, build: Callable[[], "VllmEngine"]) -> "VllmEngine":
         """vLLM needs its share of the GPU free when it starts, as it will during rollouts."""
+        self.is_with_engine = True  # from here on, so that `to_trainer` can undo a failed start
         if self.offloads:
             for model in (self.actor, *self.others):
                 model.offload(weights=True)
         device.release_cached_memory()
-        self.engine, self.is_with_engine = build(), True
+        self.engine = build()
         self.to_trainer()
         return self.engine
+
+    def add_model(self, model: "TrainEngine") -> None:
+        self.others.append(model)
 
     def weights_changed(self) -> None:
         self.to_trainer()
@@ -42,6 +46,7 @@ class ColocatedWeightSync:
         assert self.engine is not None
         if self.is_with_engine:
             return
+        self.is_with_engine = True
         if self.offloads:
             self.actor.offload(weights=False)
             for model in self.others:
@@ -56,7 +61,7 @@ class ColocatedWeightSync:
         device.release_cached_memory()
         if self.sleeps:
             self.engine.wake("kv_cache")
-        self.is_with_engine = self._engine_is_current = True
+        self._engine_is_current = True
 
     def to_trainer(self) -> None:
         if not self.is_with_engine:
@@ -66,3 +71,8 @@ class ColocatedWeightSync:
         for model in (self.actor, *self.others):
             model.reload()
         self.is_with_engine = False
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
+        self.engine, self._engine_is_current = None, False

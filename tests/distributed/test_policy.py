@@ -1,5 +1,8 @@
 """`megarl.Policy` as a user's own loop calls it."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 
@@ -126,3 +129,66 @@ def test_a_mistake_on_one_rank_is_named_on_all(run, model_folder):
     causes = ["token 500", "of one length", "first token", "shape (2,)", "numbers", "'target'"]
     assert first == second
     assert all(cause in message for cause, message in zip(causes, first, strict=True)), first
+
+
+def in_a_notebook(world, folder, layout):
+    """Cells fail and are run again, and an earlier policy is never closed."""
+    from megarl.rollout.engine import VllmEngine
+
+    calls = iter(range(9))
+
+    def interrupted(logprobs, fields):
+        return fields["typo" if next(calls) == 1 else "weight"] * logprobs
+
+    keys = ["actor.offload=true", "actor.max_tokens_per_microbatch=30"]
+    sequences = list(map(sequence_of, SAMPLES))
+    with open_policy(world, folder, layout, *keys, "rollout.kv_cache_gb=1e-6") as policy:
+        with pytest.raises(megarl.UserError, match="kv_cache_gb"):
+            policy.generate(PROMPTS)
+        with pytest.raises(megarl.UserError, match=r"'typo', but .*'weight'"):
+            policy.forward_backward(sequences, interrupted)
+        policy.forward_backward(sequences, own_loss)
+        norm = policy.optim_step()["grad_norm"]
+
+    first, second = (open_policy(world, folder, layout, *keys) for _ in range(2))
+    first.generate(PROMPTS)
+    with mock.patch.object(VllmEngine, "step", side_effect=EOFError), pytest.raises(EOFError):
+        second.generate(PROMPTS)
+    groups = [policy.generate(PROMPTS, n=1) for policy in (second, first)]
+    first.close(), second.close()
+    return norm, groups
+
+
+@at("one")
+def test_a_policy_outlives_failed_calls(run, model_folder):
+    ((norm, groups),), model = (
+        run(in_a_notebook, model_folder("llama")),
+        load_model(model_folder("llama")),
+    )
+    assert norm == pytest.approx(
+        oracle.norm(oracle.gradients(model, plain_loss(model, SAMPLES))), rel=TOLERANCE
+    )
+    for each in groups:
+        assert_sampled_by(model, each)
+
+
+def losses_by_aggregation(world, folder, layout):
+    """One episode has two sequences. The arrays are of the types that tokenised corpora have."""
+    sequences = [
+        megarl.Sequence(
+            np.arange(n + 1, dtype=np.uint16), np.arange(n + 1) > 0, {"v": np.float32(n)}
+        )
+        for n in (1, 3, 5)
+    ]
+    sequences[0].episode_id = sequences[1].episode_id = 0, 0
+    with open_policy(world, folder, layout) as policy:
+        return [
+            policy.forward_backward(sequences, lambda x, fields: 0 * x + fields["v"], name)["loss"]
+            for name in ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean")
+        ]
+
+
+@at("one")
+def test_an_aggregation_counts_whole_episodes(run, model_folder):
+    (losses,) = run(losses_by_aggregation, model_folder("llama"))
+    assert losses == pytest.approx([35 / 9, 35 / 2, (10 / 4 + 5) / 2])

@@ -46,7 +46,7 @@ def gpus():
 class RandomEngine:
     """vLLM cannot run on the pretend device. This takes the weights as it would, and guesses."""
 
-    def __init__(self, builder, **_):
+    def __init__(self, builder):
         self.names, self.replica_ranks = builder.spec.tensor_shapes().keys(), [builder.world.rank]
         self.busy, self.is_asleep, self._ready = False, False, []
 
@@ -76,7 +76,7 @@ class RandomEngine:
 
 def train_on_gpus(world, overrides):
     with (
-        mock.patch.object(Builder, "engine", lambda builder, **_: RandomEngine(builder)),
+        mock.patch.object(Builder, "engine", lambda builder, *_: RandomEngine(builder)),
         mock.patch.object(device, "matmul_rate", lambda *_: 1e15),
     ):
         train_in_place(world, overrides)

@@ -87,6 +87,7 @@ def bench_train(world, overrides):
 def test_bench_train_counts_the_work_and_leaves_no_files(ranks, model_folder, tmp_path):
     options = [*arguments(model_folder("llama"), tmp_path), "actor.skip_zero_advantage=false"]
     (output,) = ranks(1).run(bench_train, options)
+    assert output.startswith("megarl 0.1.0: 1 rank on a CPU")
     assert "note: bench train does not use trainer.output_dir, trainer.dump_samples" in output
     assert re.search(r"tokens: 200 a step, [\d.]+ a second; 40 sampled, 78 computed", output)
     shares = dict(re.findall(r"^(\w+) +[\d.]+ s +([\d.]+)%$", output, re.MULTILINE))

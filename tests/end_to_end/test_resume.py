@@ -47,7 +47,7 @@ def saved_groups(checkpoint):
 
 def stop_in_a_rollout(world, overrides, rank, number, after_steps):
     """One rank signals itself after that many engine steps."""
-    from megarl.distributed import stop_signal
+    from megarl.distributed import shutdown
     from megarl.rollout.engine import VllmEngine
 
     step, counter = VllmEngine.step, iter(range(10**6))
@@ -59,7 +59,7 @@ def stop_in_a_rollout(world, overrides, rank, number, after_steps):
 
     with (
         mock.patch.object(VllmEngine, "step", counting),
-        mock.patch.object(stop_signal, "_POLL_S", 0),
+        mock.patch.object(shutdown, "_POLL_S", 0),
     ):
         train_in_place(world, overrides)
 

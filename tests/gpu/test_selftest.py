@@ -2,6 +2,7 @@
 
 import pytest
 
+from megarl.config import ActorConfig
 from megarl.diagnostics.selftest import runner
 from megarl.diagnostics.selftest.suite import Suite
 from tests.distributed.layouts import at
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 
 def lines_of(world, folder, with_engine):
-    with runner.random_models(world, folder) as models:
+    with runner.random_models(world, folder, ActorConfig(), engine_tp=1) as models:
         checks = [
             c for c in Suite({}, world.size, models).checks() if c.needs_engine == with_engine
         ]

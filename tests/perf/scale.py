@@ -45,7 +45,7 @@ def measure(replicas):
         "replicas": replicas,
         "rollout, s": f"{mean('seconds'):.1f}",
         "scheduler, ms": f"{1e3 * mean('control_s'):.0f}",
-        "a vote, bytes": f"{mean('vote_bytes') / mean('votes'):.0f}",
+        "a status message, bytes": f"{mean('vote_bytes') / mean('votes'):.0f}",
         "stop latency, ms": f"{1e3 * mean('stop_latency_s'):.0f}",
         "balancing, ms": f"{1e3 * balancing:.0f}",
         "fullest share": f"{max(loads) / statistics.fmean(loads):.2f}",

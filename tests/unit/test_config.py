@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 from megarl.config import load_config, to_yaml
-from megarl.config.checks import check_training, idle_keys
+from megarl.config.checks import check_training, ineffective_keys
 from megarl.config.loading import FIELDS, recipes
 from megarl.utils.errors import UserError
 from tests.support.worlds import ROOT
@@ -100,7 +100,9 @@ def test_a_missing_file_lists_the_recipes():
 
 
 def test_a_key_without_effect_gets_a_note():
-    notes = idle_keys(load_config(None, ["trainer.eval_every=2", "rollout.partial.max_age=5"]))
+    notes = ineffective_keys(
+        load_config(None, ["trainer.eval_every=2", "rollout.partial.max_age=5"])
+    )
     assert [note.split()[0] for note in notes] == ["rollout.partial.max_age", "trainer.eval_every"]
 
 
@@ -108,7 +110,7 @@ def test_a_key_without_effect_gets_a_note():
 def test_recipes_are_valid(name):
     config = load_config(name, ["data.train_files=d.jsonl", "data.val_files=v.jsonl"])
     check_training(config, world_size=32)
-    assert idle_keys(config) == []
+    assert ineffective_keys(config) == []
 
 
 def test_the_manual_is_made_from_the_dataclasses():

@@ -123,10 +123,10 @@ def test_another_encoding_is_named(read, encoding, text):
         assert pairs(read(name, content.encode(encoding), encoding=encoding)) == rows
 
 
-def test_another_script_is_refused_if_it_is_recognised(read):
-    content = table(rows=[("小明有三个苹果", "1")] * 10).encode("gbk")
-    with pytest.raises(UserError, match=r"a\.csv looks like gb18030.* or set data\.encoding"):
-        read("a.csv", content)
+@pytest.mark.parametrize(("encoding", "text"), [("gbk", "小明有三个苹果"), ("cp1251", "жизнь")])
+def test_another_script_is_refused(read, encoding, text):
+    with pytest.raises(UserError, match=r"a\.csv is neither .* or set data\.encoding"):
+        read("a.csv", table(rows=[(text, "1")]).encode(encoding))
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex", ""])
@@ -138,9 +138,8 @@ def test_an_unknown_encoding_is_refused(read, encoding):
 MIXED = "question,answer\né,1\n".encode() + "é,2\n".encode("cp1252")
 
 
-@pytest.mark.parametrize("content", [MIXED, "question,answer\nżółć,1\n".encode("cp1250")])
-def test_what_passes_for_windows_1252_comes_with_a_warning(read, caplog, content):
-    read("a.csv", content)
+def test_what_passes_for_windows_1252_comes_with_a_warning(read, caplog):
+    read("a.csv", "question,answer\nmały,1\n".encode("cp1250"))
     (warning,) = caplog.messages
     assert re.search(r"a\.csv is not UTF-8, .* Windows-1252.* set data\.encoding", warning)
 
@@ -179,7 +178,8 @@ REFUSED = [
     ("a.csv", "What is 1 + 1?,2\n", "no header with a column prompt or question"),
     ("a.csv", "", "there are no rows"),
     ("a.csv", table().encode("utf-16")[:-1], "is not valid utf-16"),
-    ("a.csv", bytes(range(256)), "looks like binary data"),
+    ("a.csv", bytes(range(256)), "neither all Unicode"),
+    ("a.csv", MIXED, "neither all Unicode nor all Windows-1252"),
     ("a.csv", "question,answer\n" + "x" * 2 * limits.ROW_SIZE, "line 2: a row may have at most"),
     ("a.json", json.dumps(RECORDS)[:-1], "followed by neither , nor ]"),
     ("a.jsonl", JSONL + "{'question': 1}\n" + JSONL, "line 4: not valid JSON"),

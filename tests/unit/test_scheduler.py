@@ -26,14 +26,14 @@ def test_promises(batch, extra, max_age, budgeted, replicas, drop_rate, youngest
     pool = RolloutScheduler(
         SchedulerRules(batch, batch + extra, max_age, rng.randint(0, batch), budgeted), replicas
     )
-    born, trained, dropped = {}, [], []
+    start_version, trained, dropped = {}, [], []
     for version in range(10):
         plan, running = pool.begin(version), []
         while not plan.stop:
             assert not set(plan.start) & set(running)
             running += plan.start
             assert 0 < len(running) <= batch + extra, "stalled, or over the limit"
-            born = dict.fromkeys(plan.start, version) | born
+            start_version = dict.fromkeys(plan.start, version) | start_version
             rng.shuffle(running)
             if youngest_first:
                 running.sort()
@@ -53,7 +53,7 @@ def test_promises(batch, extra, max_age, budgeted, replicas, drop_rate, youngest
         accepted = sorted(i for i, e in pool.entries.items() if e.state is State.ACCEPTED)
         taken = pool.take_batch()
         assert taken == accepted[:batch] and len(taken) == batch
-        assert all(version - born[group] <= max_age for group in taken)
+        assert all(version - start_version[group] <= max_age for group in taken)
         trained += taken
         assert sorted([*trained, *dropped, *pool.entries]) == list(range(pool.cursor))
         assert (pool.trained, pool.dropped) == (len(trained), len(dropped))

@@ -7,6 +7,7 @@ import pytest
 from accelerate import tracking
 
 from megarl.config import load_config
+from megarl.config.loading import flatten
 from megarl.observability.trackers import RUN_IDS, Trackers
 from megarl.utils.errors import UserError
 
@@ -54,7 +55,7 @@ def job(monkeypatch, tmp_path, tags):
     def run(names, steps, *overrides):
         config = load_config(None, list(overrides))
         config.trainer.trackers.extend(names.split())
-        trackers = Trackers(config, tmp_path)
+        trackers = Trackers(config.trainer, flatten(config), tmp_path)
         for step in steps:
             (tmp_path / "metrics.jsonl").touch()
             trackers.log(step, {"mean@4": step / 10})

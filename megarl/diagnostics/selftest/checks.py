@@ -21,17 +21,20 @@ from megarl.utils.user_code import pickled
 
 PROMPTS = [f"Prompt number {number}, " + "and some more words " * 2 for number in range(8)]
 LR = 3e-3  # one step of it moves the log-probs far beyond any rounding
+_PHASES = ("update_weights", "gen", "update_actor")
 _CYCLES, _MIB = 5, 2**20
 
 
 class Measure(NamedTuple):
     name: str
     value: float
-    limit: float
+    limit: float | None = None  # None for a time, which is only reported
     is_floor: bool = False  # the value must reach the limit, not stay under it
 
     @property
     def holds(self) -> bool:
+        if self.limit is None:
+            return True
         return self.value >= self.limit if self.is_floor else self.value <= self.limit
 
 
@@ -155,6 +158,7 @@ def partial_rollout(config: Config, world: World) -> list[Measure]:
         Measure("carried share", stale, 0.01, is_floor=True),
         Measure("oldest token's age", age, config.rollout.partial.max_age),
         Measure("gap on fresh tokens", gap, _limit(config, 1e-5, 1e-3)),
+        *(Measure(f"seconds in {phase}", steps[-1][f"timing_s/{phase}"]) for phase in _PHASES),
     ]
 
 

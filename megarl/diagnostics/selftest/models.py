@@ -1,5 +1,6 @@
 """Small random models to test on, and what plain transformers and autograd make of them."""
 
+import math
 import random
 from pathlib import Path
 from typing import Any
@@ -9,28 +10,34 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.core_model_loading import revert_weight_conversion
 
+from megarl.config import ActorConfig
 from megarl.types import Sequence
 
 VOCABULARY = 257  # the bytes and an end of text. No TP size divides it.
 _SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
-    "intermediate_size": 256,
     "head_dim": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
     "eos_token_id": VOCABULARY - 1,
 }
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {"tie_word_embeddings": True},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 
 
-def write_random_model(folder: Path, family: str) -> None:
-    config = transformers.AutoConfig.for_model(family, **_SHAPE, **FAMILIES[family])
+def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp: int) -> None:
+    """Small, but large enough for the layout to divide it."""
+    shape, tp = _SHAPE | FAMILIES[family], math.lcm(actor.tensor_parallel, engine_tp)
+    shape["num_hidden_layers"] = max(4, actor.stages)
+    shape["num_attention_heads"] = math.lcm(4, tp, actor.tensor_parallel * actor.context_parallel)
+    shape["intermediate_size"] = math.lcm(256, 32 * tp)
+    if "num_experts" in shape:
+        shape["num_experts"] = math.lcm(4, actor.expert_parallel)
+        shape["moe_intermediate_size"] = math.lcm(128, 32 * tp)
+    config = transformers.AutoConfig.for_model(family, **shape)
     model: Any = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

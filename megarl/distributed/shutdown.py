@@ -17,7 +17,7 @@ _POLL_S = 0.25
 _run_numbers = itertools.count()  # one process may train several times
 
 
-class StopSignal:
+class ShutdownRequest:
     """A rank that gets a signal notes it in the job's store, which rank 0 polls.
 
     Use it as a context manager: on leaving, the process gets its own signal handlers back.
