@@ -72,8 +72,8 @@ class Builder:
         self.dtype: torch.dtype = device.dtype(self.config.model.dtype)
         self._workers: list[Scorer | Environment] = []
 
-    def prepare(self) -> None:
-        """Check users' code, the data and the models, and tokenize the prompts."""
+    def prepare(self) -> list[str]:
+        """Check users' code, the data and the models, and tokenize the prompts. Returns remarks."""
         with failing_together(self.world):
             for workers in (self.scorer, self.environment):
                 if workers and self.world.rank == 0:
@@ -81,15 +81,16 @@ class Builder:
             _ = self.functions, self.rows
             self.check_model()
             lengths = {key: self.measure(rows) for key, rows in self.rows.items()}
-        for key, own in lengths.items():
-            prompts = self.data[key] = self.prompts(key, np.concatenate(self.world.all_gather(own)))
-            if dropped := prompts.too_long:
-                total = len(self.rows[key])
-                self.world.say(
-                    f"{key}: dropped {dropped} of {total} prompts over {self.row_limit} tokens"
-                )
+        lengths = {key: np.concatenate(self.world.all_gather(own)) for key, own in lengths.items()}
         with failing_together(self.world):
+            self.data = {key: self.prompts(key, each) for key, each in lengths.items()}
             _ = self.teacher_spec
+        return [
+            f"{key}: dropped {p.too_long} of {len(lengths[key])} prompts "
+            f"over {self.row_limit} tokens"
+            for key, p in self.data.items()
+            if p.too_long
+        ]
 
     def __enter__(self) -> Self:
         return self

@@ -28,7 +28,7 @@ from megarl.learners.on_policy import Sampler
 from megarl.learners.policy_gradient import PolicyGradient
 from megarl.learners.sft import DemonstrationStream, SupervisedFineTuning
 from megarl.models.files import WeightReader, write_description
-from megarl.observability.banner import device_line, trainer_layout
+from megarl.observability.banner import announce, trainer_layout
 from megarl.observability.metrics import Throughput
 from megarl.observability.run_folder import RunFolder
 from megarl.observability.samples import SampleLog
@@ -86,11 +86,8 @@ def run(builder: Builder, started: float, callbacks: Sequence[Callback] = ()) ->
     """`trainer.time_limit_s` counts from the Unix time `started`."""
     config, world = builder.config, builder.world
     output_dir, limit = Path(config.trainer.output_dir).expanduser(), config.trainer.time_limit_s
-    world.say(device_line(world.size))
-    for note in ineffective_keys(config):
-        world.say(f"note: {note}")
     with ShutdownRequest(world, output_dir, limit and started + limit) as stop, builder:
-        builder.prepare()
+        announce(world, ineffective_keys(config), builder.prepare())
         with training(builder, stop, callbacks) as trainer:
             trainer.fit()
             _finish(trainer, output_dir)

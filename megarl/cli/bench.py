@@ -13,7 +13,7 @@ from megarl.diagnostics.bench_train import TrainBench
 from megarl.diagnostics.workload import Workload
 from megarl.distributed.shutdown import ShutdownRequest
 from megarl.distributed.world import World
-from megarl.observability.banner import device_line
+from megarl.observability.banner import announce
 from megarl.run import training
 
 DEFAULT_STEPS = 6
@@ -25,13 +25,11 @@ def rollout(
     set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
     unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
     unused += ("data.val_files",) if config.data.train_files else ()
-    for note in unused_keys(config, "bench rollout", unused):
-        world.say(f"note: {note}")
+    notes = unused_keys(config, "bench rollout", unused)
     files = config.data.train_files or config.data.val_files
     data = replace(config.data, train_files=files, val_files=[])
-    world.say(device_line(world.size))
     with Builder(replace(config, data=data, algorithm=AlgorithmConfig()), world) as builder:
-        builder.prepare()
+        announce(world, notes, builder.prepare())
         builder.data[TRAIN], builder.sampling = workload.shape(
             builder.data[TRAIN], builder.sampling
         )
@@ -42,10 +40,8 @@ def rollout(
 
 def train(config: Config, world: World, workload: Workload) -> None:
     """Real steps, without evaluation or saving, logged into a folder that is then removed."""
-    world.say(device_line(world.size))
     unused = (*RUN_CONTROL_KEYS, "data.val_files", "trainer.output_dir")
-    for note in unused_keys(config, "bench train", unused) + ineffective_keys(config):
-        world.say(f"note: {note}")
+    notes = unused_keys(config, "bench train", unused) + ineffective_keys(config)
     scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
     run = TrainerConfig(
         steps=config.trainer.steps or DEFAULT_STEPS,
@@ -56,7 +52,7 @@ def train(config: Config, world: World, workload: Workload) -> None:
     )
     config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
     with Builder(config, world) as builder, ShutdownRequest(world, Path(scratch), None) as stop:
-        builder.prepare()
+        announce(world, notes, builder.prepare())
         builder.data[TRAIN], builder.sampling = workload.shape(
             builder.data[TRAIN], builder.sampling
         )

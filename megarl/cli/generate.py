@@ -9,7 +9,7 @@ from megarl.config import AlgorithmConfig, Config, PartialConfig
 from megarl.config.checks import TRAINING_ONLY, unused_keys
 from megarl.data.rows import TRAIN
 from megarl.distributed.world import World
-from megarl.observability.banner import device_line
+from megarl.observability.banner import announce
 from megarl.observability.metrics import validation_metrics
 from megarl.observability.samples import SampleFile, sample_records
 from megarl.rollout.episodes import EpisodeRunner
@@ -20,7 +20,6 @@ PROMPTS_PER_REPLICA = 512  # in one round, which bounds memory
 
 
 def run(config: Config, world: World, output: Path) -> None:
-    world.say(device_line(world.size))
     unused: tuple[str, ...] = (
         *TRAINING_ONLY,
         "rollout.partial.",
@@ -28,14 +27,13 @@ def run(config: Config, world: World, output: Path) -> None:
         "trainer.steps",
     )
     unused += ("data.train_files",) if config.data.val_files else ()
-    for note in unused_keys(config, "generate", unused):
-        world.say(f"note: {note}")
+    notes = unused_keys(config, "generate", unused)
     files = config.data.val_files or config.data.train_files
     data = replace(config.data, train_files=files, val_files=[], shuffle=False)
     rollout = replace(config.rollout, partial=PartialConfig())
     config = replace(config, data=data, rollout=rollout, algorithm=AlgorithmConfig())
     with Builder(config, world) as builder:
-        builder.prepare()
+        announce(world, notes, builder.prepare())
         prompts = builder.data[TRAIN]
         per_round = PROMPTS_PER_REPLICA * (world.size // rollout.tensor_parallel)
         data.batch_size = min(per_round, len(prompts))  # sizes the engine's batch and KV cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,8 @@ from megarl.compat.noise import quiet
 
 def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
     """`vllm.LLM(**arguments)`, without its side effects on the rest of the process."""
-    with quiet(), _keeping_random_state(is_gpu), contextlib.nullcontext() if is_gpu else _on_cpu():
+    for_device = contextlib.nullcontext() if is_gpu else _on_cpu()
+    with quiet(), _keeping_random_state(is_gpu), for_device:
         llm = LLM(**arguments)
     # Garbage collection would destroy every process group, the trainer's included.
     llm.llm_engine.engine_core._finalizer.detach()
@@ -74,6 +76,8 @@ def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
         mock.patch.object(
             parallel_state, "destroy_distributed_environment", destroy_only_vllms_world
         ),
+        # Each of its collections takes a second, and our caller makes the one that is needed.
+        mock.patch.object(gc, "collect"),
     ):
         engine.engine_core.engine_core.shutdown()
 

@@ -1,12 +1,20 @@
 """The first lines that a job prints."""
 
+from collections.abc import Iterable
+
 from megarl import __version__
 from megarl.config import ActorConfig
 from megarl.distributed import device
+from megarl.distributed.world import World
 
 
 def device_line(ranks: int) -> str:
     return f"megarl {__version__}: {ranks} rank{'s' * (ranks > 1)} on {device.describe()[0]}"
+
+
+def announce(world: World, notes: Iterable[str], remarks: Iterable[str]) -> None:
+    """A run's first line names the device. It follows the checks, so a mistake stands alone."""
+    world.say("\n".join([device_line(world.size), *(f"note: {note}" for note in notes), *remarks]))
 
 
 def trainer_layout(actor: ActorConfig, ranks: int, lora_rank: int) -> str:

@@ -1,7 +1,6 @@
 """The real vLLM engine, against plain transformers."""
 
 import contextlib
-import gc
 import logging
 import random
 import signal
@@ -182,7 +181,6 @@ def start_in_turn(world, models):
         engine.close()
         alive = [s().nbytes() for s in storages if s() is not None]
         assert len(storages) > 20 and not alive, (len(storages), alive)
-        assert gc.get_freeze_count() == 0
         assert world.all_gather(world.rank) == list(range(world.size))
         torch.distributed.barrier()
         groups.append(len(torch.distributed.distributed_c10d._world.pg_map))

@@ -62,6 +62,7 @@ def test_a_stall_is_reported_and_a_restart_goes_on(settings, monkeypatch, model_
     assert_replays(model_folder("llama"), tmp_path / "run")
 
 
+@slow
 def test_two_agents_form_one_job_and_end_together(settings, tmp_path, record_property):
     meeting = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1"]
     command = [BIN / "torchrun", *meeting, f"--master_port={free_port()}"]

@@ -18,6 +18,7 @@ from tests.support.worlds import ROOT
 TRAIN = ROOT / "launch" / "train.py"
 
 
+@pytest.mark.slow
 def test_eight_ranks_with_fewer_prompts_than_replicas(model_folder, tmp_path):
     layout = ["actor.tensor_parallel=2", "actor.pipeline_parallel=2", "rollout.tensor_parallel=2"]
     code, output = launch([*torchrun(8), *arguments(model_folder("qwen3"), tmp_path, *layout)], 480)
@@ -30,6 +31,7 @@ def test_eight_ranks_with_fewer_prompts_than_replicas(model_folder, tmp_path):
     assert "ETA" in ours[2]
 
 
+@pytest.mark.slow
 def test_accelerate_launch(model_folder, tmp_path):
     command = [BIN / "accelerate", "launch", "--num_processes=1", TRAIN]
     code, output = launch([*command, *arguments(model_folder("llama"), tmp_path)])

@@ -1,20 +1,24 @@
 """megarl inside a user's own program: `megarl.train`, and the examples."""
 
+import contextlib
+import io
 import re
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.support import oracle
 from tests.support.models import EOS, load_model, make_tokenizer
-from tests.support.runs import assert_replays, launch, step_metrics, torchrun
+from tests.support.runs import assert_replays, forget_parallel_state, launch, step_metrics
 from tests.support.worlds import ROOT
 
 EXAMPLES = ROOT / "examples"
 NOTEBOOK = """
-import logging, os, signal, sys, warnings
+import gc, logging, os, signal, sys, warnings
 import datasets, pytest
 import megarl
 
@@ -43,7 +47,7 @@ first = megarl.train(
 )
 assert [step for step, _ in seen] == [1, 2, 3] and first.metrics["actor/grad_norm"] == seen[-1][1]
 second = megarl.train(
-    config("second", "rollout.max_turns=2"),
+    config("second", "rollout.max_turns=2", "rollout.tool_workers=2"),
     train_data=datasets.Dataset.from_list(rows),
     val_data=rows[:2],
     reward=lambda solution_str, **_: len(set(solution_str)),
@@ -51,7 +55,7 @@ second = megarl.train(
     callbacks=[lambda step, metrics: step == 2],
 )
 assert second.step == 2 and (second.output_dir / "checkpoints" / "step_2").exists()
-assert state() == before
+assert state() == before and gc.get_freeze_count() == 0
 """
 
 
@@ -70,26 +74,31 @@ def test_importing_is_light():
     assert not {b"torch", b"transformers", b"vllm", b"megatron"} & set(result.stdout.split())
 
 
-def run_example(name, folder, model, *keys, ranks=1):
-    program = [sys.executable, EXAMPLES / name]
-    program = torchrun(ranks, script=EXAMPLES / name) if ranks > 1 else program
-    code, output = launch([*program, f"model.path={model}", *keys], cwd=folder)
-    assert code == 0, output
-    return output
+def run_example(world, name, folder, model, *keys):
+    forget_parallel_state()
+    with (
+        mock.patch.object(sys, "argv", [name, f"model.path={model}", *keys]),
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        runpy.run_path(str(EXAMPLES / name))
+    return output.getvalue()
 
 
-def test_the_grpo_example_learns(model_folder, tmp_path):
+def test_the_grpo_example_learns(ranks, model_folder, tmp_path):
     """A random model cannot add, but it can learn to be brief."""
-    keys = ["actor.lr=3e-3", "trainer.steps=12", "actor.tensor_parallel=2"]
-    output = run_example("grpo.py", tmp_path, model_folder("llama"), *keys, ranks=2)
+    keys = ["actor.lr=3e-3", "trainer.steps=12", "actor.pipeline_parallel=2"]
+    output, _ = ranks(2).run(run_example, "grpo.py", tmp_path, model_folder("llama"), *keys)
     scores = [float(text) for text in re.findall(r"score (\S+),", output)]
     assert len(scores) == 12 and min(scores[-3:]) > scores[0] + 0.004
     assert (tmp_path / "outputs" / "grpo" / "model.safetensors").exists()
 
 
-def test_the_dpo_example_follows_the_papers_loss(model_folder, tmp_path):
+def test_the_dpo_example_follows_the_papers_loss(ranks, model_folder, tmp_path):
     folder, tokenizer = model_folder("llama"), make_tokenizer()
-    output = run_example("dpo.py", tmp_path, folder, "actor.lr=1e-3", "trainer.steps=3")
+    (output,) = ranks(1).run(
+        run_example, "dpo.py", tmp_path, folder, "actor.lr=1e-3", "trainer.steps=3"
+    )
     found = [float(text) for line in re.findall(r"loss (\S+), .* (\S+)", output) for text in line]
 
     def log_prob(model, question, answer):
@@ -114,8 +123,10 @@ def test_the_dpo_example_follows_the_papers_loss(model_folder, tmp_path):
     assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
 
 
-def test_the_example_of_sft_and_then_rl(model_folder, tmp_path):
-    output = run_example("sft_then_rl.py", tmp_path, model_folder("llama"), "trainer.steps=3")
+def test_the_example_of_sft_and_then_rl(ranks, model_folder, tmp_path):
+    (output,) = ranks(1).run(
+        run_example, "sft_then_rl.py", tmp_path, model_folder("llama"), "trainer.steps=3"
+    )
     folder = tmp_path / "outputs" / "sft_then_rl"
     losses = [metrics["actor/sft_loss"] for metrics in step_metrics(folder / "sft")]
     assert losses[-1] < losses[0] and len(step_metrics(folder / "rl")) == 3

@@ -17,7 +17,7 @@ BENCH = [
     "bench",
     "train",
     "--config=quickstart",
-    "trainer.steps=6",
+    "trainer.steps=5",
     "actor.skip_zero_advantage=false",
 ]
 

@@ -1,5 +1,6 @@
 """A set of rank processes that stays up and runs one function after another on every rank."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -88,6 +89,9 @@ def _serve(connection):
 
     world = World(timeout_s=240)
     world.connect(generates=False)
+    # vLLM would thaw the libraries' millions of objects, and each collection would take a second.
+    freeze, gc.freeze, gc.unfreeze = gc.freeze, lambda: None, lambda: None
+    imported = 0
     while True:
         module, name, args, kwargs = connection.recv()
         try:
@@ -97,6 +101,10 @@ def _serve(connection):
         except Exception:
             reply = traceback.format_exc(), None
         _send(connection, reply)
+        if len(sys.modules) > imported + 100:
+            imported = len(sys.modules)
+            gc.collect()
+            freeze()
 
 
 if __name__ == "__main__":
