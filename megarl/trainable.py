@@ -11,7 +11,7 @@ import torch
 
 from megarl.algorithms.aggregation import token_weight
 from megarl.algorithms.tokens import LossFunction
-from megarl.config.schema import AGGREGATIONS
+from megarl.config.algorithms import AGGREGATIONS
 from megarl.distributed.exchange import return_to_owners
 from megarl.distributed.runtime import failing_together, library_call
 from megarl.distributed.sharding import shard_sequences

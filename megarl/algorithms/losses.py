@@ -10,7 +10,7 @@ from megarl.algorithms import objectives
 from megarl.algorithms.importance_sampling import importance_weights, record_mismatch
 from megarl.algorithms.tokens import LossFields
 from megarl.config import AlgorithmConfig
-from megarl.config.schema import IMPORTANCE_WEIGHTS
+from megarl.config.algorithms import IMPORTANCE_WEIGHTS
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,9 @@
 import importlib.util
 import math
 
+from megarl.config.algorithms import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES
 from megarl.config.loading import flatten
-from megarl.config.schema import (
-    GROUP_ADVANTAGES,
-    IMPORTANCE_WEIGHTS,
-    LOSSES,
-    ActorConfig,
-    AlgorithmConfig,
-    Config,
-    RolloutConfig,
-)
+from megarl.config.schema import ActorConfig, AlgorithmConfig, Config, RolloutConfig
 from megarl.utils.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")

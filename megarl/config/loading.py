@@ -16,8 +16,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megarl.compat import verl
+from megarl.config.algorithms import PRESETS
 from megarl.config.ranges import checked_value
-from megarl.config.schema import PRESETS, Config
+from megarl.config.schema import Config
 from megarl.utils.errors import UserError, printable
 from megarl.utils.textfile import open_text
 

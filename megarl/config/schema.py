@@ -3,36 +3,15 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megarl.utils.errors import UserError
-
-AGGREGATIONS = (
-    "token-mean",
-    "seq-mean-token-sum",
-    "seq-mean-token-mean",
-    "seq-mean-token-sum-norm",
+from megarl.config.algorithms import (
+    AGGREGATIONS,
+    GROUP_ADVANTAGES,
+    IMPORTANCE_WEIGHTS,
+    LOSSES,
+    PRESETS,
+    TOKEN_ADVANTAGES,
 )
-
-# A preset lies between the defaults and what the user sets.
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "dapo": {"clip_high": 0.28, "clip_dual": 10.0, "filter_groups": True, "overlong_penalty": 1.0},
-    "dr_grpo": {"advantage": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
-    "rloo": {"advantage": "rloo"},
-    "reinforce_pp": {"advantage": "reinforce_pp"},
-    "gspo": {
-        "loss": "gspo",
-        "clip_low": 3e-4,
-        "clip_high": 4e-4,
-        "aggregation": "seq-mean-token-mean",
-    },
-    "cispo": {"loss": "cispo", "clip_low": 1.0},
-    "ppo": {"advantage": "gae"},
-    "sft": {},
-    "distill": {},
-}
-GROUP_ADVANTAGES, TOKEN_ADVANTAGES = ("grpo", "dr_grpo", "rloo"), ("reinforce_pp", "gae")
-LOSSES = ("clipped", "gspo", "cispo")
-IMPORTANCE_WEIGHTS = ("token", "sequence", "token_mask", "sequence_mask")
+from megarl.utils.errors import UserError
 
 
 def limited(default: Any, **limits: Any) -> Any:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from megarl.config.schema import AGGREGATIONS
+from megarl.config.algorithms import AGGREGATIONS
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import MAIN, TOLERANCE, assert_gradients, at
 from tests.support import oracle

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from megarl.compat import libraries
-from megarl.config.schema import PRESETS
+from megarl.config.algorithms import PRESETS
 from megarl.utils.errors import exit_now
 
 SETTINGS = [
