@@ -62,6 +62,7 @@ _LOGS = {
     "vllm.platforms.cpu": (r"Triton is not installed", r"Reset SSM cache type"),
     "vllm.v1.worker.cpu_worker": (
         r"\S+ is not found in LD_PRELOAD",
+        r"sleep mode is not supported on CPU",
         r"CPU backend doesn't allow to use `torch\.set_num_threads`",
     ),
     "torch.utils.cpp_extension": (r"No CUDA runtime is found",),
