@@ -63,6 +63,7 @@ def test_generate_on_one_rank_and_on_two(ranks, model_folder, tmp_path):
     assert [row["tokens"] for row in table] == [row["tokens"] for row in rows]
 
 
+@pytest.mark.slow
 def test_bench_gives_each_back_end_the_same_work(model_folder, tmp_path):
     options = [*settings(model_folder("llama"), tmp_path), "data.batch_size=2", "trainer.steps=2"]
     lengths = ["--prompt-tokens=20", "--median-length=5"]

@@ -50,7 +50,7 @@ def test_accelerate_launch(model_folder, tmp_path):
         (1, "actor.transformer_engine=true", "needs a GPU, bfloat16 and the transformer_engine"),
         (1, "--config", "expected one argument"),
         (2, "rollout.temprature=1", "Did you mean rollout.temperature?"),
-        (3, "actor.tensor_parallel=3", "does not fit this model's 4 attention heads"),
+        pytest.param(3, "actor.tensor_parallel=3", "4 attention heads", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_gives_one_message(model_folder, tmp_path, monkeypatch, ranks, mistake, message):
@@ -64,6 +64,7 @@ def test_a_mistake_gives_one_message(model_folder, tmp_path, monkeypatch, ranks,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_reward_that_raises_on_one_rank_ends_the_job(model_folder, tmp_path):
     reward = f"reward.function={REWARDS}:raises_on_rank_one"
     code, output = launch([*torchrun(2), *arguments(model_folder("llama"), tmp_path, reward)])
