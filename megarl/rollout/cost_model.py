@@ -54,7 +54,7 @@ class StepTimeMeter:
         self._steps += 1
         context = self._offset_total + self._steps * len(self._offsets)
         row = [1, sequences, context, self._prefill, self._seconds]
-        self._factor = np.linalg.qr(np.vstack([self._factor, row]), mode="r")
+        self._factor = np.asarray(np.linalg.qr(np.vstack([self._factor, row]), mode="r"))
         self._prefill, self._seconds = 0, 0.0
 
     def cost(self) -> Cost:
