@@ -289,7 +289,7 @@ class RewardConfig:
     function: str = limited("math", built_in=("math",))
     """or `FILE.py:NAME`; see [rewards](data.md#rewards)"""
     strict: bool = False
-    """the math reward reads only a box or `####`, and no prose"""
+    """the math reward reads only a box, an `<answer>` tag or `####`, and no prose"""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """further keywords for your function, as in `reward.kwargs.weight=0.5`"""
     model: str | None = None

@@ -10,12 +10,14 @@ import os
 import resource
 import signal
 import warnings
+from typing import Any
 
 import psutil
 
 CPU_SECONDS = 2  # not the clock's, so that a busy machine gives the same score
 _CLOCK_SECONDS = 20
 _MORE_MEMORY = 2**30
+_RELATIVE_TOLERANCE = 1e-4
 
 
 def _compare(answer: str, label: str) -> bool:
@@ -29,7 +31,18 @@ def _compare(answer: str, label: str) -> bool:
         )
         for text in (label, answer)
     )
-    return bool(verify(theirs, ours, timeout_seconds=None))
+    if not verify(theirs, ours, timeout_seconds=None):
+        return False
+    return "%" in answer + label or _are_close(theirs[0], ours[0])
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all small numbers equal."""
+    first, second = (getattr(side, "rhs", side) for side in (first, second))  # of x = 5
+    if all(getattr(side, "is_number", False) and side.is_finite for side in (first, second)):
+        first, second = first.evalf(), second.evalf()
+        return bool(abs(first - second) <= _RELATIVE_TOLERANCE * abs(first))
+    return True
 
 
 @functools.cache

@@ -68,6 +68,52 @@ GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
         ("So we get $2^3$.", 8, 1),
         ("It is 12 for all $x$.", 12, 1),
         ("She pays $5 and gets $6.", 6, 1),
+        # Alternatives are no answer.
+        *(
+            (text, 8, 0)
+            for text in ("The answer is 8 or 9", "So 6, 7 or 8.", "5 6 7 8", "#### 7, 8")
+        ),
+        *(
+            (text, 8, 0)
+            for text in (r"\boxed{y=7 \text{ or } y=8}", "Answer: $8$ or $9$", "$7$ or $8$")
+        ),
+        ("Answer: 8. Or maybe 9.", 8, 0),
+        ("Answer: 8. She had 3, and then 5 more.", 8, 1),
+        ("After day 3, 8 remain.", 8, 1),
+        ("Was it 7 or 8? A recount shows 8.", 8, 1),
+        (r"\boxed{3, -3}", r"\pm 3", 1),
+        (r"\boxed{1,250}", 1250, 1),
+        # Boxes side by side are one answer.
+        (r"$x = \boxed{4}$ and $x = \boxed{-1}$", "-1, 4", 1),
+        (r"$x = \boxed{4}$ and $x = \boxed{-1}$", -1, 0),
+        (r"\boxed{1}, \boxed{250}", 1250, 0),
+        (r"\boxed{4}", r"So \boxed{-1} or \boxed{4}.", 0),
+        ("\\[ \\boxed{4} \\]\n\\boxed{4.0}", 4, 1),
+        (r"\boxed{\boxed{4}}", 4, 1),
+        # Tags.
+        ("<answer>8</answer> in 3 steps", "<answer> 8 </answer>", 1),
+        (r"\boxed{7} <answer>8 apples</answer>", 8, 1),
+        ("<answer>8", 8, 0),
+        ("<answer>y + 8</answer>", 8, 0),
+        (r"<think>\boxed{8}</think>No idea.", 8, 0),
+        (r"\boxed{7}?</think>It is 8.", 8, 1),
+        (r"<think>\boxed{8}, but", 8, 0),
+        # Small and large numbers.
+        (r"\boxed{0.0000002}", "0.0000001", 0),
+        (r"\boxed{x = 2^{-70}}", "2^{-71}", 0),
+        (r"\boxed{2^{-70}}", r"\frac{1}{4^{35}}", 1),
+        (r"\boxed{100001}", 100000, 0),
+        (r"\boxed{2 \cdot 10^{-7}}", 2e-07, 1),
+        (r"\boxed{\frac{1}{10^5}}", 1e-05, 1),
+        ("It is 1.5E4.", 15000, 1),
+        ("It is 1.5e-4", 4, 0),
+        (r"\boxed{3e - 1}", 0.3, 0),
+        # Choices.
+        *(
+            (text, "B", 1)
+            for text in (r"\boxed{\textbf{(B) } 7}", "Answer: B. 7", "(B)", "B) seven")
+        ),
+        *((text, "B", 0) for text in ("Answer: (B) or (D)", r"\boxed{B + 1}", r"\boxed{(A) B}")),
     ],
 )
 def test_math(response, label, score):
