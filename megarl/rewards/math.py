@@ -62,13 +62,14 @@ def _is_same(answer: str, label: str) -> bool:
     if isinstance(expected, str) and _LETTER.fullmatch(expected):
         return choice(answer) == expected.strip("()")
     offered, wanted = alternatives(answer), alternatives(label)
-    if len(wanted) > 1 and len(offered) > 1:  # several roots, in any order
+    is_too_long = max(len(answer), len(label)) > MAX_CHARS
+    if len(wanted) > 1 and len(offered) > 1 and not is_too_long:  # several roots, in any order
         return expected == found or algebra.are_equal(", ".join(offered), ", ".join(wanted))
     if isinstance(expected, Fraction) and max(len(offered), len(wanted)) > 1:
         return False  # a hedge
     if expected in (found, number):
         return True
-    if found == "" or max(len(answer), len(label)) > MAX_CHARS:
+    if found == "" or is_too_long:
         return False
     if isinstance(expected, Fraction):
         if isinstance(number, Fraction):

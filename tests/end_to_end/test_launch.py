@@ -50,7 +50,12 @@ def test_accelerate_launch(model_folder, tmp_path):
         (1, "actor.transformer_engine=true", "needs a GPU, bfloat16 and the transformer_engine"),
         (1, "--config", "expected one argument"),
         (2, "rollout.temprature=1", "Did you mean rollout.temperature?"),
-        pytest.param(3, "actor.tensor_parallel=3", "4 attention heads", marks=pytest.mark.slow),
+        pytest.param(
+            3,
+            "actor.tensor_parallel=3",
+            "does not fit this model's 4 attention heads",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_mistake_gives_one_message(model_folder, tmp_path, monkeypatch, ranks, mistake, message):

@@ -90,6 +90,7 @@ GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
         (r"\boxed{4}", r"So \boxed{-1} or \boxed{4}.", 0),
         ("\\[ \\boxed{4} \\]\n\\boxed{4.0}", 4, 1),
         (r"\boxed{\boxed{4}}", 4, 1),
+        ("<answer>4, -1" + ", 4" * 400 + ", 9</answer>", "-1, 4", 0),  # past the length limit
         # Tags.
         ("<answer>8</answer> in 3 steps", "<answer> 8 </answer>", 1),
         (r"\boxed{7} <answer>8 apples</answer>", 8, 1),
