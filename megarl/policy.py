@@ -111,7 +111,7 @@ class Policy(Trainable):
         if lr is None:
             factor = rate_factor(self._actor_config, self.version + 1, self._steps or 0)
             lr = self._actor_config.lr * factor
-        _ = self.engine
+        _ = self.engine  # refuses a closed policy
         self._sync.weights_changed()
         self.version += 1
         return super().optim_step(lr)
@@ -173,7 +173,7 @@ class Policy(Trainable):
     def rollout_worker(self, synced: bool = True) -> RolloutWorker:
         """The engine, started on first use. If `synced`, it is awake and has the latest weights."""
         if self._worker is None:
-            _ = self.engine
+            _ = self.engine  # refuses a closed policy
             for other in list(_generating):
                 if other._is_in_a_run:
                     raise SharedUserError("no Policy can generate while megarl.train is running")

@@ -93,14 +93,13 @@ class EpisodeRunner:
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
         """Append the engine's new tokens. They come when a request ends, or at a drain."""
-        by_request, version, prefill = self._by_request, self._version, self._prefill
         for delta in deltas:
-            id, sequence = by_request[delta.id]
-            sequence.extend(delta.tokens, delta.logprobs, version)
-            if prefill and delta.id in prefill:
-                self.counts["reprefill"] += prefill.pop(delta.id) - delta.cached_tokens
+            id, sequence = self._by_request[delta.id]
+            sequence.extend(delta.tokens, delta.logprobs, self._version)
+            if delta.id in self._prefill:
+                self.counts["reprefill"] += self._prefill.pop(delta.id) - delta.cached_tokens
             if delta.finish is not None:
-                del by_request[delta.id]
+                del self._by_request[delta.id]
                 self._decoding.remove(id)
                 self._advance(id)
                 self._report_if_idle(id[0])

@@ -38,8 +38,12 @@ class Measure(NamedTuple):
         return self.value >= self.limit if self.is_floor else self.value <= self.limit
 
 
+def _is_float32(config: Config) -> bool:
+    return device.dtype(config.model.dtype) == torch.float32
+
+
 def _limit(config: Config, float32: float, bfloat16: float) -> float:
-    return float32 if device.dtype(config.model.dtype) == torch.float32 else bfloat16
+    return float32 if _is_float32(config) else bfloat16
 
 
 def _policy(config: Config, world: World) -> Policy:
@@ -72,7 +76,7 @@ def gradients(config: Config, world: World) -> list[Measure]:
     errors = torch.stack([(ours[name] - plain[name]).norm() for name in plain])
     sizes = torch.stack([plain[name].norm() for name in plain])
     # In bfloat16 some tokens go to another expert, so single tensors cannot be compared.
-    worst = (errors / sizes).max() if _limit(config, 1, 0) else errors.norm() / sizes.norm()
+    worst = (errors / sizes).max() if _is_float32(config) else errors.norm() / sizes.norm()
     return [
         Measure("log-probs", _mean_gap(logprobs, plain_logprobs[own]), _limit(config, 1e-4, 0.05)),
         Measure("gradients", worst.item(), _limit(config, 1e-4, 0.2)),
