@@ -7,7 +7,7 @@ seconds to load.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Policy", "Sequence", "UserError", "load_config", "train"]
 
 _MODULES = {

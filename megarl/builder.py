@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from megarl.algorithms.advantages import filter_value
 from megarl.config import RolloutConfig
 from megarl.config.checks import drop_tensor_parallel
 from megarl.data.prompts import Prompts
 from megarl.data.rows import TRAIN, VALIDATION
 from megarl.distributed import device, installation
 from megarl.distributed.runtime import failing_together
+from megarl.formulas.advantages import filter_value
 from megarl.inputs import Inputs
 from megarl.models import adapter_start, fit, vision
 from megarl.models.files import find_model
@@ -127,13 +127,13 @@ class Builder(Inputs):
     def train_engine(self, spec: ModelSpec) -> "TrainEngine":
         """One Megatron model, at the actor's layout."""
         from megarl.training.engine import TrainEngine
-        from megarl.training.nucleus import Cut
+        from megarl.training.nucleus import Truncation
         from megarl.training.parallel import start_megatron
 
         actor, seed = self.config.actor, self.config.trainer.seed
         rollout = self.config.rollout if self.algorithm.generates else RolloutConfig()
         temperature = rollout.temperature or 1.0
-        cut = Cut(rollout.top_k, rollout.top_p) if rollout.temperature else None
+        cut = Truncation(rollout.top_k, rollout.top_p) if rollout.temperature else None
         mesh = start_megatron(self.world, actor, seed)
         actor = self.config.critic.over(actor) if spec.values else actor
         return TrainEngine(mesh, spec, actor, self.dtype, temperature, seed, cut)

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from megarl.algorithms import custom
 from megarl.config import Config, RolloutConfig
 from megarl.config.lengths import LengthLimits, length_limits
 from megarl.config.loading import user_functions
-from megarl.config.schema.inputs import TRUNCATIONS
+from megarl.config.schema.data import TRUNCATIONS
 from megarl.data.demonstrations import Demonstrations, measure_demonstrations
 from megarl.data.prompts import Prompts, measure
 from megarl.data.rows import TRAIN, VALIDATION, need_of, read_data
@@ -24,6 +23,7 @@ from megarl.distributed import device
 from megarl.distributed.world import World
 from megarl.envs import tools
 from megarl.envs.environment import Environment
+from megarl.formulas import custom
 from megarl.models import adapter_start, vision
 from megarl.models.files import find_model
 from megarl.models.overrides import overridden
@@ -31,8 +31,8 @@ from megarl.models.spec import ModelSpec
 from megarl.renderers import checks as rendering
 from megarl.renderers.chat import Renderer
 from megarl.renderers.turns import TurnParser
-from megarl.rewards import verl_rules
 from megarl.rewards.scorer import Scorer
+from megarl.tasks.math import verl_rules
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import load_function
 

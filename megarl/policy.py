@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
-from megarl.algorithms.lr_schedule import rate_factor
 from megarl.builder import Builder, EngineLoad
 from megarl.config import AlgorithmConfig, Config, PartialConfig
 from megarl.config.checks import check_policy, check_temperature, unused_by_policy
@@ -17,6 +16,7 @@ from megarl.data.prompts import Prompts
 from megarl.data.rows import rows_of_prompts
 from megarl.distributed import device
 from megarl.distributed.runtime import failing_together, library_call, shared_world
+from megarl.formulas.lr_schedule import rate_factor
 from megarl.models import adapters, files
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.algorithms import custom
-from megarl.algorithms.objectives import OBJECTIVES
 from megarl.builder import Builder
 from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.resume import RunIdentity, check_belongs, find_resume
@@ -21,6 +19,8 @@ from megarl.config.loading import flatten, validated
 from megarl.data.rows import TRAIN, VALIDATION
 from megarl.distributed.runtime import failing_together, library_call, shared_world
 from megarl.distributed.shutdown import ShutdownRequest
+from megarl.formulas import custom
+from megarl.formulas.objectives import OBJECTIVES
 from megarl.learners.base import Learner
 from megarl.learners.distill import Distillation
 from megarl.learners.estimator import AdvantageEstimator

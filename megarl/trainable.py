@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megarl.algorithms.aggregation import token_weight
-from megarl.algorithms.tokens import LossFunction
 from megarl.config.algorithms import AGGREGATIONS
 from megarl.distributed.exchange import return_to_owners
 from megarl.distributed.runtime import failing_together, library_call
 from megarl.distributed.sharding import shard_sequences
+from megarl.formulas.aggregation import token_weight
+from megarl.formulas.tokens import LossFunction
 from megarl.models.export import export
 from megarl.models.overrides import source_of
 from megarl.models.storage import NamedTensors

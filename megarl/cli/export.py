@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_whole
 from megarl.checkpoint.manager import CheckpointManager, step_of
-from megarl.config.schema.inputs import VisionConfig
+from megarl.config.schema.model import VisionConfig
 from megarl.models import adapters, files
 from megarl.models.families import Family
 from megarl.models.overrides import overridden

@@ -7,7 +7,7 @@ import math
 from megarl.config.algorithms import GROUP_ADVANTAGES, IMPORTANCE_WEIGHTS, LOSSES, REJECTION_RULES
 from megarl.config.loading import flatten, print_note
 from megarl.config.schema import ActorConfig, AlgorithmConfig, Config, RolloutConfig
-from megarl.config.schema.inputs import TRUNCATIONS
+from megarl.config.schema.data import TRUNCATIONS
 from megarl.utils.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")

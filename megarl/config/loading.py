@@ -16,12 +16,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megarl.compat import verl
 from megarl.config.algorithms import PRESETS
 from megarl.config.ranges import checked_value, type_of
 from megarl.config.schema import Config
 from megarl.utils.errors import UserError, printable
 from megarl.utils.textfile import open_text
+from megarl.verl import translation as verl
 
 # Any name may stand under these.
 _FREE = (

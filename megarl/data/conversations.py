@@ -5,6 +5,7 @@ from typing import Any
 
 from megarl.config import DataConfig
 from megarl.data.columns import first_present, missing, structured
+from megarl.images import BadImage
 from megarl.renderers import pictures
 from megarl.renderers.messages import (
     Messages,
@@ -14,7 +15,6 @@ from megarl.renderers.messages import (
     normalised,
 )
 from megarl.utils.errors import UserError
-from megarl.utils.images import BadImage
 
 COMPLETION_KEYS = ("completion", "response", "solution", "answer")
 _BROKEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")

@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from megarl import images
 from megarl.config import DataConfig
 from megarl.data.columns import first_present
 from megarl.renderers import pictures
 from megarl.renderers.messages import Messages
-from megarl.utils import images
 from megarl.utils.errors import UserError
 
 _IMAGE_KEYS = ("images", "image")

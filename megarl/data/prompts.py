@@ -11,10 +11,10 @@ import numpy as np
 
 from megarl.data.mixing import mixed_order
 from megarl.data.store import Row, Rows
+from megarl.images import BadImage, digest_of, naming_the_place
 from megarl.renderers.pictures import sources_in
 from megarl.types import PlacedImage
 from megarl.utils.errors import UserError
-from megarl.utils.images import BadImage, digest_of, naming_the_place
 
 if TYPE_CHECKING:
     from megarl.renderers.chat import Renderer

@@ -10,11 +10,11 @@ from megarl.data.columns import first_present, missing, structured
 from megarl.data.media import RowImages
 from megarl.data.readers import find_files, find_sources, read_records
 from megarl.data.store import Row, Rows
+from megarl.images import is_picture, naming_the_place
 from megarl.renderers import pictures
 from megarl.renderers.messages import RAW, Messages, tool_schemas, with_system_prompt, without_nulls
-from megarl.rewards.labels import why_unfit
+from megarl.tasks.math.labels import why_unfit
 from megarl.utils.errors import UserError
-from megarl.utils.images import is_picture, naming_the_place
 from megarl.utils.user_code import GIVEN_OBJECT
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages", "conversations")

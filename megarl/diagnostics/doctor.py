@@ -12,8 +12,8 @@ from megarl.distributed import device, installation
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.renderers.chat import Renderer
-from megarl.rewards.math import as_answer
 from megarl.rewards.scorer import Scorer
+from megarl.tasks.math import as_answer
 from megarl.utils.errors import UserError
 
 _TESTED = {

@@ -10,11 +10,11 @@ from megarl.envs import loading
 from megarl.envs.replies import Reply
 from megarl.renderers.messages import Message, Messages
 from megarl.renderers.observations import MOST_CHARS_PER_TOKEN
-from megarl.utils import background
-from megarl.utils.failures import FailureRate
 from megarl.utils.user_code import Reference
-from megarl.utils.worker_link import WorkerLink
-from megarl.utils.workers import Workers
+from megarl.workers import background
+from megarl.workers.failures import FailureRate
+from megarl.workers.link import WorkerLink
+from megarl.workers.pool import Workers
 
 _MOST_GRACE_S = 30.0
 _episode_numbers = itertools.count()

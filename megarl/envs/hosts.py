@@ -17,7 +17,7 @@ from megarl.envs.replies import Reply, checked_messages
 from megarl.renderers.messages import tool_schemas
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
-from megarl.utils.worker_process import failure_text
+from megarl.workers.process import failure_text
 
 
 class _Caller:

@@ -7,7 +7,7 @@ from megarl.envs import tools
 from megarl.envs.hosts import AgentHost, InstanceHost
 from megarl.envs.replies import Reply, checked_messages
 from megarl.utils.user_code import Reference, call, load_function, load_object
-from megarl.utils.worker_process import Handler
+from megarl.workers.process import Handler
 
 
 def for_environment(reference: Reference) -> Handler:

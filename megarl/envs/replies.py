@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from megarl import images
 from megarl.renderers.messages import Messages, normalised
-from megarl.utils import images
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from megarl import images
 from megarl.envs.calculator import calculator
 from megarl.renderers.messages import Message, content_of, is_image_part
-from megarl.utils import images
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import call, load_object
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from megarl.algorithms.advantages import Advantages
-from megarl.algorithms.lr_schedule import rate_factor
-from megarl.algorithms.tokens import LossFunction
 from megarl.config import ActorConfig
+from megarl.formulas.advantages import Advantages
+from megarl.formulas.lr_schedule import rate_factor
+from megarl.formulas.tokens import LossFunction
 from megarl.observability import metrics
 from megarl.policy import Policy
 from megarl.trainable import Trainable

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from megarl.algorithms.aggregation import token_weight
-from megarl.algorithms.importance_sampling import importance_weights, rejected
 from megarl.config import AlgorithmConfig
 from megarl.distributed.mesh import Mesh
+from megarl.formulas.aggregation import token_weight
+from megarl.formulas.importance_sampling import importance_weights, rejected
 from megarl.types import Batch, EpisodeId
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarl.algorithms.advantages import Advantages
-from megarl.algorithms.losses import DistillationLoss
+from megarl.formulas.advantages import Advantages
+from megarl.formulas.losses import DistillationLoss
 from megarl.learners.on_policy import OnPolicyLearner
 from megarl.observability import metrics
 from megarl.rollout.episodes import EpisodeRunner

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from megarl.algorithms import custom, objectives
-from megarl.algorithms.advantages import GROUP_ESTIMATORS, Advantages, gae, shaped_rewards, whitened
 from megarl.config import AlgorithmConfig
 from megarl.distributed.mesh import Mesh, one_to_all
+from megarl.formulas import custom, objectives
+from megarl.formulas.advantages import GROUP_ESTIMATORS, Advantages, gae, shaped_rewards, whitened
 from megarl.types import Batch, EpisodeId, EpisodeSummary, by_group
 from megarl.utils.statistics import MetricAccumulator, merge
 

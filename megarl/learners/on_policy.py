@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.algorithms import objectives
 from megarl.config import ActorConfig, AlgorithmConfig
+from megarl.formulas import objectives
 from megarl.learners import corrections
 from megarl.learners.base import Learner
 from megarl.observability import metrics

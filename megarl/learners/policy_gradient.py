@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megarl.algorithms.advantages import Advantages
-from megarl.algorithms.losses import PolicyLoss, ValueLoss
-from megarl.algorithms.lr_schedule import rate_factor
 from megarl.config import CriticConfig
+from megarl.formulas.advantages import Advantages
+from megarl.formulas.losses import PolicyLoss, ValueLoss
+from megarl.formulas.lr_schedule import rate_factor
 from megarl.learners.estimator import AdvantageEstimator
 from megarl.learners.on_policy import OnPolicyLearner
 from megarl.observability import metrics

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megarl.algorithms.advantages import Advantages
-from megarl.algorithms.losses import sft_loss
 from megarl.config import ActorConfig
 from megarl.data.demonstrations import sequences_of
 from megarl.data.prompts import Prompts
 from megarl.distributed.world import World
+from megarl.formulas.advantages import Advantages
+from megarl.formulas.losses import sft_loss
 from megarl.learners.base import Learner
 from megarl.observability import metrics
 from megarl.policy import Policy

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from megarl.config.schema.inputs import LoraConfig
+from megarl.config.schema.model import LoraConfig
 from megarl.models.spec import ModelSpec
 from megarl.models.storage import stored_name
 from megarl.utils.errors import UserError

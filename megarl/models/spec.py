@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megarl.config.schema.inputs import VisionConfig
+from megarl.config.schema.model import VisionConfig
 from megarl.models.families import (
     EMBEDDING,
     FAMILIES,
@@ -155,12 +155,12 @@ class ModelSpec:
         from transformers import AutoConfig
 
         if not self.family.tower:
-            raise UserError(f"model.vision: {self.why_blind}")
+            raise UserError(f"model.vision: {self.why_no_images}")
         config = AutoConfig.from_pretrained(self.folder)
         return replace(self, tower=self.family.tower(self.folder, config, options))
 
     @property
-    def why_blind(self) -> str:
+    def why_no_images(self) -> str:
         """Of a model without a `tower`."""
         if self.family.tower:
             return "the model's tower is not loaded. Set model.vision.enabled=true"

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from megarl.config.schema.inputs import VisionConfig
-from megarl.utils import images
+from megarl import images
+from megarl.config.schema.model import VisionConfig
 from megarl.utils.errors import UserError
 
 PREFIX = "tower."  # of its tensors' names in megarl

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from megarl.config.schema.inputs import ModelConfig, VisionConfig
+from megarl.config.schema.model import ModelConfig, VisionConfig
 from megarl.models.spec import ModelSpec
 from megarl.models.towers import has_processor
 from megarl.utils.errors import UserError
@@ -28,7 +28,7 @@ def settled(
     if key := next((key for key in vars(plain) if vars(given)[key] != vars(plain)[key]), None):
         is_unneeded = spec.family.tower and is_enabled is False
         reason = (
-            "no row has an image" if is_unneeded and options.enabled is None else spec.why_blind
+            "no row has an image" if is_unneeded and options.enabled is None else spec.why_no_images
         )
         raise UserError(f"model.vision.{key} would have no effect: {reason}")
     return spec

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from megarl.algorithms.advantages import Advantages
-from megarl.algorithms.importance_sampling import mismatch_metrics
 from megarl.data.prompts import Prompts
 from megarl.distributed import device
 from megarl.distributed.world import World
+from megarl.formulas.advantages import Advantages
+from megarl.formulas.importance_sampling import mismatch_metrics
 from megarl.types import EpisodeId, EpisodeSummary, Metrics, Rollout, by_group
 from megarl.utils.statistics import Stats
 

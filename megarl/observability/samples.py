@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.algorithms.advantages import Advantages
 from megarl.data.prompts import Prompts
+from megarl.formulas.advantages import Advantages
+from megarl.images import thumbnail
 from megarl.observability.report.runs import EXAMPLES, ROLLOUTS
 from megarl.observability.run_folder import Record, RunFolder, json_lines
 from megarl.renderers.chat import Renderer
@@ -16,7 +17,6 @@ from megarl.renderers.pictures import TAG
 from megarl.rollout.simulation import lengths_of
 from megarl.types import Episode, Rollout, Sequence
 from megarl.utils.errors import UserError
-from megarl.utils.images import thumbnail
 
 _STEPS_WITH_EXAMPLES, _EXAMPLES_A_STEP = 20, 8
 

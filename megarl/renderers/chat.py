@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from megarl import images
 from megarl.config import DataConfig
 from megarl.models.spec import ModelSpec
 from megarl.models.tokenizer import load_tokenizer
 from megarl.renderers import hermes, pictures, reasoning
 from megarl.renderers.messages import RAW, Messages
 from megarl.types import PlacedImage
-from megarl.utils import images
 
 Tools = list[dict[str, Any]] | None  # schemas in OpenAI's form
 _TAG_TOKENS = 40  # enough to hold an opening tag, one byte to a token
@@ -210,7 +210,7 @@ class Renderer:
         if not (sources := pictures.sources_in(messages)):
             return tokens, []
         if not (tower := self._spec.tower):
-            raise images.BadImage(f"there is an image, and {self._spec.why_blind}")
+            raise images.BadImage(f"there is an image, and {self._spec.why_no_images}")
         places = [place for place, token in enumerate(tokens) if token == tower.token]
         if len(places) != len(sources):
             raise images.BadImage(

@@ -9,8 +9,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from megarl import images
 from megarl.renderers import pictures
-from megarl.utils import images
 
 Message = dict[str, Any]
 Messages = list[Message]

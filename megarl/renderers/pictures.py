@@ -1,14 +1,14 @@
 """Images in messages.
 
 A message's content stays a text, with a `MARK` where each image stands, and its `images` are their
-sources (see utils/images.py). Only the chat template gets content parts.
+sources (see images.py). Only the chat template gets content parts.
 """
 
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from megarl.utils.images import BadImage
+from megarl.images import BadImage
 
 Message = dict[str, Any]
 MARK = "\ufffc"  # Unicode's object replacement character

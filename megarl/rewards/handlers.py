@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megarl.compat import libraries, noise
-from megarl.rewards import verl_rules
-from megarl.rewards.math import compute_score
 from megarl.rewards.weighted import (
     ARGUMENTS,
     BATCH_ARGUMENTS,
@@ -15,10 +13,11 @@ from megarl.rewards.weighted import (
     form_of,
     is_list_of,
 )
+from megarl.tasks.math import compute_score, verl_rules
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
 from megarl.utils.user_code import Reference, load_object, taking, then
-from megarl.utils.worker_process import Handler
+from megarl.workers.process import Handler
 
 _KEY = "reward.function"
 

@@ -9,9 +9,9 @@ from megarl.config import RewardConfig
 from megarl.rewards import handlers
 from megarl.types import Score
 from megarl.utils.errors import UserError
-from megarl.utils.failures import FailureRate
 from megarl.utils.user_code import Reference
-from megarl.utils.workers import Workers
+from megarl.workers.failures import FailureRate
+from megarl.workers.pool import Workers
 
 
 class Scorer(Workers):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from megarl.rewards.math import compute_score
+from megarl.tasks.math import compute_score
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
 from megarl.utils.user_code import taking

@@ -11,7 +11,7 @@ from megarl.rollout.episodes import EpisodeRunner, Task
 from megarl.rollout.replica import Request
 from megarl.rollout.sampling import Sampling
 from megarl.types import Episode, EpisodeId
-from megarl.utils import background
+from megarl.workers import background
 
 if TYPE_CHECKING:
     from megarl.envs.agent.endpoint import Endpoint

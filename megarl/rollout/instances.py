@@ -7,11 +7,11 @@ from typing import Any
 
 from megarl.envs.environment import Instance
 from megarl.envs.replies import Reply
+from megarl.images import BadImage
 from megarl.renderers.messages import as_openai, with_system_prompt
 from megarl.renderers.turns import Turn
 from megarl.rollout.turns import TurnRunner
 from megarl.types import Episode, EpisodeId
-from megarl.utils.images import BadImage
 
 
 class InstanceRunner(TurnRunner):

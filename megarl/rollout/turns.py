@@ -8,6 +8,7 @@ from functools import partial
 
 from megarl.data.prompts import Prompts
 from megarl.envs.replies import Reply
+from megarl.images import BadImage
 from megarl.renderers.chat import Tools
 from megarl.renderers.messages import Message, Messages, answering
 from megarl.renderers.observations import ObservationEncoder
@@ -17,7 +18,6 @@ from megarl.rollout import scoring
 from megarl.rollout.episodes import EpisodeRunner, Task
 from megarl.rollout.sampling import Sampling
 from megarl.types import NOT_SAMPLED, Episode, EpisodeId
-from megarl.utils.images import BadImage
 
 
 class TurnRunner(EpisodeRunner):

@@ -1,1 +1,1 @@
-"""Keeps the released import path `megarl.tasks.math`."""
+"""Tasks: what a run trains on. Each has its rows, its environment, its reward and its limits."""

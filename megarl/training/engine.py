@@ -12,18 +12,18 @@ import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megarl.algorithms.custom import checked_losses
-from megarl.algorithms.tokens import LossFields, LossFunction
 from megarl.compat import megatron_cpu
 from megarl.config import ActorConfig
 from megarl.distributed import balance, device, prefixes
 from megarl.distributed.mesh import Mesh, one_to_all
+from megarl.formulas.custom import checked_losses
+from megarl.formulas.tokens import LossFields, LossFunction
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
 from megarl.training.experts import ExpertLoad
 from megarl.training.lora import Adapters
 from megarl.training.model import ModelChunk, transformer_config
-from megarl.training.nucleus import Cut
+from megarl.training.nucleus import Truncation
 from megarl.training.offload import Offload
 from megarl.training.optimizer import Optimizer
 from megarl.training.packing import MicroBatch, Segment, padded, tree_segments
@@ -53,7 +53,7 @@ class TrainEngine:
         dtype: torch.dtype,
         temperature: float,
         seed: int = 0,
-        cut: Cut | None = None,
+        cut: Truncation | None = None,
     ) -> None:
         self.mesh, self.spec, self.config, self.temperature = mesh, spec, config, temperature
         self.megatron = transformer_config(spec, dtype, config)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.compat.torch_matmul import product, weight_gradient
-from megarl.training.nucleus import Cut, floor_of
+from megarl.training.nucleus import Truncation, floor_of
 
 _COLUMN_ALIGNMENT = 64  # for tensor cores
 _CUT_OFF = -1e6  # a logit without probability. With -inf, a chunk that keeps nothing would be NaN
@@ -30,7 +30,7 @@ class Vocabulary:
     start: int
     size: int  # without the padding rows, which must get no probability
     group: dist.ProcessGroup
-    cut: Cut | None = None
+    cut: Truncation | None = None
 
 
 def chunk_columns(tokens: int, logits_per_chunk: int) -> int:

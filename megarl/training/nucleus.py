@@ -15,7 +15,7 @@ _BITS_A_ROUND = 8  # of a float32's 32
 
 
 @dataclass(frozen=True)
-class Cut:
+class Truncation:
     """As in vLLM, top-p applies to what top-k has left."""
 
     top_k: int = 0
@@ -25,7 +25,7 @@ class Cut:
         return self.top_k > 0 or self.top_p < 1
 
 
-def floor_of(logits: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
+def floor_of(logits: Tensor, cut: Truncation, group: dist.ProcessGroup) -> Tensor:
     """For each row, a value between the last logit that is kept and the first that is not.
 
     `logits` is float32 [tokens, this rank's shard], and the result [tokens, 1]. Logits that tie

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from megarl.algorithms.losses import PolicyLoss, ValueLoss
 from megarl.builder import Builder
+from megarl.formulas.losses import PolicyLoss, ValueLoss
 from megarl.policy import Policy
 from megarl.run import make_learner
 from tests.distributed import trainer_cases as cases

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
-from megarl.training.nucleus import Cut
+from megarl.training.nucleus import Truncation
 from tests.support import oracle
 
 SIZE, CUTS = 301, [(0, 0.9), (0, 0.05), (7, 1.0), (40, 0.7), (1, 1.0), (200, 0.99), (999, 1.0)]
@@ -26,7 +26,9 @@ def on_shards(world):
             rows = -(-SIZE // world.size)
             start = world.rank * rows
             shard = torch.nn.functional.pad(weight, (0, 0, 0, rows))[start : start + rows]
-            vocabulary = Vocabulary(start, min(rows, SIZE - start), dist.group.WORLD, Cut(*cut))
+            vocabulary = Vocabulary(
+                start, min(rows, SIZE - start), dist.group.WORLD, Truncation(*cut)
+            )
             values, entropy = log_probs_and_entropy(hidden, shard, targets, vocabulary, 0.7, 64, 1)
             (values + entropy_coef * entropy if entropy_coef else values).sum().backward()
             results.append((values.detach(), entropy.detach(), hidden.grad, weight.grad))

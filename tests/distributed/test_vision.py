@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megarl import Policy, Sequence, load_config
-from megarl.config.schema.inputs import VisionConfig
+from megarl.config.schema.model import VisionConfig
 from megarl.models.files import find_model
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec

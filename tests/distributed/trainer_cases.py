@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch
 
-from megarl.algorithms.losses import PolicyLoss
-from megarl.algorithms.objectives import OBJECTIVES
 from megarl.config import load_config
 from megarl.distributed import device
+from megarl.formulas.losses import PolicyLoss
+from megarl.formulas.objectives import OBJECTIVES
 from megarl.models.files import find_model, write_model
 from megarl.models.reader import WeightReader
 from megarl.observability.metrics import actor_metrics

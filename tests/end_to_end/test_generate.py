@@ -97,7 +97,7 @@ def bench_train(world, overrides):
 def test_bench_train_counts_the_work_and_leaves_no_files(ranks, model_folder, tmp_path):
     options = [*arguments(model_folder("llama"), tmp_path), "actor.skip_zero_advantage=false"]
     (output,) = ranks(1).run(bench_train, options)
-    assert output.startswith("megarl 0.1.0: 1 rank on a CPU")
+    assert output.startswith("megarl 0.2.0: 1 rank on a CPU")
     assert "note: bench train does not use trainer.output_dir, trainer.dump_samples" in output
     # One cut prompt of 20 tokens, and all but the last token of 8 answers.
     assert re.search(r"tokens: 200 a step, [\d.]+ a second; 40 sampled, 52 computed", output)

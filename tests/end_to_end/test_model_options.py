@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from megarl.cli import export
-from megarl.config.schema.inputs import LoraConfig
+from megarl.config.schema.model import LoraConfig
 from megarl.models import adapter_start
 from megarl.models.files import find_model
 from megarl.models.overrides import overridden

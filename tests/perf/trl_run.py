@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from megarl.data import arithmetic
-from megarl.rewards.math import compute_score
+from megarl.tasks.math import compute_score
 
 PROMPTS, SAMPLES, VALIDATION_SAMPLES = 4, 8, 2
 ends = []

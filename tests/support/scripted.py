@@ -12,7 +12,7 @@ from megarl.rollout.sampling import Sampling
 from megarl.rollout.stream import RolloutStream, training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.types import Score
-from megarl.utils.failures import FailureRate
+from megarl.workers.failures import FailureRate
 
 STOP, FILL = 1, 7
 N = 3

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.algorithms.advantages import shaped_rewards
-from megarl.algorithms.importance_sampling import mismatch_metrics, record_mismatch
-from megarl.algorithms.lr_schedule import rate_factor
 from megarl.config import ActorConfig, load_config
+from megarl.formulas.advantages import shaped_rewards
+from megarl.formulas.importance_sampling import mismatch_metrics, record_mismatch
+from megarl.formulas.lr_schedule import rate_factor
 from megarl.utils.statistics import MetricAccumulator, merge
 from tests.support.batches import summary
 

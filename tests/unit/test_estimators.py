@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algorithms import custom, objectives
-from megarl.algorithms.advantages import gae
-from megarl.algorithms.importance_sampling import importance_weights
 from megarl.config import AlgorithmConfig, load_config
+from megarl.formulas import custom, objectives
+from megarl.formulas.advantages import gae
+from megarl.formulas.importance_sampling import importance_weights
 from megarl.learners.estimator import AdvantageEstimator
 from megarl.utils.errors import UserError
 from tests.support.batches import summary

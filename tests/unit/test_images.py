@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from megarl import images
 from megarl.config import DataConfig
-from megarl.config.schema.inputs import VisionConfig
+from megarl.config.schema.model import VisionConfig
 from megarl.data.prompts import measure
 from megarl.data.rows import read_rows
 from megarl.envs import tools
@@ -23,7 +24,6 @@ from megarl.models.files import find_model
 from megarl.renderers import pictures
 from megarl.renderers.chat import Renderer
 from megarl.renderers.messages import normalised
-from megarl.utils import images
 from megarl.utils.errors import UserError
 from tests.support.rigged import real_template
 from tests.support.seeing import encoded, picture

@@ -15,9 +15,9 @@ from megarl.models.tokenizer import load_tokenizer, save_tokenizer
 from megarl.renderers import checks
 from megarl.renderers.chat import Renderer
 from megarl.renderers.observations import ObservationEncoder
-from megarl.rewards.labels import why_unfit
-from megarl.rewards.math import compute_score
 from megarl.rollout import scoring
+from megarl.tasks.math import compute_score
+from megarl.tasks.math.labels import why_unfit
 from megarl.types import NOT_SAMPLED, Episode
 from megarl.utils.errors import UserError
 from tests.support.rigged import CHATML, real_template, renderer_of, write_tokenizer

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megarl.config import RewardConfig
-from megarl.rewards.math import compute_score
 from megarl.rewards.scorer import Scorer
+from megarl.tasks.math import compute_score
 from megarl.utils.errors import UserError
-from megarl.utils.failures import FailureRate
+from megarl.workers.failures import FailureRate
 from tests.support.worlds import ROOT
 
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"

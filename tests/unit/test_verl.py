@@ -4,8 +4,13 @@ import re
 import pytest
 
 from megarl.cli import main
-from megarl.compat import verl, verl_keys
-from megarl.compat.verl_keys import (
+from megarl.config import load_config, to_yaml
+from megarl.config.checks import check_keys
+from megarl.config.loading import FIELDS, flatten
+from megarl.utils.errors import UserError
+from megarl.verl import translation as verl
+from megarl.verl import verl_keys
+from megarl.verl.keys import (
     ACTOR,
     CORRECTION,
     DISTILL,
@@ -18,10 +23,6 @@ from megarl.compat.verl_keys import (
     TEACHER,
     TRANSFORMER,
 )
-from megarl.config import load_config, to_yaml
-from megarl.config.checks import check_keys
-from megarl.config.loading import FIELDS, flatten
-from megarl.utils.errors import UserError
 from tests.support.worlds import ROOT
 
 EXAMPLE_KEYS = ROOT.parent / "shared" / "verl-keys.txt"

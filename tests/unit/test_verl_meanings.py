@@ -7,20 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megarl.algorithms import objectives
-from megarl.algorithms.advantages import filter_value
-from megarl.algorithms.importance_sampling import rejected
-from megarl.algorithms.lr_schedule import rate_factor
 from megarl.builder import Builder, _check_engine
-from megarl.compat.verl_keys import ACTOR, CORRECTION, FILTER, MODEL, OPTIM, OVERLONG, ROLLOUT
 from megarl.config import load_config
 from megarl.config.checks import check_rollout
 from megarl.data.rows import TRAIN
+from megarl.formulas import objectives
+from megarl.formulas.advantages import filter_value
+from megarl.formulas.importance_sampling import rejected
+from megarl.formulas.lr_schedule import rate_factor
 from megarl.learners.estimator import AdvantageEstimator
 from megarl.models.files import find_model
 from megarl.rewards import handlers
 from megarl.types import Episode, EpisodeSummary, Score, Sequence
 from megarl.utils.errors import UserError
+from megarl.verl.keys import ACTOR, CORRECTION, FILTER, MODEL, OPTIM, OVERLONG, ROLLOUT
 
 DAPO = f"reward_model.reward_manager=dapo {OVERLONG}enable=True {OVERLONG}len=256"
 

@@ -120,7 +120,8 @@ def test_a_time_out_ends_an_environments_children(scorer_of, tmp_path):
 
 def test_a_killed_rank_takes_the_rewards_children_along(scorer_of, tmp_path):
     program = (
-        "import functools; from megarl.rewards import handlers; from megarl.utils import workers\n"
+        "import functools; from megarl.rewards import handlers\n"
+        "from megarl.workers import pool as workers\n"
         f"load = functools.partial(handlers.for_function, '{tmp_path}/mine.py:hangs', {{}})\n"
         "reward = workers.Workers('reward', load, 1, 600, '')\n"
         f"reward.submit_call({{'solution_str': '{tmp_path}/pid'}}, str).result()"

@@ -5,7 +5,9 @@ from typing import Any
 
 from megarl.config.algorithms import LOSSES
 from megarl.config.schema.algorithm import AlgorithmConfig
-from megarl.config.schema.inputs import DataConfig, ModelConfig, RewardConfig
+from megarl.config.schema.data import DataConfig
+from megarl.config.schema.model import ModelConfig
+from megarl.config.schema.reward import RewardConfig
 from megarl.config.schema.rollout import PartialConfig, RolloutConfig
 from megarl.config.schema.training import ActorConfig, CriticConfig, TrainerConfig
 

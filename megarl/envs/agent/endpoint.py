@@ -18,8 +18,8 @@ from megarl.envs.environment import Environment
 from megarl.renderers.messages import with_system_prompt
 from megarl.renderers.observations import ObservationEncoder
 from megarl.renderers.turns import TurnParser
-from megarl.utils import background
 from megarl.utils.errors import printable
+from megarl.workers import background
 
 MOST_BODY_BYTES = 16 * 2**20
 HEARTBEAT_S = 4.0  # under httpx's default time-out for a read

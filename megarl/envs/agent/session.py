@@ -12,11 +12,11 @@ from megarl.envs.agent.history import Exchange, History
 from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest
 from megarl.envs.environment import Environment, as_reply
 from megarl.envs.replies import Reply
+from megarl.images import BadImage
 from megarl.renderers.observations import ObservationEncoder
 from megarl.renderers.turns import TurnParser
 from megarl.types import Episode
 from megarl.utils.errors import UserError
-from megarl.utils.images import BadImage
 
 _LOST_REPLIES_PER_TURN = 8
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from megarl.compat.verl_ignored import IGNORED
-from megarl.compat.verl_keys import (
+from megarl.utils.errors import UserError
+from megarl.verl.ignored import IGNORED
+from megarl.verl.keys import (
     CHOICES,
     COUNTS,
     CRITIC_DEFAULTS,
@@ -20,9 +21,8 @@ from megarl.compat.verl_keys import (
     RENAMED,
     SPELLINGS,
 )
-from megarl.compat.verl_reading import Settings, Theirs
-from megarl.compat.verl_rules import RULES
-from megarl.utils.errors import UserError
+from megarl.verl.reading import Settings, Theirs
+from megarl.verl.rules import RULES
 
 # These are verl's alone, so no key of megarl's is suggested for an unknown one in them.
 SECTIONS = (

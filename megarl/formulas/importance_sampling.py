@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megarl.algorithms.tokens import sequence_sums
+from megarl.formulas.tokens import sequence_sums
 from megarl.utils.statistics import MetricAccumulator, Stats
 
 MAX_LOG_RATIO = 20.0

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_COMMAND = [sys.executable, "-u", "-P", "-m", "megarl.utils.worker_process"]
+_COMMAND = [sys.executable, "-u", "-P", "-m", "megarl.workers.process"]
 _FRAME = struct.Struct("!i")  # a message's length, as multiprocessing's Connection writes it
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.algorithms.objectives import Losses, Objective
 from megarl.config import AlgorithmConfig
+from megarl.formulas.objectives import Losses, Objective
 from megarl.utils.errors import UserError
 
 # The keywords with which the function that each key names is called.

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megarl.algorithms.importance_sampling import log_ratio
-from megarl.algorithms.tokens import sequence_sums
 from megarl.config import AlgorithmConfig
+from megarl.formulas.importance_sampling import log_ratio
+from megarl.formulas.tokens import sequence_sums
 
 Losses = tuple[Tensor, Tensor]  # each token's loss, and whether a clip took hold there
 # Takes logprobs, old_logprobs, advantages, lengths and the settings.

@@ -4,7 +4,7 @@ They count only for keys that verl_keys.py lacks. So where that refuses to switc
 rest of the feature's section can be ignored.
 """
 
-from megarl.compat.verl_keys import ACTOR, FSDP, MEGATRON, MODEL, ROLLOUT, TRANSFORMER, under
+from megarl.verl.keys import ACTOR, FSDP, MEGATRON, MODEL, ROLLOUT, TRANSFORMER, under
 
 IGNORED = {
     "the launcher decides the number of ranks": under("*.", "nnodes n_gpus_per_node"),

@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl.utils import keeper
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import call, event_loop
+from megarl.workers import keeper
 
 # Answers one call, at once or with a coroutine. Text that it gives is the reason why there is no
 # result. It may have a `description` for the rank, and a method `shut_down`.

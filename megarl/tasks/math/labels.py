@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from megarl.rewards.final_answer import marked
+from megarl.tasks.math.final_answer import marked
 
 _PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's
 _MOST_WORDS = 20

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from megarl.rewards.math_text import FORMULA, MAX_CHARS, NUMBER, choice, plain, value
+from megarl.tasks.math.text import FORMULA, MAX_CHARS, NUMBER, choice, plain, value
 
 _MAX_PROSE_CHARS, _MAX_SIDE_BY_SIDE = 20_000, 16
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")

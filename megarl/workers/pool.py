@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from megarl.utils import background
 from megarl.utils.errors import UserError, printable
-from megarl.utils.worker_link import WorkerLink
-from megarl.utils.worker_process import Handler
+from megarl.workers import background
+from megarl.workers.link import WorkerLink
+from megarl.workers.process import Handler
 
 T = TypeVar("T")
 _IMPORT_TIMEOUT_S, _ENDING_S = 600, 10

@@ -4,9 +4,9 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from megarl.rewards import algebra
-from megarl.rewards.final_answer import after_thinking, in_prose, marked
-from megarl.rewards.math_text import (
+from megarl.tasks.math import algebra
+from megarl.tasks.math.final_answer import after_thinking, in_prose, marked
+from megarl.tasks.math.text import (
     MAX_CHARS,
     alternatives,
     bare,

@@ -6,7 +6,7 @@ Whether the answer equals the label is still decided by math.py.
 import re
 from typing import Any
 
-from megarl.rewards import math
+from megarl.tasks import math
 
 _TAIL = 300  # the characters that verl's rules for GSM8K and DAPO read
 _BOXED = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")

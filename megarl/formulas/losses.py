@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megarl.algorithms import objectives
-from megarl.algorithms.importance_sampling import importance_weights, record_mismatch, rejected
-from megarl.algorithms.tokens import LossFields
 from megarl.config import AlgorithmConfig
 from megarl.config.algorithms import IMPORTANCE_WEIGHTS
+from megarl.formulas import objectives
+from megarl.formulas.importance_sampling import importance_weights, record_mismatch, rejected
+from megarl.formulas.tokens import LossFields
 
 
 @dataclass(frozen=True)

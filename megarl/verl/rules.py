@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from typing import Any
 
-from megarl.compat.verl_keys import (
+from megarl.verl.keys import (
     ACTOR,
     CORRECTION,
     DEFAULT_MINI_BATCH,
@@ -23,7 +23,7 @@ from megarl.compat.verl_keys import (
     TRANSFORMER,
     ULYSSES,
 )
-from megarl.compat.verl_reading import Settings, Theirs
+from megarl.verl.reading import Settings, Theirs
 
 _KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"} | {k: k for k in ("k1", "k2", "k3", "abs")}
 _KL |= {f"{theirs}+": f"{ours}+" for theirs, ours in _KL.items() if ours in ("k1", "k3")}

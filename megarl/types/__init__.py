@@ -1,0 +1,57 @@
+"""The records that pass from rollout to training.
+
+A `Group` is one prompt with its `Episode`s, and an episode is a score with one or more `Sequence`s.
+Tokens stay on the rank that sampled them, their owner; all ranks know only summaries. A `Batch` is
+what a data-parallel rank gets once sequences are sharded for training.
+"""
+
+from megarl.types.batches import (
+    FIRST_STAGE,
+    LAST_STAGE,
+    LOSS_INPUT,
+    MODEL_INPUTS,
+    ROUTES,
+    Batch,
+    FieldSpec,
+    SequenceInfo,
+)
+from megarl.types.episodes import (
+    DEFAULT_TASK,
+    LAST_TURN,
+    Episode,
+    EpisodeSummary,
+    Group,
+    Score,
+    by_group,
+    episodes_by_id,
+)
+from megarl.types.rollouts import CarriedGroup, Metrics, Rollout, Stream, StreamState
+from megarl.types.sequences import NOT_SAMPLED, EpisodeId, PlacedImage, Sequence
+
+__all__ = [
+    "DEFAULT_TASK",
+    "FIRST_STAGE",
+    "LAST_STAGE",
+    "LAST_TURN",
+    "LOSS_INPUT",
+    "MODEL_INPUTS",
+    "NOT_SAMPLED",
+    "ROUTES",
+    "Batch",
+    "CarriedGroup",
+    "Episode",
+    "EpisodeId",
+    "EpisodeSummary",
+    "FieldSpec",
+    "Group",
+    "Metrics",
+    "PlacedImage",
+    "Rollout",
+    "Score",
+    "Sequence",
+    "SequenceInfo",
+    "Stream",
+    "StreamState",
+    "by_group",
+    "episodes_by_id",
+]

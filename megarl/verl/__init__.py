@@ -1,0 +1,1 @@
+"""Translates the keys of verl, so that its command lines run here."""

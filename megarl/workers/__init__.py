@@ -1,0 +1,1 @@
+"""Worker processes, in which users' rewards, tools and agents run beside decoding."""
