@@ -15,6 +15,7 @@ from megarl.renderers.messages import RAW, Messages
 from megarl.types import PlacedImage
 
 Tools = list[dict[str, Any]] | None  # schemas in OpenAI's form
+TemplateKwargs = dict[str, Any] | None  # a row's own, which override data.chat_template_kwargs
 _TAG_TOKENS = 40  # enough to hold an opening tag, one byte to a token
 
 # A small conversation, to learn from the template's output what the template does.
@@ -70,20 +71,35 @@ class Renderer:
     # Messages to text.
 
     def render(
-        self, messages: Messages, add_generation_prompt: bool = True, tools: Tools = None
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
     ) -> str:
         """The text that the model reads. `tools` replace the run's own."""
-        return self._render(messages, tools, add_generation_prompt=add_generation_prompt)
+        return self._render(
+            messages, tools, add_generation_prompt=add_generation_prompt, **template_kwargs or {}
+        )
 
-    def prompt(self, messages: Messages, tools: Tools = None) -> str:
+    def prompt(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
+        *,
+        new_turn: bool = False,
+    ) -> str:
         """The text that the model goes on from, also where a row has begun the answer."""
         if not messages:  # an environment or an agent will write them
             return ""
         if (len(messages) == 1 and messages[0].get(RAW)) or self._is_rendered(messages, tools):
             return str(messages[0]["content"])
-        if messages[-1]["role"] == "assistant":
-            return self._render(messages, tools, continue_final_message=True)
-        return self.render(messages, tools=tools)
+        if messages[-1]["role"] == "assistant" and not new_turn:
+            return self._render(
+                messages, tools, continue_final_message=True, **template_kwargs or {}
+            )
+        return self.render(messages, True, tools, template_kwargs)
 
     def _render(self, messages: Messages, tools: Tools, **ending: bool) -> str:
         if (tools := tools or self.tools) and not self.shows_tools:

@@ -56,3 +56,16 @@ def check_end_of_turn(renderer: Renderer, stop_strings: list[str]) -> Iterator[s
         )
     elif not renderer.stop_ids and not stop_strings:
         yield "warning: the model has no EOS token, so every answer runs to its limit"
+
+
+def check_renderer(renderer: Renderer, stop_strings: list[str] | None) -> None:
+    """Refuse a tokenizer, template or template argument that would spoil a run.
+
+    Args:
+        stop_strings: `rollout.stop`, or None if the run samples nothing.
+    """
+    problems = [*check_template_kwargs(renderer), *check_round_trip(renderer, "What is 1 and 2")]
+    if stop_strings is not None:
+        problems += check_end_of_turn(renderer, stop_strings)
+    if problems:
+        raise UserError(problems[0].partition(": ")[2])

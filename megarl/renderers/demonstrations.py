@@ -5,12 +5,17 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from megarl.renderers.chat import Renderer
+from megarl.renderers.chat import Renderer, TemplateKwargs
 from megarl.renderers.messages import Messages, is_trained
 from megarl.types import NOT_SAMPLED, Sequence
 
 
-def demonstration(renderer: Renderer, messages: Messages, tools: Any = None) -> list[Sequence]:
+def demonstration(
+    renderer: Renderer,
+    messages: Messages,
+    tools: Any = None,
+    template_kwargs: TemplateKwargs = None,
+) -> list[Sequence]:
     """Each trained turn, with its end-of-turn token, in the context that the model would see.
 
     That is one sequence, unless the chat template rewrites earlier turns, as Qwen3's does when it
@@ -18,7 +23,7 @@ def demonstration(renderer: Renderer, messages: Messages, tools: Any = None) -> 
     """
     sequences: list[Sequence] = []
     for index in filter(lambda i: is_trained(messages, i), range(len(messages))):
-        tokens, start = _up_to_end_of_turn(renderer, messages[: index + 1], tools)
+        tokens, start = _up_to_end_of_turn(renderer, messages[: index + 1], tools, template_kwargs)
         plain = len(tokens)
         tokens, images = renderer.with_images(tokens, messages[:index])
         start += len(tokens) - plain
@@ -29,13 +34,18 @@ def demonstration(renderer: Renderer, messages: Messages, tools: Any = None) -> 
         sequences[-1].extend(context, [0.0] * len(context), NOT_SAMPLED)
         sequences[-1].extend(tokens[start:], [0.0] * (len(tokens) - start), version=0)
         sequences[-1].images = images
+        weights = sequences[-1].fields.setdefault("weight", [])
+        weights += [1.0] * len(context)
+        weights += [float(messages[index].get("weight", 1))] * (len(tokens) - start)
     return sequences
 
 
-def _up_to_end_of_turn(renderer: Renderer, messages: Messages, tools: Any) -> tuple[list[int], int]:
+def _up_to_end_of_turn(
+    renderer: Renderer, messages: Messages, tools: Any, template_kwargs: TemplateKwargs
+) -> tuple[list[int], int]:
     """The conversation's tokens, and where those of its last message start."""
-    context = renderer.render(messages[:-1], tools=tools)
-    text = renderer.render(messages, add_generation_prompt=False, tools=tools)
+    context = renderer.render(messages[:-1], True, tools, template_kwargs)
+    text = renderer.render(messages, False, tools, template_kwargs)
     if not text.startswith(context):
         context, text = _joined_anew(renderer, context, messages[-1], tools)
     prompt, whole, content = renderer.encode([context, text, messages[-1]["content"]])

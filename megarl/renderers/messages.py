@@ -16,6 +16,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 ReadImage = Callable[[Any], str]  # gives the source of an image in any form
 RAW = "is_raw"  # a key that marks a prompt which gets no chat template
+BEGUN = "begun"  # a key: how many characters of an assistant's text the prompt has given
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SPEAKERS = (*_SHAREGPT_ROLES, *_SHAREGPT_ROLES.values(), "system", "function_call")
 
@@ -28,6 +29,29 @@ def is_trained(messages: Messages, index: int) -> bool:
     """SFT trains the assistant's turns, but not an opening one or one with OpenAI's `weight: 0`."""
     message = messages[index]
     return index > 0 and message["role"] == "assistant" and message.get("weight") != 0
+
+
+def is_empty(message: Message) -> bool:
+    """Return whether a message has neither text nor a tool call, beyond what its prompt began."""
+    text = message["content"][message.get(BEGUN, 0) :]
+    return not text.strip() and not message.get("tool_calls")
+
+
+def with_completion(prompt: Messages, completion: Messages) -> Messages:
+    """Join a prompt and its completion into a conversation that trains the completion alone.
+
+    Where the prompt ends with a begun answer, the completion's first message continues it.
+    """
+    history = [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt]
+    if not history or not completion:
+        return history + completion
+    last = prompt[-1]
+    first = completion[0]
+    if not last["role"] == first["role"] == "assistant" or "tool_calls" in last:
+        return history + completion
+    begun = {key: value for key, value in last.items() if key != "weight"}
+    whole = begun | first | {"content": last["content"] + first["content"]}
+    return [*history[:-1], whole | {BEGUN: len(last["content"])}, *completion[1:]]
 
 
 def with_system_prompt(messages: Messages, text: str | None) -> Messages:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from megarl.renderers.chat import QUESTION, Renderer, Tools
+from megarl.renderers.chat import QUESTION, Renderer, TemplateKwargs, Tools
 from megarl.renderers.messages import Message, Messages, is_message
 from megarl.utils.errors import UserError
 
@@ -38,11 +38,20 @@ class ObservationEncoder:
             size *= 2
         return False
 
-    def opening(self, messages: Messages, tools: Tools = None) -> list[int]:
+    def opening(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
+        *,
+        new_turn: bool = False,
+    ) -> list[int]:
         """The tokens of a whole conversation, up to the model's turn."""
         hidden = [self._hidden(m, every_added=m["role"] == "tool") for m in messages]
         try:
-            rendered = self._renderer.prompt(hidden, self._hidden(tools))
+            rendered = self._renderer.prompt(
+                hidden, self._hidden(tools), template_kwargs, new_turn=new_turn
+            )
         except Exception as error:  # a template may raise anything
             raise _refusal("a conversation", messages, error) from None
         if self._nonce in rendered:
@@ -55,12 +64,13 @@ class ObservationEncoder:
         last_token: int,
         calls: Sequence[Message] = (),
         tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
     ) -> list[int]:
         """The tokens from the end of a turn, which made these `calls`, to the start of the next."""
         renderer = self._renderer
         hidden = [self._hidden(m, every_added=m["role"] != "assistant") for m in messages]
         try:
-            rendered = self._after_turn(hidden, calls, tools)
+            rendered = self._after_turn(hidden, calls, tools, template_kwargs)
         except Exception as error:
             raise _refusal("a reply", messages, error) from None
         rendered += "" if renderer.template else "\n\n"
@@ -88,7 +98,13 @@ class ObservationEncoder:
             and (theirs in renderer.control)
         )
 
-    def _after_turn(self, messages: Messages, calls: Sequence[Message], tools: Tools) -> str:
+    def _after_turn(
+        self,
+        messages: Messages,
+        calls: Sequence[Message],
+        tools: Tools,
+        template_kwargs: TemplateKwargs,
+    ) -> str:
         """What the template writes after a stand-in for the model's turn."""
         renderer, end = self._renderer, self._nonce + "z"
         # Some templates name the tool in its reply. Others allow only one call in a turn.
@@ -96,13 +112,17 @@ class ObservationEncoder:
             marked = [c | {"function": c["function"] | {"arguments": {"x": end}}} for c in shown]
             turn = {"role": "assistant", "content": "", "tool_calls": self._hidden(marked)}
             try:
-                rest = renderer.render([*QUESTION, turn, *messages], tools=tools).rpartition(end)[2]
+                rest = renderer.render(
+                    [*QUESTION, turn, *messages], True, tools, template_kwargs
+                ).rpartition(end)[2]
             except Exception:
                 continue
             if starts := [rest.index(stop) for stop in self._stops if stop in rest]:
                 return rest[min(starts) :]
         turn = {"role": "assistant", "content": end}
-        return renderer.render([*QUESTION, turn, *messages], tools=tools).partition(end)[2]
+        return renderer.render(
+            [*QUESTION, turn, *messages], True, tools, template_kwargs
+        ).partition(end)[2]
 
     def _hidden(self, value: Any, every_added: bool = False) -> Any:
         """With each special token in its texts replaced by letters that `_encode_hidden` reads."""
