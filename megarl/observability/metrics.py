@@ -1,8 +1,8 @@
 """Turns the records of a step into named numbers. The names follow verl's."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -11,9 +11,13 @@ from megarl.distributed import device
 from megarl.distributed.world import World
 from megarl.formulas.advantages import Advantages
 from megarl.formulas.importance_sampling import mismatch_metrics
-from megarl.types import EpisodeId, EpisodeSummary, Metrics, Rollout, by_group
+from megarl.observability import scores
+from megarl.types import EpisodeId, EpisodeSummary, Metrics, Rollout
 from megarl.utils.statistics import Stats
 
+SourceOf = Callable[[EpisodeSummary], str]  # gives the data source of an episode's row
+
+_FINISHES = ("stop", "length", "turns", "observation", "failure")
 _EXPERT_STATS = (
     "expert_load_max",
     "expert_load_min",
@@ -94,7 +98,7 @@ def rollout_metrics(rollout: Rollout) -> Metrics:
 def update_metrics(role: str, stats: Stats, updates: int, lr: float) -> Metrics:
     """Of the "actor" or the "critic", over a step's optimizer updates."""
     means = ("pg_clipfrac", "vf_clipfrac", "ppo_kl", "entropy", "grad_norm")
-    losses = ("pg_loss", "vf_loss", "kl_loss", "sft_loss")  # recorded with their tokens' weights
+    losses = ("pg_loss", "vf_loss", "kl_loss", "sft_loss", "dpo_loss")  # with their tokens' weights
     return {
         **{f"{role}/{name}": stats[name].mean for name in means if name in stats},
         **{f"{role}/{name}": stats[name].total / updates for name in losses if name in stats},
@@ -140,13 +144,31 @@ class Throughput:
         return metrics
 
 
-def token_means(
-    name: str, sums: dict[EpisodeId, float], summaries: Sequence[EpisodeSummary], prompts: Prompts
-) -> Metrics:
-    """A validation metric for each data source, from each episode's sum over its trained tokens."""
+def _by_source(
+    summaries: Iterable[EpisodeSummary], source_of: SourceOf | Prompts
+) -> dict[str, list[EpisodeSummary]]:
     sources = defaultdict(list)
     for summary in summaries:
-        sources[prompts.row(summary.group).data_source].append(summary)
+        if callable(source_of):
+            sources[source_of(summary)].append(summary)
+        else:
+            sources[source_of.row(summary.group).data_source].append(summary)
+    return sources
+
+
+def token_means(
+    name: str,
+    sums: dict[EpisodeId, float],
+    summaries: Sequence[EpisodeSummary],
+    source_of: SourceOf | Prompts,
+) -> Metrics:
+    """Return a validation metric's mean over the trained tokens of each data source.
+
+    Args:
+        name: the last part of the metric's name.
+        sums: each episode's sum over its trained tokens.
+    """
+    sources = _by_source(summaries, source_of)
     return {
         f"val-core/{source}/{name}": sum(sums[e.id] for e in own)
         / max(sum(e.sampled for e in own), 1)
@@ -154,19 +176,61 @@ def token_means(
     }
 
 
-def validation_metrics(summaries: Sequence[EpisodeSummary], prompts: Prompts) -> Metrics:
-    sources = defaultdict(list)
-    for group in by_group(summaries):
-        sources[prompts.row(group[0].group).data_source].append(group)
-    metrics = {}
-    for source, groups in sources.items():
-        n, rows = len(groups[0]), [row for group in groups for row in group]
-        metrics[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(
-            row.score.value for row in _scored(rows)
-        )
-        metrics[f"val-core/{source}/reward/pass@{n}"] = statistics.fmean(
-            any(row.score.extras.get("acc", row.score.value) > 0 for row in group)
-            for group in groups
-        )
-        metrics |= {f"val-aux/{source}/{k}/mean@{n}": v for k, v in _extras(rows).items()}
+def validation_metrics(
+    summaries: Sequence[EpisodeSummary], source_of: SourceOf | Prompts
+) -> Metrics:
+    """Return mean@n, pass@n and the further numbers of each data source's validation episodes."""
+    metrics: Metrics = {}
+    for source, own in _by_source(summaries, source_of).items():
+        metrics |= scores.of_validation(source, own)
+    return metrics
+
+
+def step_metrics(rollout: Rollout, task_names: Sequence[str] = ()) -> Metrics:
+    """Return what a step's episodes tell by themselves: their lengths, ends, scores and ages.
+
+    Args:
+        rollout: the step's batch. Its own metrics, such as the filter's counts, are included.
+        task_names: the tasks that get metrics of their own. It is empty in a run without `tasks`.
+    """
+    episodes = rollout.summaries
+    metrics = length_metrics(rollout) | scores.of_training(episodes)
+    # Demonstrations and preferences are read and never judged, and have neither ends nor ages.
+    if any(episode.score is not None for episode in episodes):
+        metrics |= _finish_metrics(episodes) | _staleness_metrics(episodes)
+    for name in task_names:
+        own = [episode for episode in episodes if episode.task == name]
+        metrics |= {f"task/{name}/{key}": value for key, value in _task_metrics(own).items()}
+    return metrics | rollout.metrics
+
+
+def _finish_metrics(episodes: Sequence[EpisodeSummary]) -> Metrics:
+    counts = Counter(episode.finish for episode in episodes)
+    metrics = {f"finish/{name}": counts[name] / len(episodes) for name in (*_FINISHES, *counts)}
+    return metrics | {"response_length/clip_ratio": metrics["finish/length"]}
+
+
+def _staleness_metrics(episodes: Sequence[EpisodeSummary]) -> Metrics:
+    tokens = max(sum(episode.sampled for episode in episodes), 1)
+    fresh = sum(episode.sampled - episode.stale for episode in episodes if episode.fresh_cache)
+    return {
+        "partial/stale_token_ratio": sum(episode.stale for episode in episodes) / tokens,
+        "partial/fresh_token_ratio": fresh / tokens,
+        "partial/max_age": max(episode.age for episode in episodes),
+    }
+
+
+def _task_metrics(episodes: Sequence[EpisodeSummary]) -> Metrics:
+    metrics: Metrics = {
+        "groups": len({episode.group for episode in episodes}),
+        "failures": scores.count_failures(episodes),
+    }
+    if not episodes:
+        return metrics
+    metrics["response_length"] = statistics.fmean(episode.sampled for episode in episodes)
+    metrics["num_turns"] = statistics.fmean(episode.turns for episode in episodes)
+    metrics["truncated"] = statistics.fmean(episode.finish == "length" for episode in episodes)
+    mean_score = scores.of_training(episodes).get("critic/score/mean")
+    if mean_score is not None:
+        metrics["score"] = mean_score
     return metrics

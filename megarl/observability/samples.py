@@ -1,63 +1,213 @@
-"""Episodes as records: the dumps, the report's examples, and `megarl generate`'s output."""
+"""Episodes are written as records here: the dumps, the report's examples and generated answers."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megarl.data.prompts import Prompts
-from megarl.formulas.advantages import Advantages
+from megarl import types
 from megarl.images import thumbnail
+from megarl.observability import old_samples
 from megarl.observability.report.runs import EXAMPLES, ROLLOUTS
 from megarl.observability.run_folder import Record, RunFolder, json_lines
 from megarl.renderers.chat import Renderer
 from megarl.renderers.pictures import TAG
 from megarl.rollout.simulation import lengths_of
-from megarl.types import Episode, Rollout, Sequence
+from megarl.types import Episode, Group, Rollout, Score
 from megarl.utils.errors import UserError
 
-_STEPS_WITH_EXAMPLES, _EXAMPLES_A_STEP = 20, 8
+if TYPE_CHECKING:
+    from megarl.tasks.task import Task
+
+_STEPS_WITH_EXAMPLES = 20
+_EXAMPLES_A_STEP = 8
+_NULLABLE_NUMBERS = ("score", "reward", "advantage")
 
 
-def sample_records(rollout: Rollout, prompts: Prompts, renderer: Renderer) -> Iterator[Record]:
-    """One for each sequence that this rank owns."""
-    for (group, index), episode in sorted(rollout.episodes.items()):
-        assert episode.score is not None
-        for number, sequence in enumerate(episode.sequences):
-            start = sequence.prompt_length
-            yield {
-                "group": group,
-                "row": prompts.row(group).number,
-                "sample": index,
-                "sequence": number,
-                "score": episode.score.value,
-                "reward": episode.score.value,
-                "finish": episode.finish,
-                "turns": episode.turns,
-                "prompt": _as_read(sequence, 0, start, renderer),
-                "response": renderer.decode(sequence.tokens[start:]),
-                "tokens": sequence.tokens,
-                "versions": sequence.versions,
-            } | ({"logprobs": sequence.logprobs} if rollout.has_logprobs else {})
+def sample_records(rollout: Rollout, tasks: Sequence["Task"], *old: Any) -> Iterator[Record]:
+    """Yield a record for each sequence that this rank owns, ordered by group and sample."""
+    if old:
+        yield from old_samples.sample_records(rollout, tasks, *old)
+        return
+    renderers = {task.name: task.renderer for task in tasks}
+    for group in sorted(rollout.groups, key=lambda group: group.id):
+        for index, episode in enumerate(group.episodes):
+            for number, sequence in enumerate(episode.sequences):
+                record = {
+                    "task": group.task,
+                    "group": group.id,
+                    "row": group.row,
+                    "sample": index,
+                    "sequence": number,
+                    "score": episode.score.value if episode.score else None,
+                    "reward": episode.reward,
+                    "finish": episode.finish,
+                    "turns": episode.turns,
+                    **_texts(sequence, renderers[group.task]),
+                    "tokens": sequence.tokens,
+                    "versions": sequence.versions,
+                }
+                if rollout.has_logprobs:
+                    record["logprobs"] = sequence.logprobs
+                yield record
 
 
-def _as_read(sequence: Sequence, start: int, end: int, renderer: Renderer) -> str:
-    """These tokens as text, with one mark in place of each image's many tokens."""
-    images = [image for image in sequence.images if start <= image.start < end]
-    edges = [start, *(edge for i in images for edge in (i.start, i.start + i.length)), end]
-    spans = zip(edges[::2], edges[1::2], strict=True)
-    return TAG.join(renderer.decode(sequence.tokens[a:b], skip_special=False) for a, b in spans)
+@dataclass
+class SampleLog:
+    """This log writes what the run's folder keeps of each step's episodes.
+
+    Attributes:
+        steps: the number of steps in the run.
+        dumps_all: write every sequence of every step to `samples/`.
+        replicas: the number of engine replicas.
+    """
+
+    folder: RunFolder
+    tasks: Sequence["Task"]
+    steps: int
+    dumps_all: bool
+    replicas: int
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) + len(keywords) == 6:
+            return old_samples.SampleLog(*arguments, **keywords)
+        return super().__new__(cls)
+
+    def add(self, step: int, rollout: Rollout) -> None:
+        """Record a batch that has been trained. All ranks call this together."""
+        if self.dumps_all:
+            self._dump(step, rollout)
+        if not self.folder.writes:
+            return
+        if rollout.engine_cost:  # for the report's advice on partial rollout
+            line = {"step": step, "replicas": self.replicas, "cost": rollout.engine_cost}
+            self.folder.append(ROLLOUTS, [line | {"lengths": lengths_of(rollout.summaries)}])
+        if step in (1, self.steps) or step % math.ceil(self.steps / _STEPS_WITH_EXAMPLES) == 0:
+            self._add_examples(step, rollout)
+
+    def _add_examples(self, step: int, rollout: Rollout) -> None:
+        """Keep one of this rank's groups of each task, for `megarl report`."""
+        records: list[Record] = []
+        for task in self.tasks:
+            group = next((group for group in rollout.groups if group.task == task.name), None)
+            if group is not None:
+                records += ({"step": step} | each for each in _examples(group, task.renderer))
+        self.folder.append(EXAMPLES, records)
+
+    def _dump(self, step: int, rollout: Rollout) -> None:
+        own = list(sample_records(rollout, self.tasks))
+        for record in own:
+            episode = rollout.episodes[record["group"], record["sample"]]
+            record["advantage"] = episode.advantage
+            record["no_score"] = _why_no_score(episode.score)
+        records = itertools.chain.from_iterable(self.folder.world.gather(own))
+        if self.folder.writes:
+            folder = self.folder.path / "samples"
+            folder.mkdir(exist_ok=True)
+            ordered = sorted(records, key=lambda record: (record["group"], record["sample"]))
+            (folder / f"step_{step}.jsonl").write_text(json_lines(ordered))
 
 
-def _thumbnails(sequence: Sequence, start: int, end: int) -> Record:
+class SampleFile:
+    """A sample file takes records as JSONL or parquet.
+
+    Until it is closed it has another name, so that nobody takes a part of it for the whole.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._draft = path.with_name(f"{path.name}.partial")
+        self._parquet: Any = None
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._draft.open("wb")
+        except OSError as error:
+            raise UserError(f"--output: cannot write there: {error}") from None
+
+    def append(self, records: list[Record]) -> None:
+        if self.path.suffix == ".jsonl":
+            self._file.write(json_lines(records).encode())
+        else:
+            self._append_to_parquet(records)
+        self._file.flush()
+
+    def close(self) -> None:
+        if self._parquet:
+            self._parquet.close()
+        self._file.close()
+        self._draft.replace(self.path)
+
+    def _append_to_parquet(self, records: list[Record]) -> None:
+        import pyarrow.parquet
+
+        if self._parquet is None:
+            inferred = pyarrow.Table.from_pylist(records).schema
+            # The first records may all lack a score, which would leave its column without a type.
+            fields = [
+                field.with_type(pyarrow.float64()) if field.name in _NULLABLE_NUMBERS else field
+                for field in inferred
+            ]
+            self._parquet = pyarrow.parquet.ParquetWriter(self._file, pyarrow.schema(fields))
+        self._parquet.write_table(pyarrow.Table.from_pylist(records, self._parquet.schema))
+
+
+def _why_no_score(score: Score | None) -> str | None:
+    """Name the reason why a judged episode has no final score. Return None for any other."""
+    if score is None or score.value is not None:
+        return None
+    if score.failure is not None:
+        return "failure"
+    if score.is_cut:
+        return "cut off"
+    return None if score.applies else "does not apply"
+
+
+def _examples(group: Group, renderer: Renderer) -> Iterator[Record]:
+    """Yield the first episodes of a group as the report shows them."""
+    for index, episode in enumerate(group.episodes[:_EXAMPLES_A_STEP]):
+        first = episode.sequences[0]
+        record = {
+            "task": group.task,
+            **_texts(first, renderer),
+            "score": episode.score.value if episode.score else None,
+            "no_score": _why_no_score(episode.score),
+            "finish": episode.finish,
+        }
+        if episode.turns > 1 or episode.rewards:
+            record["conversations"] = _conversations(episode, renderer)
+        elif index == 0:  # the group shares its prompt
+            record |= _thumbnails(first, 0, first.prompt_length)
+        yield record
+
+
+def _texts(sequence: types.Sequence, renderer: Renderer) -> Record:
+    start = sequence.prompt_length
+    return {
+        "prompt": _as_read(sequence, 0, start, renderer),
+        "response": renderer.decode(sequence.tokens[start:]),
+    }
+
+
+def _as_read(sequence: types.Sequence, start: int, end: int, renderer: Renderer) -> str:
+    """Decode a span of tokens, with one mark in place of each image's many tokens."""
+    pieces = []
+    for image in sequence.images:
+        if start <= image.start < end:
+            pieces.append(sequence.tokens[start : image.start])
+            start = image.start + image.length
+    pieces.append(sequence.tokens[start:end])
+    return TAG.join(renderer.decode(piece, skip_special=False) for piece in pieces)
+
+
+def _thumbnails(sequence: types.Sequence, start: int, end: int) -> Record:
     shown = [thumbnail(image.source) for image in sequence.images if start <= image.start < end]
     return {"images": shown} if shown else {}
 
 
 def _conversations(episode: Episode, renderer: Renderer) -> list[list[Record]]:
-    """Each sequence as what the model read and wrote in alternation, with its turn's reward."""
+    """Split each sequence into what the model read and what it wrote, with each turn's reward."""
     # An agent has one reward, which comes after its last turn.
     unrewarded = episode.turns - len(episode.rewards) if episode.is_agents else 0
     rewards = iter([None] * unrewarded + episode.rewards)
@@ -71,87 +221,3 @@ def _conversations(episode: Episode, renderer: Renderer) -> list[list[Record]]:
             parts.append({"role": "model", "text": text, "reward": next(rewards, None)})
         conversations.append(parts)
     return conversations
-
-
-@dataclass
-class SampleLog:
-    """What the run's folder keeps of each step's episodes. All ranks call `add` together."""
-
-    folder: RunFolder
-    prompts: Prompts
-    renderer: Renderer
-    steps: int
-    dumps_all: bool
-    replicas: int
-
-    def add(self, step: int, rollout: Rollout, advantages: Advantages) -> None:
-        if self.dumps_all:
-            self._dump(step, rollout, advantages)
-        if not self.folder.writes:
-            return
-        if rollout.engine_cost:  # for the report's advice on partial rollout
-            line = {"step": step, "replicas": self.replicas, "cost": rollout.engine_cost}
-            self.folder.append(ROLLOUTS, [line | {"lengths": lengths_of(rollout.summaries)}])
-        if step in (1, self.steps) or step % math.ceil(self.steps / _STEPS_WITH_EXAMPLES) == 0:
-            self._add_examples(step, rollout)
-
-    def _add_examples(self, step: int, rollout: Rollout) -> None:
-        """One group that lies on this rank, for `megarl report`."""
-        records: list[Record] = []
-        for episode in (e for g in rollout.groups[:1] for e in g.episodes[:_EXAMPLES_A_STEP]):
-            assert episode.score is not None
-            first, decode = episode.sequences[0], self.renderer.decode
-            record = {
-                "step": step,
-                "prompt": _as_read(first, 0, first.prompt_length, self.renderer),
-                "response": decode(first.tokens[first.prompt_length :]),
-                "score": episode.score.value,
-                "finish": episode.finish,
-            }
-            if episode.turns > 1 or episode.rewards:
-                record["conversations"] = _conversations(episode, self.renderer)
-            elif not records:  # the group shares its prompt
-                record |= _thumbnails(first, 0, first.prompt_length)
-            records.append(record)
-        self.folder.append(EXAMPLES, records)
-
-    def _dump(self, step: int, rollout: Rollout, advantages: Advantages) -> None:
-        own = list(sample_records(rollout, self.prompts, self.renderer))
-        for record in own:
-            id = record["group"], record["sample"]
-            record.update(reward=advantages.rewards[id], advantage=advantages.advantages[id])
-        records = itertools.chain.from_iterable(self.folder.world.gather(own))
-        if self.folder.writes:
-            (folder := self.folder.path / "samples").mkdir(exist_ok=True)
-            ordered = sorted(records, key=lambda record: (record["group"], record["sample"]))
-            (folder / f"step_{step}.jsonl").write_text(json_lines(ordered))
-
-
-class SampleFile:
-    """JSONL or parquet. Until it is closed it has another name, so no one takes a part for all."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._draft = path, path.with_name(f"{path.name}.partial")
-        self._parquet: Any = None
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._draft.open("wb")
-        except OSError as error:
-            raise UserError(f"--output: cannot write there: {error}") from None
-
-    def append(self, records: list[Record]) -> None:
-        if self.path.suffix == ".jsonl":
-            self._file.write(json_lines(records).encode())
-        else:
-            import pyarrow.parquet
-
-            table = pyarrow.Table.from_pylist(records)
-            self._parquet = self._parquet or pyarrow.parquet.ParquetWriter(self._file, table.schema)
-            self._parquet.write_table(table)
-        self._file.flush()
-
-    def close(self) -> None:
-        if self._parquet:
-            self._parquet.close()
-        self._file.close()
-        self._draft.replace(self.path)

@@ -87,5 +87,7 @@ def for_model(path: str, label: str | None, device: str) -> Handler:
     with noise.quiet():
         from megarl.rewards.classifier import Classifier
 
-        classifier = Classifier(path, label, device)
-    return lambda messages, **_: named_numbers(classifier.score(messages))
+        classifier = Classifier("reward.model", path, label, device)
+    return lambda messages, **_: (lambda o: o.failure or {"score": o.score})(
+        classifier._score(messages)
+    )

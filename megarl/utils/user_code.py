@@ -104,4 +104,16 @@ def then(result: Any, convert: Callable[[Any], Any]) -> Any:
     return later() if inspect.isawaitable(result) else convert(result)
 
 
+def all_of(results: list[Any]) -> Any:
+    """Return a list of results as it is, or a coroutine that gives it if some must be awaited."""
+
+    async def awaited(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
+
+    async def later() -> list[Any]:
+        return await asyncio.gather(*map(awaited, results))
+
+    return later() if any(map(inspect.isawaitable, results)) else results
+
+
 event_loop = functools.cache(asyncio.new_event_loop)  # a worker process's

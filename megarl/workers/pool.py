@@ -46,7 +46,7 @@ class Workers:
         self._is_used = False
 
     @functools.cached_property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Any:
         """What the handler says of itself. Raises if the code cannot be loaded."""
         return self._wait(self._start(1))
 
@@ -106,7 +106,7 @@ class Workers:
             answer = await link.load(self._load, _IMPORT_TIMEOUT_S)
             if isinstance(answer, str):
                 link.kill()
-                named = answer.startswith(self.key.partition(".")[0])
+                named = answer.startswith(self.key.rpartition(".")[0] or self.key)
                 self._failure = answer if named else f"{self.key}: importing failed: {answer}"
             self._changed.set()
             return answer

@@ -47,5 +47,12 @@ class RewardConfig:
     32) fail"""
 
     @property
+    def functions(self) -> list[str]:
+        """Return every function that scores training or validation, by its name in the config."""
+        values = [None if self.model else self.function, self.val_function]
+        lists = [value if isinstance(value, list) else [value] for value in values if value]
+        return [name for names in lists for name in names]
+
+    @property
     def is_math(self) -> bool:
         return self.function == "math" and not self.model

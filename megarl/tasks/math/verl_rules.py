@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from megarl.tasks import math
+from megarl.utils.errors import UserError
 
 _TAIL = 300  # the characters that verl's rules for GSM8K and DAPO read
 _BOXED = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
@@ -17,6 +18,12 @@ _NOT_MATH = ("codecontests", "apps", "codeforces", "taco", "hiyouga/geometry3k")
 def lacks_rule(data_source: str) -> bool:
     """Whether verl scores these rows by something other than a right answer to a math problem."""
     return data_source in _NOT_MATH or data_source.startswith("searchR1_")
+
+
+def check_source(data_source: str) -> None:
+    """Refuse a `data_source` that verl scores by something other than a math problem's answer."""
+    if lacks_rule(data_source):
+        raise UserError(f"megarl lacks verl's scorer for {data_source}. Set reward.function.")
 
 
 def compute_score(

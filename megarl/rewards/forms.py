@@ -1,0 +1,218 @@
+"""Users write rewards in three calling forms, and each is adapted here to a `RewardFunction`.
+
+The forms are verl's function of one sample, verl's function of a batch, and TRL's function.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from megarl.rewards.function import Outcome, Outcomes, Requirements
+from megarl.rewards.transcript import Problem, Transcript
+from megarl.utils.errors import UserError
+from megarl.utils.numbers import named_numbers
+from megarl.utils.user_code import all_of, taking, then
+from megarl.workers.process import failure_text
+
+_VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL_LISTS = ("prompts", "completions", "completion_ids")
+_TRL_KEYWORDS = (*_TRL_LISTS, "trainer_state", "log_metric", "log_extra")
+_NOT_COLUMNS = ("prompt", "completion", *_TRL_KEYWORDS)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Form:
+    """A form calls one user's function with the keywords that it expects.
+
+    Args:
+        key: the config key that names the function, for messages.
+        name: the function's name, for messages and metrics.
+        function: the user's function, which may be async.
+        keywords: `reward.kwargs`. The function gets those that it takes.
+
+    Attributes:
+        may_abstain: None or NaN means that the function does not apply, and is no failure.
+    """
+
+    description: Requirements
+    may_abstain = False
+
+    def __init__(
+        self, key: str, name: str, function: Callable[..., Any], keywords: dict[str, Any]
+    ) -> None:
+        self.key = key
+        self.name = name
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        self._named = {each.name: each for each in parameters if each.kind not in _VARIADIC}
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.keywords = self._accepted(keywords)
+        self.description = self._inspect()
+
+    def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
+        raise NotImplementedError
+
+    def _inspect(self) -> Requirements:
+        """Refuse a function that cannot be called in this form, and return what it needs."""
+        raise NotImplementedError
+
+    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in arguments.items() if self._takes_any or k in self._named}
+
+    def _read(self, result: Any) -> Outcome:
+        """Turn what the function returned for one sample into an outcome."""
+        if self.may_abstain and _is_abstention(result):
+            return Outcome()
+        numbers = named_numbers(result)
+        if isinstance(numbers, str):
+            return Outcome(failure=numbers)
+        return Outcome(numbers.pop("score"), numbers)
+
+    def _read_list(self, results: Any, count: int) -> list[Outcome]:
+        """Turn what the function returned for a group of `count` samples into their outcomes."""
+        is_list = hasattr(results, "__len__") and not isinstance(results, str | Mapping)
+        if is_list and len(results) == count:
+            return [self._read(result) for result in results]
+        failure = f"it returned {results!r:.200}, not a list of {count} scores"
+        return [Outcome(failure=failure) for _ in range(count)]
+
+
+class SampleForm(Form):
+    """This form calls a function once for each sample, with verl's four keywords."""
+
+    def _inspect(self) -> Requirements:
+        taking(self.key, self.name, self.function, [*_VERL_KEYWORDS, *self.keywords])
+        return Requirements()
+
+    def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
+        outcomes: Outcomes = all_of([self._score(problem, each) for each in transcripts])
+        return outcomes
+
+    def _score(self, problem: Problem, transcript: Transcript) -> Any:
+        """Score one sample. An exception fails this sample alone, and not its whole group."""
+
+        async def awaited(pending: Any) -> Outcome:
+            try:
+                return self._read(await pending)
+            except Exception:
+                return Outcome(failure=failure_text())
+
+        try:
+            result = self.function(**self.keywords | _verl_arguments(problem, transcript))
+        except Exception:
+            return Outcome(failure=failure_text())
+        return awaited(result) if inspect.isawaitable(result) else self._read(result)
+
+
+class BatchForm(Form):
+    """This form calls a function once for each group, with a list for each of verl's keywords."""
+
+    def _inspect(self) -> Requirements:
+        plurals = [f"{keyword}s" for keyword in _VERL_KEYWORDS]
+        taking(self.key, self.name, self.function, [*plurals, *self.keywords])
+        return Requirements(takes_groups=True)
+
+    def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
+        samples = [_verl_arguments(problem, transcript) for transcript in transcripts]
+        lists = {f"{name}s": [sample[name] for sample in samples] for name in _VERL_KEYWORDS}
+        read = functools.partial(self._read_list, count=len(transcripts))
+        outcomes: Outcomes = then(self.function(**self.keywords | lists), read)
+        return outcomes
+
+
+class TrlForm(Form):
+    """This form calls a function once for each group, as TRL's GRPOTrainer calls it."""
+
+    may_abstain = True
+
+    def _inspect(self) -> Requirements:
+        given = (*_TRL_KEYWORDS, *self.keywords)
+        columns = [each for name, each in self._named.items() if name not in given]
+        required = [each.name for each in columns if each.default is each.empty]
+        return Requirements(
+            takes_groups=True,
+            passes_columns=True,
+            named_columns=frozenset(each.name for each in columns),
+            required_columns=tuple((column, self.name) for column in required),
+        )
+
+    def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
+        logged: list[dict[str, float]] = [{} for _ in transcripts]
+
+        def read(results: Any) -> list[Outcome]:
+            outcomes = self._read_list(results, len(transcripts))
+            for outcome, numbers in zip(outcomes, logged, strict=True):
+                outcome.extras = numbers | outcome.extras
+            return outcomes
+
+        arguments = self._accepted(_trl_arguments(problem, transcripts, logged))
+        outcomes: Outcomes = then(self.function(**arguments | self.keywords), read)
+        return outcomes
+
+
+def adapt(key: str, name: str, function: Any, keywords: dict[str, Any]) -> Form:
+    """Wrap a user's function in the calling form that the names of its parameters ask for."""
+    if not callable(function):
+        raise UserError(f"{key}: {name} is not a function")
+    parameters = inspect.signature(function).parameters
+    if "solution_str" in parameters:
+        return SampleForm(key, name, function, keywords)
+    if "solution_strs" in parameters:
+        return BatchForm(key, name, function, keywords)
+    if any(keyword in parameters for keyword in _TRL_LISTS):
+        return TrlForm(key, name, function, keywords)
+    return SampleForm(key, name, function, keywords)
+
+
+def _is_abstention(result: Any) -> bool:
+    """Tell whether a result is None or NaN, be that NaN a float, a NumPy scalar or a tensor."""
+    try:
+        return result is None or (not isinstance(result, str) and math.isnan(result))
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _verl_arguments(problem: Problem, transcript: Transcript) -> dict[str, Any]:
+    return {
+        "data_source": problem.data_source,
+        "solution_str": transcript.text,
+        "ground_truth": problem.ground_truth,
+        "extra_info": problem.extra_info,
+    }
+
+
+def _trl_arguments(
+    problem: Problem, transcripts: list[Transcript], logged: list[dict[str, float]]
+) -> dict[str, Any]:
+    """Build the keywords of GRPOTrainer's call. The numbers that a function logs go to `logged`."""
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        for numbers, value in zip(logged, values, strict=True):
+            if isinstance(value, int | float) and math.isfinite(value) and column != "score":
+                numbers[column] = float(value)
+
+    def log_metric(name: str, value: float) -> None:
+        log_extra(name, [float(value)] * len(transcripts))
+
+    prompts = [problem.prompt if each.is_rows_prompt else each.prompt for each in transcripts]
+    # As in TRL, a completion has the form of its prompt: a text, or messages.
+    completions = [
+        each.text if isinstance(prompt, str) else each.completion
+        for each, prompt in zip(transcripts, prompts, strict=True)
+    ]
+    columns = {
+        str(name): [value] * len(transcripts)
+        for name, value in problem.columns.items()
+        if name not in _NOT_COLUMNS
+    }
+    return columns | {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [each.completion_ids for each in transcripts],
+        "trainer_state": SimpleNamespace(global_step=transcripts[0].step, max_steps=problem.steps),
+        "log_metric": log_metric,
+        "log_extra": log_extra,
+    }

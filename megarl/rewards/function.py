@@ -1,0 +1,57 @@
+"""Every reward is adapted to one interface: a function of a problem and its transcripts.
+
+These types cross between a rank and its worker processes, so they import nothing heavy.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from megarl.rewards.transcript import Problem, Transcript
+
+
+@dataclass
+class Outcome:
+    """An outcome is what a reward says of one transcript.
+
+    With neither a score nor a failure, the reward does not apply to the transcript.
+    """
+
+    score: float | None = None
+    extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
+    failure: str | None = None
+    passed: bool | None = None  # whether the answer is right, if the reward can tell
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """A reward states here what it needs of the data, and how it must be called.
+
+    Attributes:
+        takes_groups: it scores a whole group in one call, so it waits for the group's last episode.
+        needs_label: every row must have a label.
+        why_unfit: says why no answer can match a label, or returns None for a good label.
+        check_source: raises a UserError for a `data_source` that the reward cannot score.
+        passes_columns: it is handed every column of the row.
+        named_columns: the columns that it names as parameters.
+        required_columns: those of them that have no default, each with its function's name.
+    """
+
+    takes_groups: bool = False
+    needs_label: bool = False
+    why_unfit: Callable[[Any], str | None] | None = None
+    check_source: Callable[[str], None] | None = None
+    passes_columns: bool = False
+    named_columns: frozenset[str] = frozenset()
+    required_columns: tuple[tuple[str, str], ...] = ()
+
+
+Outcomes = list[Outcome] | Awaitable[list[Outcome]]
+
+
+class RewardFunction(Protocol):
+    """A reward function returns one outcome for each transcript, at once or through a coroutine."""
+
+    description: Requirements  # the worker process sends this attribute to its rank
+
+    def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes: ...
