@@ -12,9 +12,9 @@ import torch
 from megarl.config.algorithms import AGGREGATIONS
 from megarl.distributed.exchange import return_to_owners
 from megarl.distributed.runtime import failing_together, library_call
-from megarl.distributed.sharding import shard_sequences
+from megarl.distributed.sharding import SequenceOrList, shard_sequences
 from megarl.formulas.aggregation import token_weight
-from megarl.formulas.tokens import LossFunction
+from megarl.formulas.tokens import RETURNED, LossFunction
 from megarl.models.export import export
 from megarl.models.overrides import source_of
 from megarl.models.storage import NamedTensors
@@ -27,9 +27,15 @@ if TYPE_CHECKING:
 
 
 class Trainable:
-    """The trainer's side of `Policy`, and all of a critic, a reference or a teacher.
+    """Computes log-probs and gradients of one model for sequences that any rank may hold.
 
-    Every rank calls every method. `activate` gives the trainer the device's memory.
+    It is the trainer's side of `Policy`, and all of a critic, a reference or a teacher. Every rank
+    calls every method.
+
+    Args:
+        activate: gives the device's memory to the trainer, if the rollout engine has it.
+        aggregation: the default way in which the tokens' losses become one number.
+        response_limit: the constant length by which `seq-mean-token-sum-norm` divides.
     """
 
     def __init__(
@@ -39,14 +45,17 @@ class Trainable:
         aggregation: str,
         response_limit: int,
     ) -> None:
+        self.world = engine.mesh.world
+        self.mesh = engine.mesh
         self._engine: TrainEngine | None = engine
-        self._activate, self._aggregation, self._limit = activate, aggregation, response_limit
-        self.world, self.mesh = engine.mesh.world, engine.mesh
+        self._activate = activate
+        self._aggregation = aggregation
+        self.response_limit = self._limit = response_limit
         self._stats: Stats = {}
 
     @property
     def engine(self) -> "TrainEngine":
-        """The Megatron model, ready to compute."""
+        """Return the Megatron model, after bringing it back to the device if it was offloaded."""
         if self._engine is None:
             raise UserError("this Policy has been closed")
         self._activate()
@@ -54,91 +63,114 @@ class Trainable:
 
     def shard(
         self,
-        sequences: Iterable[Sequence],
+        sequences: Iterable[SequenceOrList],
         skipped: Iterable[Sequence] = (),
         with_fields: bool = True,
         whole_episodes: bool = False,
     ) -> Batch:
-        """Balance all ranks' sequences over the DP ranks, and send them there.
+        """Balance all ranks' sequences over the data-parallel ranks, and send them there.
 
-        A loop that passes over the same sequences several times does this once. `skipped`
-        sequences count in the loss's denominators, but are not computed. `whole_episodes` keeps
-        the sequences of an episode in one micro-batch.
+        A loop that passes over the same sequences several times does this once.
+
+        Args:
+            sequences: those that this rank holds. An inner list stays in one micro-batch, in order.
+            skipped: sequences that count in the loss's denominators, but are not computed.
+            with_fields: whether to send the loss's inputs too.
+            whole_episodes: the sequences of an episode then reach the loss as one sequence.
         """
-        spec = self.engine.spec
+        engine = self.engine
         return shard_sequences(
             self.mesh,
             sequences,
-            spec.vocab,
-            spec.context,
-            skipped,
-            with_fields,
-            whole_episodes,
-            self.engine.config.routing_replay,
-            self.engine.config.counts_shared,
-            spec.tower.token if spec.tower else None,
+            vocabulary=engine.spec.vocab,
+            context=engine.spec.context,
+            skipped=skipped,
+            with_fields=with_fields,
+            whole_episodes=whole_episodes,
+            replays_routes=engine.config.routing_replay,
+            counts_shared=engine.config.counts_shared,
+            image_token=engine.spec.tower.token if engine.spec.tower else None,
         )
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
-        """Add the log-probs (a critic's values) to the batch's fields, for the loss to read."""
+        """Add the log-probs (a critic's values) to a batch as the field `into`, for a loss."""
         self.engine.forward(batch, into, with_adapters)
 
     @library_call()
     def logprobs(self, sequences: Iterable[Sequence]) -> list[torch.Tensor]:
-        """For each of this rank's sequences a float32 tensor [length] on the CPU, without gradient.
+        """Return the log-probs of the trained tokens of this rank's sequences, without gradient.
 
-        Entry i is the log-prob of token i where `loss_mask` is set, and 0 elsewhere.
+        Each sequence gets a float32 tensor [length] on the CPU. Entry i is the log-prob of token i
+        where `loss_mask` is set, and 0 elsewhere.
         """
         sequences = list(sequences)
-        self.forward(batch := self.shard(sequences, with_fields=False), into="logprobs")
-        computed, results = return_to_owners(self.mesh, batch, "logprobs"), []
+        # Each goes in a list of its own, so that an inner list is refused like any other mistake.
+        batch = self.shard([[sequence] for sequence in sequences], with_fields=False)
+        self.forward(batch, into="logprobs")
+        computed = return_to_owners(self.mesh, batch, "logprobs")
+
+        results = []
         for index, sequence in enumerate(sequences):
-            results.append(torch.zeros(len(sequence.tokens), dtype=torch.float32))
+            logprobs = torch.zeros(len(sequence.tokens), dtype=torch.float32)
             if index in computed:
-                results[-1][torch.as_tensor(sequence.loss_mask).bool().cpu()] = computed[index]
+                is_trained = torch.as_tensor(sequence.loss_mask).bool().cpu()
+                logprobs[is_trained] = computed[index]
+            results.append(logprobs)
         return results
 
     @library_call()
     def forward_backward(
         self,
-        sequences: Iterable[Sequence] | Batch,
+        sequences: Iterable[SequenceOrList] | Batch,
         loss_fn: LossFunction,
         aggregation: str | None = None,
         *,
         into: str | None = None,
         is_last: bool = False,
     ) -> Metrics:
-        """Add the gradient of a loss over all ranks' sequences, and return its value as "loss".
+        """Compute a loss over all ranks' sequences, and add its gradient to the model's.
 
         Args:
-            sequences: those that this rank holds, any number or none.
+            sequences: those that this rank holds, any number or none. An inner list stays together
+                in one micro-batch, in its order, so a loss can compare them by `fields.lengths`.
             loss_fn: gets a micro-batch's log-probs and a dict of its fields, each [trained_tokens],
-                and returns one loss for each token.
-            aggregation: how those become one number. By default `algorithm.aggregation`: the mean
-                over the trained tokens of this call.
+                and returns one loss for each token. It may return `(losses, metrics)`, where each
+                metric also has a number for each token.
+            aggregation: how the losses become one number. By default `algorithm.aggregation`: the
+                mean over the trained tokens of this call.
             into: the name of a field that receives the log-probs without gradient.
             is_last: promises that `optim_step` comes next, so that the gradients' reduction over
                 ranks can overlap with the backward pass.
+
+        Returns:
+            The aggregated "loss", and each metric's mean over the trained tokens of all ranks.
         """
-        if (aggregation := aggregation or self._aggregation) not in AGGREGATIONS:
+        aggregation = aggregation or self._aggregation
+        if aggregation not in AGGREGATIONS:
             raise UserError(f"aggregation must be one of {', '.join(AGGREGATIONS)}")
         batch = sequences if isinstance(sequences, Batch) else self.shard(sequences)
-        weight = functools.partial(token_weight, aggregation, batch, self._limit)
+        weight = functools.partial(token_weight, aggregation, batch, self.response_limit)
         stats = merge(self.engine.forward_backward(batch, loss_fn, weight, into, is_last))
+
+        results = {"loss": stats.get("loss", Moments()).total}
+        for name in list(stats):
+            if name.startswith(RETURNED):
+                results[name.removeprefix(RETURNED)] = stats.pop(name).mean
         self._stats = merge([self._stats, stats])
-        return {"loss": stats.get("loss", Moments()).total}
+        return results
 
     @library_call()
     def optim_step(self, lr: float) -> Metrics:
-        """Clip, take an AdamW step and clear the gradients. "grad_norm" is before clipping."""
+        """Clip the gradients, take an AdamW step and clear them. "grad_norm" is before clipping."""
         norm, expert_load = self.engine.optim_step(lr)
         outcome = stats_of(grad_norm=norm) if math.isfinite(norm) else stats_of(skipped=1)
         self._stats = merge([self._stats, expert_load, outcome])
         return {"grad_norm": norm, "lr": lr}
 
     def take_stats(self) -> Stats:
-        """What losses and optimizer steps have recorded since the last call, over all ranks."""
-        stats, self._stats = self._stats, {}
+        """Return what losses and optimizer steps have recorded on all ranks since the last call."""
+        stats = self._stats
+        self._stats = {}
         return stats
 
     def _export(

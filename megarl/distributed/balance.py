@@ -1,9 +1,8 @@
-"""Balances sequences over DP ranks and micro-batches by their tokens (verl's `use_dynamic_bsz`).
+"""Balances sequences over ranks and micro-batches by their tokens (verl's `use_dynamic_bsz`).
 
-Neighbours in a prefix tree (prefixes.py) that stay together form a bundle, whose common tokens are
-computed once. Where the loss looks at whole episodes, the sequences of one are never parted.
-
-With `counts_shared` false, every sequence counts in full.
+Neighbours in a prefix tree (prefixes.py) are first joined into bundles, whose common tokens are
+computed once, and the bundles are then dealt out. Sequences that must stay together are always in
+one bundle. With `counts_shared` false, every sequence counts in full.
 """
 
 import heapq
@@ -24,50 +23,99 @@ class Bundle(NamedTuple):
     places: range  # in the walk
 
 
+def dp_shards(walk: Walk, dp_size: int, counts_shared: bool = True) -> list[list[SequenceInfo]]:
+    """Return the sequences that each data-parallel rank trains on. A shard may be empty."""
+    savings = _savings(walk, counts_shared)
+    limit = _total_cost(walk, savings) / (dp_size * BUNDLES_PER_RANK)
+    parts = _deal(_bundles(walk, savings, limit, math.inf), dp_size)
+    return [[walk[place] for bundle in part for place in bundle.places] for part in parts]
+
+
+def micro_batches(
+    walk: Walk, budget: int, wanted: int, counts_shared: bool = True, stretches: bool = False
+) -> list[Walk]:
+    """Split a shard into micro-batches of at most `budget` tokens, each a prefix tree.
+
+    What is larger than the budget and cannot be split gets a micro-batch of its own.
+
+    Args:
+        wanted: the fewest micro-batches to make, if there are enough sequences.
+        stretches: lets sequences that are mostly one common prefix exceed the budget together.
+    """
+    savings = _savings(walk, counts_shared)
+    hard_limit = math.inf if stretches else budget
+    bundles = _bundles(walk, savings, budget, hard_limit)
+    if len(bundles) < wanted:
+        limit = min(_total_cost(walk, savings) / wanted, budget)
+        bundles = _bundles(walk, savings, limit, hard_limit)
+
+    oversized = [[bundle] for bundle in bundles if bundle.cost > budget]
+    fitting = [bundle for bundle in bundles if bundle.cost <= budget]
+    count = max(math.ceil(_cost(fitting) / budget), wanted - len(oversized), 1)
+    while any(_cost(part) > budget for part in _deal(fitting, count)):
+        count += 1 + count // 16
+
+    parts = oversized + [part for part in _deal(fitting, count) if part]
+    if not parts:  # a rank without sequences still has to take part in the step's collectives
+        return [[]]
+    return [list(subtree(walk, [bundle.places for bundle in part])) for part in parts]
+
+
 def _savings(walk: Walk, counts_shared: bool) -> list[int]:
-    """What each sequence saves after the one before it. Its copy of the keys always counts."""
+    """Return the tokens that each sequence need not compute if it follows the one before it.
+
+    It still pays for its own copy of the shared keys.
+    """
     if not counts_shared:
         return [0] * len(walk)
     return [min(s.shared, s.length - 1 - s.length // KEYS_PER_TOKEN) for s in walk]
 
 
-def _total(walk: Walk, savings: list[int]) -> int:
+def _total_cost(walk: Walk, savings: list[int]) -> int:
     return sum(s.length - 1 for s in walk) - sum(savings)  # a last token is only ever a target
-
-
-def _bundles(walk: Walk, savings: list[int], limit: float, hard_limit: float) -> list[Bundle]:
-    """Join neighbours, those with the longest common prefix first, while they fit in `limit`.
-
-    Bundles that are mostly one prefix may grow to `hard_limit`.
-    """
-    # Each bundle's cost and end stand at its first place, and its start at its last place.
-    costs = [sequence.length - 1 for sequence in walk]
-    starts, stops = list(range(len(walk))), list(range(1, len(walk) + 1))
-    bonds: list[float] = [sequence.shared for sequence in walk]
-    for place in range(1, len(walk)):
-        if walk[place].is_bound and walk[place].episode_id == walk[place - 1].episode_id:
-            bonds[place] = math.inf
-    for place in sorted(range(1, len(walk)), key=bonds.__getitem__, reverse=True):
-        if not bonds[place]:
-            break
-        start, stop, saving = starts[place - 1], stops[place], savings[place]
-        cost = costs[start] + costs[place] - saving
-        fits = cost <= limit or cost <= min(MOSTLY_SHARED * saving, hard_limit)
-        if fits or bonds[place] == math.inf:
-            costs[start], stops[start], starts[stop - 1] = cost, stop, start
-    bundles, start = [], 0
-    while start < len(walk):
-        bundles.append(Bundle(costs[start], range(start, stops[start])))
-        start = stops[start]
-    return bundles
 
 
 def _cost(bundles: Iterable[Bundle]) -> int:
     return sum(bundle.cost for bundle in bundles)
 
 
-def _spread(bundles: list[Bundle], count: int) -> list[list[Bundle]]:
-    """Deal the bundles into `count` parts, largest first, each to the lightest part."""
+def _bundles(walk: Walk, savings: list[int], limit: float, hard_limit: float) -> list[Bundle]:
+    """Join neighbouring sequences into bundles of up to `limit` tokens, longest prefixes first.
+
+    Bundles that are mostly one common prefix may grow to `hard_limit`.
+    """
+    # How strongly each sequence holds on to the one before it.
+    bonds: list[float] = [sequence.shared for sequence in walk]
+    for place in range(1, len(walk)):
+        if walk[place].stays_with and walk[place].stays_with == walk[place - 1].stays_with:
+            bonds[place] = math.inf
+
+    # Each bundle's cost and stop are kept at its first place, and its start at its last place.
+    costs = [sequence.length - 1 for sequence in walk]
+    starts = list(range(len(walk)))
+    stops = list(range(1, len(walk) + 1))
+    for place in sorted(range(1, len(walk)), key=bonds.__getitem__, reverse=True):
+        if not bonds[place]:
+            break
+        start = starts[place - 1]
+        stop = stops[place]
+        cost = costs[start] + costs[place] - savings[place]
+        fits = cost <= limit or cost <= min(MOSTLY_SHARED * savings[place], hard_limit)
+        if fits or bonds[place] == math.inf:
+            costs[start] = cost
+            stops[start] = stop
+            starts[stop - 1] = start
+
+    bundles = []
+    start = 0
+    while start < len(walk):
+        bundles.append(Bundle(costs[start], range(start, stops[start])))
+        start = stops[start]
+    return bundles
+
+
+def _deal(bundles: list[Bundle], count: int) -> list[list[Bundle]]:
+    """Deal bundles into `count` parts, the largest first, each to the part with the least load."""
     parts: list[list[Bundle]] = [[] for _ in range(count)]
     loads = [(0, part) for part in range(count)]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
@@ -75,33 +123,3 @@ def _spread(bundles: list[Bundle], count: int) -> list[list[Bundle]]:
         parts[part].append(bundle)
         heapq.heapreplace(loads, (load + bundle.cost, part))
     return parts
-
-
-def dp_shards(walk: Walk, dp_size: int, counts_shared: bool = True) -> list[list[SequenceInfo]]:
-    """The sequences that each DP rank trains on. A shard may be empty."""
-    savings = _savings(walk, counts_shared)
-    limit = _total(walk, savings) / (dp_size * BUNDLES_PER_RANK)
-    parts = _spread(_bundles(walk, savings, limit, math.inf), dp_size)
-    return [[walk[place] for bundle in part for place in bundle.places] for part in parts]
-
-
-def micro_batches(
-    walk: Walk, budget: int, wanted: int, counts_shared: bool = True, stretches: bool = False
-) -> list[Walk]:
-    """Micro-batches of at most `budget` tokens, and `wanted` or more of them if it can.
-
-    A sequence that is longer than the budget goes alone. If the budget `stretches`, it takes those
-    along that are mostly the same.
-    """
-    savings, hard_limit = _savings(walk, counts_shared), math.inf if stretches else budget
-    bundles = _bundles(walk, savings, budget, hard_limit)
-    if len(bundles) < wanted:
-        bundles = _bundles(walk, savings, min(_total(walk, savings) / wanted, budget), hard_limit)
-    alone = [[bundle] for bundle in bundles if bundle.cost > budget]
-    bundles = [bundle for bundle in bundles if bundle.cost <= budget]
-    count = max(math.ceil(_cost(bundles) / budget), wanted - len(alone), 1)
-    while any(_cost(part) > budget for part in _spread(bundles, count)):
-        count += 1 + count // 16
-    # A rank without sequences still has to take part in the step's collectives.
-    parts = alone + [part for part in _spread(bundles, count) if part] or [[]]
-    return [list(subtree(walk, [bundle.places for bundle in part])) for part in parts]

@@ -1,6 +1,6 @@
 """Moves per-token data straight between the ranks that own sequences and those that train on them.
 
-Every rank knows each sequence's owner, DP rank and length, so no sizes need to be exchanged.
+Every rank knows each sequence's owner, data-parallel rank and length, so no sizes are exchanged.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from megarl.distributed.mesh import Mesh
+from megarl.distributed.mesh import Mesh, MeshCoordinate
 from megarl.distributed.world import World
 from megarl.types import Batch, FieldSpec, SequenceInfo
 
@@ -18,57 +18,87 @@ Tensors = list[torch.Tensor]
 def all_to_all(
     world: World, outgoing: Sequence[Tensors], sizes: Sequence[list[int]], dtype: torch.dtype
 ) -> list[Tensors]:
-    """Send `outgoing[r]` to rank r, and receive tensors of `sizes[r]` elements from it."""
-    sent = torch.cat([torch.empty(0, dtype=dtype), *(t for tensors in outgoing for t in tensors)])
-    totals = list(map(sum, sizes))
-    received = sent.new_empty(sum(totals))
-    counts = [sum(map(len, tensors)) for tensors in outgoing]
-    into, out = received.view(torch.uint8), sent.view(torch.uint8)  # gloo has no int16
-    incoming, leaving = ([n * dtype.itemsize for n in each] for each in (totals, counts))
-    dist.all_to_all_single(into, out, incoming, leaving, group=world.group)
-    parts = zip(received.split(totals), sizes, strict=True)
-    return [list(part.split(lengths)) if lengths else [] for part, lengths in parts]
+    """Exchange flat tensors between all ranks, and return those that came from each rank.
 
-
-def _by_owner(shard: Sequence[SequenceInfo], ranks: int) -> list[list[SequenceInfo]]:
-    owned: list[list[SequenceInfo]] = [[] for _ in range(ranks)]
-    for sequence in shard:
-        owned[sequence.owner_rank].append(sequence)
-    return owned
+    Args:
+        outgoing: for each rank, the tensors to send to it.
+        sizes: for each rank, the number of elements in each tensor that it sends here.
+    """
+    pieces = [tensor for tensors in outgoing for tensor in tensors]
+    sent = torch.cat([torch.empty(0, dtype=dtype), *pieces])
+    sent_totals = [sum(map(len, tensors)) for tensors in outgoing]
+    received_totals = [sum(lengths) for lengths in sizes]
+    received = sent.new_empty(sum(received_totals))
+    dist.all_to_all_single(  # as bytes, since gloo has no int16
+        received.view(torch.uint8),
+        sent.view(torch.uint8),
+        [total * dtype.itemsize for total in received_totals],
+        [total * dtype.itemsize for total in sent_totals],
+        group=world.group,
+    )
+    from_ranks = zip(received.split(received_totals), sizes, strict=True)
+    return [list(part.split(lengths)) if lengths else [] for part, lengths in from_ranks]
 
 
 def send_to_trainers(
     mesh: Mesh, batch: Batch, spec: FieldSpec, own: Mapping[int, torch.Tensor]
 ) -> Tensors | None:
-    """Send one field of this rank's sequences (`own`, by index) to the stages that read it.
+    """Send one field of this rank's own sequences to the pipeline stages that read it.
 
-    Returns a tensor for each sequence of `batch.shard`, or None if this stage does not read it.
+    Args:
+        own: the field's values, by the sequence's index.
+
+    Returns:
+        A tensor for each sequence of `batch.shard`, or None if this stage does not read the field.
     """
     world = mesh.world
-    reads = [not spec.stages or bool({*spec.stages} & {*c.stages}) for c in mesh.coordinates]
-    by_dp_rank = [[own[s.index] for s in x if s.owner_rank == world.rank] for x in batch.shards]
-    outgoing = [by_dp_rank[c.dp_rank] if reads[r] else [] for r, c in enumerate(mesh.coordinates)]
-    expected = _by_owner(batch.shard if reads[world.rank] else [], world.size)
-    sizes = [
-        [spec.width * (s.trained if spec.trained_only else s.length) for s in part]
-        for part in expected
+    for_dp_ranks = [
+        [own[sequence.index] for sequence in shard if sequence.owner_rank == world.rank]
+        for shard in batch.shards
     ]
-    arrived = list(map(iter, all_to_all(world, outgoing, sizes, spec.dtype)))
-    return [next(arrived[s.owner_rank]) for s in batch.shard] if reads[world.rank] else None
+    outgoing = [
+        for_dp_ranks[receiver.dp_rank] if _reads(receiver, spec) else []
+        for receiver in mesh.coordinates
+    ]
+
+    is_reader = _reads(mesh.coordinate, spec)
+    sizes: list[list[int]] = [[] for _ in range(world.size)]
+    if is_reader:
+        for sequence in batch.shard:
+            tokens = sequence.trained if spec.trained_only else sequence.length
+            sizes[sequence.owner_rank].append(tokens * spec.width)
+
+    arrived = [iter(tensors) for tensors in all_to_all(world, outgoing, sizes, spec.dtype)]
+    if not is_reader:
+        return None
+    return [next(arrived[sequence.owner_rank]) for sequence in batch.shard]
+
+
+def _reads(coordinate: MeshCoordinate, spec: FieldSpec) -> bool:
+    return spec.stages is None or any(stage in spec.stages for stage in coordinate.stages)
 
 
 def return_to_owners(mesh: Mesh, batch: Batch, name: str) -> dict[int, torch.Tensor]:
-    """A field that the last stage has computed, for this rank's own sequences, by their index."""
+    """Send a field that the last pipeline stage has computed back to the sequences' owners.
+
+    Returns:
+        The field's values [trained] for this rank's own sequences, by their index.
+    """
     world = mesh.world
     outgoing: list[Tensors] = [[] for _ in range(world.size)]
     if mesh.coordinate.is_collector:
         for sequence, values in zip(batch.shard, batch.fields[name], strict=True):
             outgoing[sequence.owner_rank].append(values)
-    expected = [
-        [s for s in batch.shards[c.dp_rank] if s.owner_rank == world.rank] if c.is_collector else []
-        for c in mesh.coordinates
-    ]
-    sizes = [[sequence.trained for sequence in part] for part in expected]
+
+    expected: list[list[SequenceInfo]] = []  # from each rank
+    for sender in mesh.coordinates:
+        shard = batch.shards[sender.dp_rank] if sender.is_collector else []
+        expected.append([sequence for sequence in shard if sequence.owner_rank == world.rank])
+    sizes = [[sequence.trained for sequence in sequences] for sequences in expected]
+
+    by_index = {}
     arrived = all_to_all(world, outgoing, sizes, torch.float32)
-    pairs = (zip(*each, strict=True) for each in zip(expected, arrived, strict=True))
-    return {sequence.index: values for part in pairs for sequence, values in part}
+    for sequences, tensors in zip(expected, arrived, strict=True):
+        for sequence, values in zip(sequences, tensors, strict=True):
+            by_index[sequence.index] = values
+    return by_index

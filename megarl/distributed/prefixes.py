@@ -2,7 +2,7 @@
 
 A tree is kept as its depth-first walk: the sequences in the order of their tokens, each with the
 number of first tokens that it shares with the one before. Any two sequences then share the least
-of the numbers between them.
+of the numbers between them. A node of the tree is a range of places in the walk.
 """
 
 import itertools
@@ -21,37 +21,46 @@ KEYS_PER_TOKEN = 128
 
 
 def token_identities(sequence: Sequence, tokens: np.ndarray, replays_routes: bool) -> np.ndarray:
-    """int64 [length]. Equal numbers after equal histories give equal hidden states.
+    """Return a number for each token, such that equal prefixes give equal hidden states.
 
-    Whatever the model reads at a token, besides its id, must be mixed in here.
+    The result is int64, [length]. It is the token's id, mixed with whatever else the model reads
+    at that token: an image, or the experts that the engine chose.
     """
     identities = tokens.astype(np.int64)
     if replays_routes and sequence.routes is not None and len(sequence.routes):
         experts = np.sort(sequence.routes[: len(tokens)])  # their order changes nothing
-        identities[: len(experts)] ^= _hashes(experts.reshape(len(experts), -1))
+        identities[: len(experts)] ^= _row_hashes(experts.reshape(len(experts), -1))
     for image in sequence.images:  # one token is enough, since it is in all later ones' history
         identities[image.start] ^= xxhash.xxh64_intdigest(image.digest.encode()) >> 1
     return identities
 
 
-def _hashes(rows: np.ndarray) -> np.ndarray:
-    """int64 [rows]: a sum of each row's small numbers with fixed random factors, modulo 2^64."""
+def _row_hashes(rows: np.ndarray) -> np.ndarray:
+    """Hash each row of small integers to an int64, as a sum with fixed random factors."""
     factors = np.asarray(np.random.PCG64(0).random_raw(rows.shape[1])).view(np.int64)
     hashes: np.ndarray = np.einsum("ij,j->i", rows + 1, factors)
     return hashes
 
 
 def depth_first(sequences: list[SequenceInfo], identities: list[np.ndarray]) -> Walk:
-    """The walk of these sequences. Those that are bound to an episode follow its first."""
-    inputs = [each[:-1] for each in identities]  # the last token is only ever a target
-    units: dict[object, list[int]] = {}
-    for place in sorted(range(len(inputs)), key=lambda place: inputs[place].tobytes()):
-        sequence = sequences[place]
-        units.setdefault(sequence.episode_id if sequence.is_bound else place, []).append(place)
-    walk, before = [], np.empty(0)
-    for place in itertools.chain(*units.values()):
-        walk.append(replace(sequences[place], shared=_common_length(before, inputs[place])))
-        before = inputs[place]
+    """Order sequences so that common prefixes are neighbours, and note how much each shares.
+
+    Sequences that must stay together follow the first of them, whatever their tokens are.
+
+    Args:
+        identities: for each sequence its `token_identities`.
+    """
+    inputs = [tokens[:-1] for tokens in identities]  # the last token is only ever a target
+    by_tokens = sorted(range(len(inputs)), key=lambda place: inputs[place].tobytes())
+    neighbours: dict[object, list[int]] = {}
+    for place in by_tokens:
+        neighbours.setdefault(sequences[place].stays_with or place, []).append(place)
+
+    walk = []
+    previous = np.empty(0)
+    for place in itertools.chain.from_iterable(neighbours.values()):
+        walk.append(replace(sequences[place], shared=_common_length(previous, inputs[place])))
+        previous = inputs[place]
     return walk
 
 
@@ -62,26 +71,28 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def fork(walk: Walk, node: range) -> tuple[int, list[range]]:
-    """How many tokens the sequences at these places of a walk all share, and their branches."""
+    """Return how many first tokens all sequences of a tree's node share, and its children."""
     if len(node) == 1:
         return walk[node.start].length - 1, []
     depth = min(walk[place].shared for place in node[1:])
-    cuts = [node.start, *(place for place in node[1:] if walk[place].shared == depth), node.stop]
-    return depth, list(itertools.starmap(range, itertools.pairwise(cuts)))
+    later_starts = [place for place in node[1:] if walk[place].shared == depth]
+    edges = [node.start, *later_starts, node.stop]
+    return depth, [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def pruned(walk: Walk, least_saving: int) -> Walk:
-    """The walk without the prefixes that are too short to pay for a segment of their own.
+    """Return a prefix tree without the shared prefixes that are too short to be worth sharing.
 
-    Their tokens go to each of their branches. A prefix must save `least_saving` tokens, and more
-    after a long history.
+    Each branch computes the tokens of such a prefix for itself. A prefix must save `least_saving`
+    tokens, and more after a long history, whose keys are copied for it.
     """
     result = list(walk)
     pending = [(range(len(walk)), 0)] if walk else []  # a node, and where its own tokens start
     while pending:
         node, start = pending.pop()
         depth, branches = fork(walk, node)
-        if (depth - start) * (len(branches) - 1) < least_saving + depth // KEYS_PER_TOKEN:
+        saving = (depth - start) * (len(branches) - 1)
+        if saving < least_saving + depth // KEYS_PER_TOKEN:
             depth = start
             for branch in branches[1:]:
                 result[branch.start] = replace(walk[branch.start], shared=start)
@@ -90,9 +101,12 @@ def pruned(walk: Walk, least_saving: int) -> Walk:
 
 
 def subtree(walk: Walk, runs: list[range]) -> Iterator[SequenceInfo]:
-    """The walk of only the sequences in these runs of places."""
-    stop = None
+    """Yield the prefix tree of only those sequences that stand in some ranges of a larger tree."""
+    previous_stop = None
     for run in sorted(runs, key=lambda run: run.start):
-        between: Walk = [] if stop is None else walk[stop : run.start + 1]
-        yield replace(walk[run.start], shared=min((s.shared for s in between), default=0))
-        yield from walk[run.start + 1 : (stop := run.stop)]
+        shared = 0
+        if previous_stop is not None:
+            shared = min(sequence.shared for sequence in walk[previous_stop : run.start + 1])
+        yield replace(walk[run.start], shared=shared)
+        yield from walk[run.start + 1 : run.stop]
+        previous_stop = run.stop

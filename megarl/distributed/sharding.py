@@ -1,19 +1,23 @@
 """Turns the sequences that the ranks hold, however unevenly, into a balanced `Batch`."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from megarl.distributed.balance import dp_shards
 from megarl.distributed.exchange import send_to_trainers
-from megarl.distributed.images import check_images, send_sources
+from megarl.distributed.images import send_sources
 from megarl.distributed.mesh import Mesh
 from megarl.distributed.prefixes import Walk, depth_first, token_identities
+from megarl.distributed.sequence_checks import (
+    check_images,
+    field_at_trained_tokens,
+    tokens_and_mask,
+)
 from megarl.types import (
     LAST_STAGE,
     LOSS_INPUT,
@@ -25,26 +29,135 @@ from megarl.types import (
     Sequence,
     SequenceInfo,
 )
+from megarl.types.batches import SequenceList
 from megarl.utils.errors import SharedUserError, UserError
+
+# A sequence, or an inner list of sequences that stay together in one micro-batch.
+SequenceOrList = Sequence | list[Sequence] | tuple[Sequence, ...]
 
 _IDENTITIES = FieldSpec(torch.int64, (LAST_STAGE,), trained_only=False)
 
 
 @dataclass
 class _RankMetadata:
-    """What a rank tells all others about its sequences."""
+    """Holds what a rank tells all other ranks about its own sequences."""
 
     sequences: list[SequenceInfo] = field(default_factory=list)
     field_names: set[frozenset[str]] = field(default_factory=set)
     skipped: list[tuple[EpisodeId | None, int]] = field(default_factory=list)  # trained tokens
     route_width: int = 0  # experts for each token, over all layers
-    has_marks: bool = False  # some token's identity is more than its id
+    identities_differ: bool = False  # from the token ids, because of images or replayed routes
     mistake: str | None = None
+
+
+class _OwnSequences:
+    """Checks the sequences that one rank passes, and keeps their tensors until they are sent.
+
+    Each dict is keyed by a sequence's index, which counts through the inner lists.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        vocabulary: int,
+        context: int,
+        image_token: int | None,
+        with_fields: bool,
+        replays_routes: bool,
+    ) -> None:
+        self.rank = rank
+        self.vocabulary = vocabulary
+        self.context = context
+        self.image_token = image_token
+        self.with_fields = with_fields
+        self.replays_routes = replays_routes
+
+        self.count = 0
+        self.metadata = _RankMetadata()
+        self.infos: dict[int, SequenceInfo] = {}
+        self.inputs: dict[str, dict[int, torch.Tensor]] = {name: {} for name in MODEL_INPUTS}
+        self.fields: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+        self.routes: dict[int, np.ndarray] = {}
+        self.identities: dict[int, np.ndarray] = {}
+        self.image_sources: dict[str, str] = {}  # by digest
+
+    def add(self, item: SequenceOrList) -> None:
+        if isinstance(item, list | tuple):
+            first = self.count
+            lengths = [self._add_sequence(sequence) for sequence in item]
+            self._keep_together(list(range(first, self.count)), lengths)
+        else:
+            self._add_sequence(item)
+
+    def _add_sequence(self, sequence: Sequence) -> int:
+        """Keep a sequence if it has trained tokens, and return their number."""
+        index = self.count
+        tokens, mask = tokens_and_mask(sequence, self.vocabulary, self.context)
+        trained = int(mask.sum())
+        if trained:
+            check_images(sequence, self.image_token)
+            fields = sequence.fields if self.with_fields else {}
+            for name, value in fields.items():
+                self.fields[name][index] = field_at_trained_tokens(name, value, mask)
+            self.metadata.field_names.add(frozenset(fields))
+            self.inputs["tokens"][index] = tokens
+            self.inputs["loss_mask"][index] = mask
+
+            if sequence.routes is not None:
+                self.routes[index] = sequence.routes
+                self.metadata.route_width = math.prod(sequence.routes.shape[1:])
+            self.identities[index] = token_identities(sequence, tokens.numpy(), self.replays_routes)
+            if not np.array_equal(self.identities[index], tokens.numpy()):
+                self.metadata.identities_differ = True
+
+            self.image_sources |= {image.digest: image.source for image in sequence.images}
+            self.infos[index] = SequenceInfo(
+                owner_rank=self.rank,
+                index=index,
+                length=len(tokens),
+                trained=trained,
+                episode_id=sequence.episode_id,
+                images=tuple(replace(image, source="") for image in sequence.images),
+            )
+        self.count += 1
+        return trained
+
+    def keep_episodes_together(self) -> None:
+        """Make the sequences of each episode reach the loss as if they were one sequence."""
+        episodes: dict[EpisodeId, list[int]] = defaultdict(list)
+        for index, info in self.infos.items():
+            if info.episode_id is not None and info.stays_with is None:
+                episodes[info.episode_id].append(index)
+        for indices in episodes.values():
+            if len(indices) > 1:
+                trained = sum(self.infos[index].trained for index in indices)
+                self._keep_together(indices, [trained])
+
+    def _keep_together(self, indices: list[int], lengths: list[int]) -> None:
+        kept = [index for index in indices if index in self.infos]
+        if kept:
+            together = SequenceList(self.rank, kept[0], tuple(lengths))
+            for index in kept:
+                self.infos[index] = replace(self.infos[index], stays_with=together)
+
+    def flat_routes(self, width: int) -> dict[int, torch.Tensor]:
+        """Return the experts that the engine chose for each sequence, flat, [length * width].
+
+        Tokens that the engine has not read, such as the last one, get -1.
+        """
+        flat = {}
+        for index, info in self.infos.items():
+            size = info.length * width
+            flat[index] = torch.full([size], -1, dtype=ROUTES.dtype)
+            if index in self.routes:
+                known = self.routes[index].reshape(-1)[:size]
+                flat[index].numpy()[: len(known)] = known
+        return flat
 
 
 def shard_sequences(
     mesh: Mesh,
-    sequences: Iterable[Sequence],
+    sequences: Iterable[SequenceOrList],
     vocabulary: int,
     context: int,
     skipped: Iterable[Sequence] = (),
@@ -54,168 +167,109 @@ def shard_sequences(
     counts_shared: bool = True,
     image_token: int | None = None,
 ) -> Batch:
-    """All ranks call this together, and a mistake in any rank's sequences raises on all.
+    """Balance all ranks' sequences over the data-parallel ranks, and send their tensors there.
 
-    `skipped` sequences count in the loss's denominators but are not computed. A sequence without
-    trained tokens is left out of both. `whole_episodes` keeps each episode in one micro-batch.
-    With `replays_routes`, sequences share a token only if the engine routed it alike.
-    `counts_shared` balances the ranks as if shared tokens were computed once.
+    All ranks call this together, and a mistake in any rank's sequences raises on all. A sequence
+    without trained tokens is neither computed nor counted in the loss's denominators.
+
+    Args:
+        sequences: those that this rank holds. An inner list stays in one micro-batch, in order.
+        skipped: sequences that count in the loss's denominators, but are not computed.
+        with_fields: whether to send the loss's inputs too.
+        whole_episodes: keeps the sequences of each episode in one micro-batch, as one sequence.
+        replays_routes: sequences then share a token only if the engine gave it the same experts.
+        counts_shared: balances the ranks as if shared prefixes were computed once.
+        image_token: the id of the model's image placeholder, if it has one.
     """
-    rank, metadata = (
-        mesh.world.rank,
-        _RankMetadata(skipped=[(s.episode_id, sum(s.loss_mask)) for s in skipped]),
-    )
-    inputs: dict[str, dict[int, torch.Tensor]] = {name: {} for name in MODEL_INPUTS}
-    fields: dict[str, dict[int, torch.Tensor]] = {}
-    routes: dict[int, np.ndarray] = {}
-    identities: dict[int, np.ndarray] = {}
-    sources: dict[str, str] = {}
-    for index, sequence in enumerate(sequences):
+    rank = mesh.world.rank
+    own = _OwnSequences(rank, vocabulary, context, image_token, with_fields, replays_routes)
+    own.metadata.skipped = [(sequence.episode_id, sum(sequence.loss_mask)) for sequence in skipped]
+    for item in sequences:
         try:
-            tokens, mask = _tokens_and_mask(sequence, vocabulary, context)
-            if not mask.any():
-                continue
-            if sequence.images or image_token is not None:
-                check_images(sequence, image_token)
-                sources |= {image.digest: image.source for image in sequence.images}
-            for name, value in sequence.fields.items() if with_fields else ():
-                fields.setdefault(name, {})[index] = _at_trained_tokens(name, value, mask)
+            own.add(item)
         except UserError as error:
-            metadata.mistake = f"sequence {index} on rank {rank}: {error}"
+            own.metadata.mistake = f"sequence {own.count} on rank {rank}: {error}"
             break
-        inputs["tokens"][index], inputs["loss_mask"][index] = tokens, mask
-        if sequence.routes is not None:
-            routes[index], metadata.route_width = (
-                sequence.routes,
-                math.prod(sequence.routes.shape[1:]),
-            )
-        identities[index] = token_identities(sequence, tokens.numpy(), replays_routes)
-        metadata.has_marks |= not np.array_equal(identities[index], tokens.numpy())
-        info = SequenceInfo(rank, index, len(tokens), int(mask.sum()))
-        images = tuple(replace(image, source="") for image in sequence.images)
-        metadata.sequences.append(replace(info, episode_id=sequence.episode_id, images=images))
-        metadata.field_names.add(frozenset(sequence.fields if with_fields else ()))
-
     if whole_episodes:
-        metadata.sequences = _bound(metadata.sequences)
-    # The DP ranks are balanced by each owner's tree, since a group has one owner.
-    metadata.sequences = depth_first(metadata.sequences, list(identities.values()))
+        own.keep_episodes_together()
+    # A group has one owner, so each owner's prefix tree is enough to balance the ranks by.
+    own.metadata.sequences = depth_first(list(own.infos.values()), list(own.identities.values()))
+
     with mesh.world.dispatching():
-        gathered = mesh.world.all_gather(metadata)
-        names = _common_field_names(gathered)
-        infos = [info for each in gathered for info in each.sequences]
-        counted = [(info.episode_id, info.trained) for info in infos]
-        counted += [pair for each in gathered for pair in each.skipped]
-        shards = dp_shards(infos, mesh.dp_size, counts_shared)
-        batch = Batch(shards, mesh.coordinate.dp_rank, *_denominators(counted))
-        transfers = [
-            (batch.inputs, name, spec, inputs[name]) for name, spec in MODEL_INPUTS.items()
-        ]
-        transfers += [(batch.fields, name, LOSS_INPUT, fields.get(name, {})) for name in names]
-        if width := max(each.route_width for each in gathered):
-            flat = {
-                i: _flat_routes(routes.get(i), width * len(t)) for i, t in inputs["tokens"].items()
-            }
-            transfers.append((batch.inputs, "routes", replace(ROUTES, width=width), flat))
-        for target, name, spec, own in transfers:
-            if (received := send_to_trainers(mesh, batch, spec, own)) is not None:
-                target[name] = received
-        is_marked = any(each.has_marks for each in gathered)
-        batch.walk = _walk_of_shard(mesh, batch, identities if is_marked else None)
-        send_sources(mesh, batch, sources)
+        gathered = mesh.world.all_gather(own.metadata)
+        for metadata in gathered:
+            if metadata.mistake:
+                raise SharedUserError(metadata.mistake)
+        batch = _balanced_batch(mesh, gathered, counts_shared)
+        _send_tensors(mesh, batch, own, gathered)
+        identities_differ = any(metadata.identities_differ for metadata in gathered)
+        batch.walk = _walk_of_shard(mesh, batch, own.identities if identities_differ else None)
+        send_sources(mesh, batch, own.image_sources)
     return batch
 
 
-def _walk_of_shard(mesh: Mesh, batch: Batch, own: dict[int, np.ndarray] | None) -> Walk:
-    """The tree over all owners' sequences. Identities travel only if they are not the ids."""
-    identities = batch.inputs.get("tokens")
-    if own is not None:
-        tensors = {index: torch.from_numpy(each) for index, each in own.items()}
-        identities = send_to_trainers(mesh, batch, _IDENTITIES, tensors)
-    walk = None
-    if mesh.coordinate.is_collector:  # the stages in the middle see no tokens
-        walk = depth_first(batch.shard, [each.numpy() for each in identities or ()])
-    return list(mesh.broadcast(walk))
+def _balanced_batch(mesh: Mesh, gathered: list[_RankMetadata], counts_shared: bool) -> Batch:
+    """Assign the sequences to the data-parallel ranks, and count the loss's denominators."""
+    infos = [info for metadata in gathered for info in metadata.sequences]
+    counted = [(info.episode_id, info.trained) for info in infos]
+    counted += [pair for metadata in gathered for pair in metadata.skipped]
+
+    episode_tokens = Counter[EpisodeId]()
+    without_episode = 0  # each such sequence counts as an episode
+    for episode_id, trained in counted:
+        if episode_id is None:
+            without_episode += 1
+        else:
+            episode_tokens[episode_id] += trained
+    return Batch(
+        shards=dp_shards(infos, mesh.dp_size, counts_shared),
+        dp_rank=mesh.coordinate.dp_rank,
+        total_tokens=sum(trained for _, trained in counted),
+        total_episodes=len(episode_tokens) + without_episode,
+        episode_tokens=episode_tokens,
+    )
 
 
-def _flat_routes(routes: np.ndarray | None, size: int) -> torch.Tensor:
-    """-1 stands for the tokens that the engine has not read, such as the last one."""
-    flat = torch.full([size], -1, dtype=ROUTES.dtype)
-    if routes is not None:
-        flat.numpy()[: routes.size] = routes.reshape(-1)[:size]
-    return flat
+def _send_tensors(
+    mesh: Mesh, batch: Batch, own: _OwnSequences, gathered: list[_RankMetadata]
+) -> None:
+    """Fill a batch's `inputs` and `fields` on the pipeline stages that read them."""
+    transfers = []
+    for name, spec in MODEL_INPUTS.items():
+        transfers.append((batch.inputs, name, spec, own.inputs[name]))
+    for name in _common_field_names(gathered):
+        transfers.append((batch.fields, name, LOSS_INPUT, own.fields[name]))
+    route_width = max(metadata.route_width for metadata in gathered)
+    if route_width:
+        spec = replace(ROUTES, width=route_width)
+        transfers.append((batch.inputs, "routes", spec, own.flat_routes(route_width)))
 
-
-def _bound(infos: list[SequenceInfo]) -> list[SequenceInfo]:
-    counts = Counter(info.episode_id for info in infos)
-    return [
-        replace(info, is_bound=True) if info.episode_id and counts[info.episode_id] > 1 else info
-        for info in infos
-    ]
-
-
-def _denominators(
-    counted: list[tuple[EpisodeId | None, int]],
-) -> tuple[int, int, dict[EpisodeId, int]]:
-    """All trained tokens, the episodes, and each one's tokens. A lone sequence is an episode."""
-    by_episode = Counter[EpisodeId]()
-    for id, tokens in counted:
-        if id is not None:
-            by_episode[id] += tokens
-    episodes = len(by_episode) + sum(id is None for id, _ in counted)
-    return sum(tokens for _, tokens in counted), episodes, by_episode
+    for destination, name, spec, tensors in transfers:
+        received = send_to_trainers(mesh, batch, spec, tensors)
+        if received is not None:
+            destination[name] = received
 
 
 def _common_field_names(gathered: list[_RankMetadata]) -> list[str]:
-    if mistake := next((metadata.mistake for metadata in gathered if metadata.mistake), None):
-        raise SharedUserError(mistake)
-    kinds = {names for metadata in gathered for names in metadata.field_names}
-    names = frozenset[str]().union(*kinds)
-    if lacking := sorted(name for kind in kinds for name in names - kind):
+    name_sets = {names for metadata in gathered for names in metadata.field_names}
+    all_names = frozenset[str]().union(*name_sets)
+    lacking = sorted(name for names in name_sets for name in all_names - names)
+    if lacking:
         raise SharedUserError(f"some sequences have the field {lacking[0]!r} and others lack it")
-    return sorted(names)
+    return sorted(all_names)
 
 
-def _as_tensor(what: str, value: Any) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
-    try:
-        return torch.from_numpy(np.array(value))  # several times as fast as torch.tensor
-    except (TypeError, ValueError, RuntimeError):
-        raise UserError(f"{what} must hold numbers, not {value!r:.60}") from None
+def _walk_of_shard(mesh: Mesh, batch: Batch, own_identities: dict[int, np.ndarray] | None) -> Walk:
+    """Build the prefix tree of this rank's shard, whose sequences may have several owners.
 
-
-def _tokens_and_mask(
-    sequence: Sequence, vocabulary: int, context: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if not isinstance(sequence, Sequence):
-        raise UserError(f"expected a megarl.Sequence, not {type(sequence).__name__}")
-    tokens = _as_tensor("tokens", sequence.tokens)
-    mask = _as_tensor("loss_mask", sequence.loss_mask)
-    if tokens.ndim != 1 or mask.shape != tokens.shape:
-        raise UserError(
-            "tokens and loss_mask must be flat lists of one length, but have the shapes "
-            f"{tuple(tokens.shape)} and {tuple(mask.shape)}"
-        )
-    if len(tokens) > context:
-        raise UserError(f"it has {len(tokens)} tokens, and the model's context is {context}")
-    if len(tokens) and tokens.is_floating_point():
-        raise UserError("tokens must be whole numbers")
-    tokens, mask = tokens.long(), mask.double()  # torch cannot compare its unsigned types
-    if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).numel():
-        raise UserError(f"token {int(unknown[0])} is outside the vocabulary of {vocabulary}")
-    if (mask != mask.bool()).any():
-        raise UserError("loss_mask must be 0 or 1. Put a token's weight in a field.")
-    if mask[:1].any():
-        raise UserError("loss_mask is set on the first token, which no earlier token predicts")
-    return tokens.to(MODEL_INPUTS["tokens"].dtype), mask.bool()
-
-
-def _at_trained_tokens(name: str, value: Any, mask: torch.Tensor) -> torch.Tensor:
-    values = _as_tensor(f"the field {name!r}", value).to(LOSS_INPUT.dtype)
-    if values.ndim and values.shape != mask.shape:
-        raise UserError(
-            f"the field {name!r} must be a number, or one for each of its {len(mask)} tokens, "
-            f"but has the shape {tuple(values.shape)}"
-        )
-    return values.expand(mask.shape)[mask]
+    Args:
+        own_identities: None if the token ids alone say which tokens are the same.
+    """
+    identities = batch.inputs.get("tokens")
+    if own_identities is not None:
+        tensors = {index: torch.from_numpy(array) for index, array in own_identities.items()}
+        identities = send_to_trainers(mesh, batch, _IDENTITIES, tensors)
+    walk = None
+    if mesh.coordinate.is_collector:  # the stages in the middle see no tokens
+        walk = depth_first(batch.shard, [tensor.numpy() for tensor in identities or ()])
+    return list(mesh.broadcast(walk))

@@ -16,8 +16,7 @@ from megarl.compat import megatron_cpu
 from megarl.config import ActorConfig
 from megarl.distributed import balance, device, prefixes
 from megarl.distributed.mesh import Mesh, one_to_all
-from megarl.formulas.custom import checked_losses
-from megarl.formulas.tokens import LossFields, LossFunction
+from megarl.formulas.tokens import RETURNED, LossFields, LossFunction, losses_and_metrics
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
 from megarl.training.experts import ExpertLoad
@@ -196,11 +195,13 @@ class TrainEngine:
                     kept.append((micro.rows, outputs.detach()))
                 if loss_fn is None or not micro.rows:  # filler still needs its backward pass
                     return outputs.sum(), 0, None
-                positions, _, _, lengths, weights, given = micro.targets
+                positions, _, _, lengths, list_sizes, weights, given = micro.targets
                 given = given | ({into: outputs.detach()} if into else {})
-                losses = loss_fn(outputs, LossFields(given, lengths, weights, entropy, metrics))
-                loss = (checked_losses("the loss function", losses, outputs) * weights).sum()
+                fields = LossFields(given, lengths, weights, entropy, metrics, list_sizes)
+                losses, returned = losses_and_metrics(loss_fn(outputs, fields), outputs)
+                loss = (losses * weights).sum()
                 metrics.add(loss=loss)
+                metrics.add(**{RETURNED + name: values for name, values in returned.items()})
                 tokens += micro.layout.work[0]
                 flops += self.spec.forward_flops(*micro.layout.work, len(positions))
                 return loss, 0, None

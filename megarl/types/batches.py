@@ -6,17 +6,19 @@ import torch
 
 from megarl.types.sequences import EpisodeId, PlacedImage
 
-FIRST_STAGE, LAST_STAGE = "first", "last"  # of the pipeline
+# The pipeline stages that read per-token data.
+FIRST_STAGE = "first"
+LAST_STAGE = "last"
 
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """How one kind of per-token data is sent to the trainer, and which pipeline stages read it."""
+    """Says how one kind of per-token data is sent to the trainer, and which stages read it."""
 
     dtype: torch.dtype
-    stages: tuple[str, ...] | None  # None is all
+    stages: tuple[str, ...] | None  # None is all pipeline stages
     trained_only: bool  # it has a value for each trained token, not for each token
-    width: int = 1  # values for each of them
+    width: int = 1  # values for each of those tokens
 
 
 # Attributes of a Sequence that the model itself reads.
@@ -30,44 +32,71 @@ LOSS_INPUT = FieldSpec(torch.float32, (LAST_STAGE,), trained_only=True)
 
 
 @dataclass(frozen=True)
-class SequenceInfo:
-    """What every rank knows of a sequence in training: enough to balance and pack it."""
+class SequenceList:
+    """Names some sequences that must reach the loss in one micro-batch, side by side and in order.
+
+    They are an inner list that the caller passed, or the sequences of one episode.
+
+    Attributes:
+        owner_rank: the rank that passed them.
+        first_index: the `index` of the first of them.
+        lengths: what they add to the loss's `fields.lengths`. An inner list adds the trained
+            tokens of each sequence, also where those are none. An episode adds their sum.
+    """
 
     owner_rank: int
-    index: int  # in the list that its owner passed
+    first_index: int
+    lengths: tuple[int, ...] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """Holds what every rank knows of a sequence in training: enough to balance and pack it."""
+
+    owner_rank: int
+    index: int  # among the sequences that its owner passed, with inner lists flattened
     length: int
     trained: int  # the number of tokens with a loss
     # How many first tokens it has in common with the one before it, in a prefix tree's walk.
     shared: int = field(default=0, compare=False)
     episode_id: EpisodeId | None = None
-    is_bound: bool = False  # it stays beside its episode's other sequences
+    stays_with: SequenceList | None = None
     images: tuple[PlacedImage, ...] = ()  # without their sources
 
     @property
     def episode(self) -> EpisodeId:
-        """For a sequence that is known to come from a rollout."""
+        """Return the id of the episode of a sequence that is known to come from a rollout."""
         assert self.episode_id is not None
         return self.episode_id
 
 
 @dataclass
 class Batch:
-    """Sequences sharded over the data-parallel (DP) ranks, as one rank sees them.
+    """Holds one rank's view of sequences that are sharded over the data-parallel (DP) ranks.
 
-    `inputs` and `fields` hold a tensor for each sequence of `shard`, but only on the pipeline
-    stages that read them.
+    Attributes:
+        shards: the sequences of each DP rank.
+        total_tokens: the trained tokens on all ranks, a denominator of the loss.
+        total_episodes: the episodes on all ranks, another denominator.
+        episode_tokens: the trained tokens of each episode.
+        inputs: the model's inputs by name: a tensor [length] for each sequence of `shard`. Only
+            the pipeline stages that read an input have it.
+        fields: the loss's inputs by name: a tensor [trained] for each sequence, on the last stage.
+        walk: this rank's shard in the depth-first order of its prefix tree.
+        image_sources: where to read each image, by its digest, on the first stage.
+        image_features: the output of frozen vision towers, by the model's folder and the image's
+            digest. It is kept on the host.
     """
 
-    shards: list[list[SequenceInfo]]  # of each DP rank
+    shards: list[list[SequenceInfo]]
     dp_rank: int
-    total_tokens: int  # the denominators of the loss, over all ranks
+    total_tokens: int
     total_episodes: int
-    episode_tokens: dict[EpisodeId, int] = field(default_factory=dict)  # trained ones
-    inputs: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [length]
-    fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # each [trained]
-    walk: list[SequenceInfo] = field(default_factory=list)  # of the shard's prefix tree
-    image_sources: dict[str, str] = field(default_factory=dict)  # by digest, on the first stage
-    # What frozen towers have made of them, by the model's folder and the digest. On the host.
+    episode_tokens: dict[EpisodeId, int] = field(default_factory=dict)
+    inputs: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    walk: list[SequenceInfo] = field(default_factory=list)
+    image_sources: dict[str, str] = field(default_factory=dict)
     image_features: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
 
     @property

@@ -12,7 +12,7 @@ EpisodeId = tuple[int, int]  # the group's id, and the episode's index in the gr
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """An image, and the run of a sequence's tokens that stands for it."""
+    """Identifies an image, and the run of a sequence's tokens that stands for it."""
 
     start: int
     length: int
@@ -24,7 +24,7 @@ class PlacedImage:
 
 @dataclass
 class Sequence:
-    """Tokens that go through the model together, and which of them are trained.
+    """Holds tokens that go through the model together, and says which of them are trained.
 
     Attributes:
         tokens: token ids, [length].
@@ -60,17 +60,19 @@ class Sequence:
 
     @property
     def prompt_length(self) -> int:
-        """The number of tokens before the first trained one."""
+        """Return the number of tokens before the first trained one."""
         return self.loss_mask.index(1) if 1 in self.loss_mask else len(self.tokens)
 
     @property
     def last_turn(self) -> list[int]:
-        """The tokens sampled since the prompt, or since the latest observation."""
-        return self.tokens[len(self.tokens) - [*self.loss_mask[::-1], 0].index(0) :]
+        """Return the tokens sampled since the prompt, or since the latest observation."""
+        mask_from_end = [*reversed(self.loss_mask), 0]
+        sampled = mask_from_end.index(0)
+        return self.tokens[len(self.tokens) - sampled :]
 
     @property
     def turn_spans(self) -> list[tuple[int, int]]:
-        """Where each of the model's turns starts and ends."""
+        """Return the start and end position of each run of trained tokens: the model's turns."""
         padded = itertools.pairwise([0, *self.loss_mask, 0])
         edges = [position for position, (a, b) in enumerate(padded) if a != b]
         return list(zip(edges[::2], edges[1::2], strict=True))

@@ -12,6 +12,7 @@ from megarl.distributed.balance import dp_shards, micro_batches
 from megarl.distributed.prefixes import depth_first, pruned, token_identities
 from megarl.training.packing import Layout, tree_segments
 from megarl.types import Sequence, SequenceInfo
+from megarl.types.batches import SequenceList
 
 # Of so few tokens, sequences share much, repeat each other and end inside each other.
 TOKENS = st.lists(st.lists(st.sampled_from([0, 256]), min_size=2, max_size=12), max_size=14)
@@ -20,7 +21,7 @@ TOKENS = st.lists(st.lists(st.sampled_from([0, 256]), min_size=2, max_size=12), 
 def walk_of(sequences, episodes=None):
     infos = [SequenceInfo(0, index, len(tokens), 1) for index, tokens in enumerate(sequences)]
     if episodes:
-        infos = [replace(s, episode_id=(0, s.index % episodes), is_bound=True) for s in infos]
+        infos = [replace(s, stays_with=SequenceList(0, s.index % episodes, ())) for s in infos]
     return depth_first(infos, [np.array(tokens) for tokens in sequences])
 
 
@@ -64,12 +65,12 @@ def test_micro_batches_hold_each_sequence_once_within_the_budget(
 
 
 @given(TOKENS, st.integers(1, 4), st.integers(1, 40), st.integers(1, 3))
-def test_bound_sequences_stay_side_by_side(sequences, episodes, budget, dp_size):
+def test_the_sequences_of_a_list_stay_side_by_side(sequences, episodes, budget, dp_size):
     walk = walk_of(sequences, episodes)
     for parts in (dp_shards(walk, dp_size), cut := micro_batches(pruned(walk, 2), budget, 2)):
-        ids = [[s.episode_id for s in part] for part in parts]
+        ids = [[s.stays_with.first_index for s in part] for part in parts]
         runs = [id for part in ids for n, id in enumerate(part) if part[n - 1 : n] != [id]]
-        assert sorted(runs) == sorted({s.episode_id for s in walk})
+        assert sorted(runs) == sorted({s.stays_with.first_index for s in walk})
     for part in cut:
         assert read_back(sequences, part) == {s.index: sequences[s.index][:-1] for s in part}
 
