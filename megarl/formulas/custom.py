@@ -1,4 +1,4 @@
-"""Calls a user's advantage or loss function, and checks what comes back."""
+"""These functions load a user's advantage or loss function, call it, and check what it returns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,14 +7,30 @@ import torch
 from torch import Tensor
 
 from megarl.config import AlgorithmConfig
-from megarl.formulas.objectives import Losses, Objective
+from megarl.config.algorithms import GROUP_ADVANTAGES, TOKEN_ADVANTAGES
+from megarl.formulas.objectives import OBJECTIVES, Losses, Objective
 from megarl.utils.errors import UserError
+from megarl.utils.user_code import load_function
 
 # The keywords with which the function that each key names is called.
 ARGUMENTS = {
     "algorithm.advantage": ("rewards", "lengths"),
     "algorithm.loss": ("log_probs", "old_log_probs", "advantages", "lengths"),
 }
+
+
+def load_advantage(name: str) -> Callable[..., Any] | None:
+    """Load the function that `algorithm.advantage` names, or return None for a built-in name."""
+    if name in GROUP_ADVANTAGES + TOKEN_ADVANTAGES:
+        return None
+    return load_function("algorithm.advantage", name, ARGUMENTS["algorithm.advantage"])
+
+
+def load_objective(name: str) -> Objective:
+    """Return the objective that `algorithm.loss` names, whether it is built in or the user's."""
+    if name in OBJECTIVES:
+        return OBJECTIVES[name]
+    return objective(load_function("algorithm.loss", name, ARGUMENTS["algorithm.loss"]))
 
 
 def _checked(who: str, result: Any, shape: torch.Size) -> Tensor:
@@ -25,8 +41,9 @@ def _checked(who: str, result: Any, shape: torch.Size) -> Tensor:
 
 
 def checked_losses(who: str, result: Any, logprobs: Tensor) -> Tensor:
-    """`result`, if it is one differentiable loss for each token."""
-    if not (losses := _checked(who, result, logprobs.shape)).requires_grad:
+    """Return a loss function's result, or raise unless it is one differentiable loss a token."""
+    losses = _checked(who, result, logprobs.shape)
+    if not losses.requires_grad:
         raise UserError(f"{who} returned a tensor that has no gradient")
     return losses
 
@@ -36,16 +53,24 @@ def advantages(
     rewards: Sequence[Sequence[float]],
     lengths: Sequence[Sequence[int]],
 ) -> list[list[float]]:
-    """All three tables are [groups, n]."""
-    table = torch.tensor(rewards, dtype=torch.float64)
-    result = function(rewards=table, lengths=torch.tensor(lengths))
-    if not _checked("algorithm.advantage", result, table.shape).isfinite().all():
-        raise UserError(f"algorithm.advantage is not finite for the rewards {rewards!s:.200}")
-    return list(result.double().tolist())
+    """Call a user's advantage function on a step's groups, and return each group's advantages.
+
+    The function takes tables of the shape [groups, n]. Masked episodes make some groups smaller,
+    and no number could stand in for them, so it is called once for each size of group.
+    """
+    found: dict[int, list[float]] = {}
+    for size in sorted({len(group) for group in rewards}):
+        numbers = [number for number, group in enumerate(rewards) if len(group) == size]
+        table = torch.tensor([rewards[number] for number in numbers], dtype=torch.float64)
+        result = function(rewards=table, lengths=torch.tensor([lengths[n] for n in numbers]))
+        if not _checked("algorithm.advantage", result, table.shape).isfinite().all():
+            raise UserError(f"algorithm.advantage is not finite for the rewards {rewards!s:.200}")
+        found.update(zip(numbers, result.double().tolist(), strict=True))
+    return [found[number] for number in range(len(rewards))]
 
 
 def objective(function: Callable[..., Any]) -> Objective:
-    """The user's `algorithm.loss` in the form of the built-in objectives."""
+    """Wrap a user's loss function so that it can be called like the built-in objectives."""
 
     def call(
         logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, _: AlgorithmConfig

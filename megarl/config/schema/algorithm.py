@@ -19,8 +19,12 @@ from megarl.utils.errors import UserError
 @dataclass
 class AlgorithmConfig:
     name: str = limited("grpo", one_of=tuple(PRESETS))
-    """a [preset](algorithms.md#presets) of the keys below, or `sft` or `distill`, which
+    """a [preset](algorithms.md#presets) of the keys below, or `sft`, `dpo` or `distill`, which
     [need no reward](algorithms.md#without-a-reward); that page has the formulas"""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """the settings of [an algorithm of your own](algorithms.md#a-whole-algorithm)"""
+    beta: float = limited(0.1, above=0)
+    """for `dpo`: the factor on the log-ratios. A larger one keeps the policy nearer its start"""
     teacher: str | None = None
     """for `distill`: the Hugging Face name or folder of a model with the same vocabulary"""
     teacher_gap_cap: float | None = limited(None, above=0)
@@ -69,6 +73,9 @@ class AlgorithmConfig:
     rejection: dict[str, Any] = field(default_factory=dict)
     """[rejection sampling](algorithms.md#rejection-sampling): rules with their bounds, as in
     `algorithm.rejection.seq_mean_k1=[0.99,1.01]`"""
+    mask_truncated: bool = False
+    """leave answers that a token limit ended out of the loss. Their rewards still count in their
+    group's baseline"""
     filter_groups: bool = False
     """drop groups whose scores are all equal, and draw others"""
     filter_metric: str = "score"
@@ -93,11 +100,11 @@ class AlgorithmConfig:
 
     @property
     def generates(self) -> bool:
-        return self.name != "sft"
+        return self.name not in ("sft", "dpo")
 
     @property
     def uses_rewards(self) -> bool:
-        return self.name not in ("sft", "distill")
+        return self.name not in ("sft", "dpo", "distill")
 
     @property
     def has_kl_in_reward(self) -> bool:
