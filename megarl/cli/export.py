@@ -1,6 +1,5 @@
-"""`megarl export`: a checkpoint as a Hugging Face folder, in one process."""
+"""`megarl export` turns a checkpoint into a Hugging Face folder or a PEFT adapter."""
 
-import itertools
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,71 +11,104 @@ import torch.distributed.checkpoint as dcp
 from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_whole
 from megarl.checkpoint.manager import CheckpointManager, step_of
 from megarl.config.schema.model import VisionConfig
-from megarl.models import adapters, files
+from megarl.models.adapter_export import why_no_adapter, write_adapter
+from megarl.models.adapters import merged_into_files
+from megarl.models.export import export, in_shards, write_model
 from megarl.models.families import Family
+from megarl.models.files import find_model
 from megarl.models.overrides import overridden
 from megarl.models.reader import WeightReader
 from megarl.models.sharding import saved_shape
 from megarl.models.spec import ModelSpec
+from megarl.models.storage import NamedTensors
 from megarl.renderers.chat import Renderer
 from megarl.utils.errors import UserError
 
 
 def run(source: Path, target: Path, as_adapter: bool = False) -> None:
+    """Write the model of a checkpoint as the run itself would have exported it at that step.
+
+    Args:
+        source: a checkpoint's folder, or a run's folder, of which the newest checkpoint is taken.
+        target: a new or empty folder.
+        as_adapter: write the LoRA adapters alone, for PEFT, instead of the merged model.
+    """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Remove it, or choose another folder.")
-    folder, manifest = _find(source)
-    spec = ModelSpec.read(folder / MODEL)
-    if manifest.config.get("model.vision.train"):
-        spec = spec.with_tower(VisionConfig())
-    if rank := manifest.config.get("model.lora.rank"):
-        spec = spec.with_adapters(rank, manifest.config["model.lora.alpha"])
-        spec = replace(spec, lora_experts=manifest.config.get("model.lora.experts", False))
-    elif as_adapter:
-        raise UserError(f"--adapter: {folder} was trained without model.lora.rank")
-    dtype, tensors = getattr(torch, manifest.dtype), read_tensors(folder, spec, "weight")
-    if as_adapter:
-        adapters.write_adapter(target.resolve(), spec, manifest.config["model.path"], tensors)
-    else:
-        base = _base(manifest, spec)
-        if base and rank:
-            frozen = ((name, base.read(name)) for name in spec.with_adapters(0, 0).tensor_shapes())
-            tensors = adapters.merged(spec, itertools.chain(tensors, frozen))
-        cast = ((name, tensor.to(dtype)) for name, tensor in tensors)
-        files.write_model(target.resolve(), spec, Renderer(spec).tokenizer, cast, base)
+    checkpoint, manifest = _find_checkpoint(source)
+    spec = _trained_model(checkpoint, manifest)
+    if as_adapter and (reason := why_no_adapter(spec)):
+        raise UserError(f"--adapter: {reason}. Export {checkpoint} without --adapter.")
+    # A checkpoint has the float32 master weights. The model that sampled was in the run's dtype.
+    dtype = getattr(torch, manifest.dtype)
+    masters = read_tensors(checkpoint, spec, "weight")
+    tensors: NamedTensors = ((name, tensor.to(dtype)) for name, tensor in masters)
+    base = None if as_adapter else _open_base_model(manifest, spec)
+    if base and spec.lora_rank:
+        tensors = merged_into_files(spec, tensors, base, dtype)
+    stop_ids = Renderer(spec).stop_ids
+
+    def write(folder: Path, tensors: NamedTensors) -> None:
+        if as_adapter:
+            write_adapter(folder, spec, manifest.config["model.path"], tensors)
+        else:
+            write_model(folder, spec, stop_ids, tensors, base)
+
+    export(target.resolve(), tensors, write)
     print(f"wrote step {manifest.step} to {target}")
 
 
-def _base(manifest: Manifest, spec: ModelSpec) -> WeightReader | None:
-    """A checkpoint holds only what is trained. Any other tensors come from the run's model."""
-    may_carry = type(spec.family).is_carried is not Family.is_carried or spec.family.tower
-    if not (spec.lora_rank or spec.fixed_shapes() or may_carry):
-        return None
-    base = files.find_model(path := manifest.config["model.path"])
-    with tempfile.TemporaryDirectory() as folder:  # the reader keeps its files open
-        base = overridden(base, manifest.config.get("model.overrides", {}), Path(folder))
-        reader = WeightReader(replace(base, tower=spec.tower))
-    if reader.fingerprint() != manifest.model:
-        raise UserError(f"{path} is no longer the model that this checkpoint was trained from")
-    return reader
-
-
-def _find(source: Path) -> tuple[Path, Manifest]:
-    if (source / MANIFEST).exists() or (source.is_dir() and step_of(source) is not None):
-        return source, read_whole(source)
-    for folder in (source / "checkpoints", source):
-        if newest := CheckpointManager(folder).newest(print):
-            return newest
-    raise UserError(f"{source} is neither a checkpoint nor a run that has one")
-
-
 def read_tensors(folder: Path, spec: ModelSpec, kind: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """All tensors of one kind, a few gigabytes at a time."""
+    """Yield a checkpoint's float32 tensors by Hugging Face name, reading a few gigabytes at a time.
+
+    Args:
+        folder: the checkpoint.
+        spec: the trained model, which says what tensors there are.
+        kind: "weight" for the master weights, or "exp_avg" or "exp_avg_sq" for Adam's moments.
+    """
     empty = ((name, torch.empty(shape)) for name, shape in spec.tensor_shapes().items())
-    for tensors in files.in_shards(empty):
+    for tensors in in_shards(empty):
         wanted = {
             f"{kind}/{name}": tensor.view(saved_shape(name, tuple(tensor.shape)))
             for name, tensor in tensors.items()
         }
         dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder / TENSORS), no_dist=True)
         yield from tensors.items()
+
+
+def _find_checkpoint(source: Path) -> tuple[Path, Manifest]:
+    is_named_like_one = source.is_dir() and step_of(source) is not None
+    if (source / MANIFEST).exists() or is_named_like_one:
+        return source, read_whole(source)
+    for folder in (source / "checkpoints", source):
+        newest = CheckpointManager(folder).newest(print)
+        if newest:
+            return newest
+    raise UserError(f"{source} is neither a checkpoint nor a run that has one")
+
+
+def _trained_model(checkpoint: Path, manifest: Manifest) -> ModelSpec:
+    """Describe the model in a checkpoint, with the vision tower or the adapters that it trained."""
+    settings = manifest.config
+    spec = ModelSpec.read(checkpoint / MODEL)
+    if settings.get("model.lora.rank"):
+        spec = spec.with_adapters(settings["model.lora.rank"], settings["model.lora.alpha"])
+        return replace(spec, lora_experts=settings.get("model.lora.experts", False))
+    if settings.get("model.vision.train"):
+        return spec.with_tower(VisionConfig())
+    return spec
+
+
+def _open_base_model(manifest: Manifest, spec: ModelSpec) -> WeightReader | None:
+    """Open the run's `model.path` for the tensors that were not trained, if there can be any."""
+    may_carry = type(spec.family).is_carried is not Family.is_carried or spec.family.tower
+    if not (spec.lora_rank or spec.fixed_shapes() or may_carry):
+        return None
+    path = manifest.config["model.path"]
+    overrides = manifest.config.get("model.overrides", {})
+    with tempfile.TemporaryDirectory() as folder:  # the reader keeps its files open
+        base = overridden(find_model(path), overrides, Path(folder))
+        reader = WeightReader(replace(base, tower=spec.tower))
+    if reader.fingerprint() != manifest.model:
+        raise UserError(f"{path} is no longer the model that this checkpoint was trained from")
+    return reader

@@ -1,67 +1,88 @@
-"""LoRA adapters under Hugging Face's names: initialising, merging and writing them."""
+"""Initialises LoRA adapters, and merges them into the weights that they adapt.
 
-import json
-import re
+An adapter (Hu et al., 2021) turns a weight W into W + alpha / rank * B A. Its matrices have PEFT's
+names: `q_proj.lora_A.weight` and `q_proj.lora_B.weight` belong to `q_proj.weight`. The engine and
+every export get their weights from `merged`, so they hold the same model.
+"""
+
+import itertools
+import math
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import torch
-from safetensors.torch import save_file
 
 from megarl.models import adapter_start
-from megarl.models.files import drafted
+from megarl.models.adapter_export import write_adapter as write_adapter
+from megarl.models.reader import WeightReader
+from megarl.models.rounding import round_stochastically
 from megarl.models.spec import ModelSpec
 from megarl.models.storage import NamedTensors, stored_name
 
 
 def initial(
-    name: str, shape: tuple[int, ...], seed: int, start: Path | None = None
+    name: str, shape: tuple[int, ...], seed: int, start: Mapping[str, torch.Tensor] | None = None
 ) -> torch.Tensor:
-    """An adapter matrix from the folder `start`, or else as PEFT initialises it.
+    """Return the value that one of LoRA's matrices has before training, the same at any layout.
 
-    It is seeded by name, so it is the same at any layout.
+    Args:
+        name: the matrix's name as the model's files would spell it, which also seeds it.
+        shape: [rank, inputs] for A, [outputs, rank] for B.
+        seed: the run's seed.
+        start: the matrices of `model.lora.adapter`. One that is not among them starts as in PEFT,
+            with A uniform and B zero.
     """
-    if start and (given := adapter_start.read(start, name)) is not None:
-        return given
+    if start and name in start:
+        return start[name]
     if ".lora_B." in name:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return torch.rand(shape, generator=generator).mul_(2).sub_(1).div_(shape[1] ** 0.5)
+    uniform = torch.rand(shape, generator=generator) * 2 - 1
+    return uniform / math.sqrt(shape[1])
 
 
 def merged(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """The stream with each weight W replaced by W + alpha / rank * B A. A and B come before W."""
+    """Yield a model's whole tensors with each LoRA adapter added to its weight.
+
+    An adapter's two matrices must come before their weight in `tensors`, and are not yielded.
+    """
     waiting: dict[str, torch.Tensor] = {}
     for name, tensor in tensors:
         module = name.removesuffix("weight")
         if ".lora_" in name:
             waiting[name] = tensor
         elif f"{module}lora_A.weight" in waiting:
-            down, up = (waiting.pop(f"{module}lora_{x}.weight").float() for x in "AB")
+            lora_a = waiting.pop(f"{module}lora_A.weight").float()
+            lora_b = waiting.pop(f"{module}lora_B.weight").float()
             scale = spec.lora_alpha / spec.lora_rank
-            yield name, torch.addmm(tensor.float(), up, down, alpha=scale).to(tensor.dtype)
+            exact = torch.addmm(tensor.float(), lora_b, lora_a, alpha=scale)
+            if tensor.dtype == torch.bfloat16:
+                yield name, round_stochastically(name, exact)
+            else:
+                yield name, exact
         else:
             yield name, tensor
 
 
-def write_adapter(folder: Path, spec: ModelSpec, base_model: str, tensors: NamedTensors) -> None:
-    """Write the adapters among `tensors` as a folder that PEFT loads."""
-    named = {
-        f"base_model.model.{stored_name(spec, name)}": tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in tensors
-        if ".lora_" in name
-    }
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
-        "r": spec.lora_rank,
-        "lora_alpha": spec.lora_alpha,
-        "target_modules": sorted({name.split(".")[-3] for name in named}),
-    }
-    if spec.family.tower_names:  # whose layers have the same names
-        config["exclude_modules"] = f"({'|'.join(map(re.escape, spec.family.tower_names))}).*"
-    with drafted(folder) as draft:
-        save_file(named, draft / "adapter_model.safetensors", metadata={"format": "pt"})
-        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
+def merged_into_files(
+    spec: ModelSpec, adapters: NamedTensors, base: WeightReader, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors of a model on disk with LoRA adapters merged in, without a trainer.
+
+    Everything is cast to `dtype` before the merge, as the trainer holds it, so the result equals
+    what a run with these adapters gives its engine.
+    """
+    names = spec.with_adapters(0, 0).tensor_shapes()
+    frozen = ((name, base.read(name)) for name in names)
+    tensors = itertools.chain(adapters, frozen)
+    return merged(spec, ((name, tensor.to(dtype)) for name, tensor in tensors))
+
+
+def starting_policy(spec: ModelSpec, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the model with `model.lora.adapter` merged in, for an engine that has no trainer."""
+    start = adapter_start.load(spec)
+    adapters = (
+        (name, initial(stored_name(spec, name), shape, 0, start))
+        for name, shape in spec.tensor_shapes().items()
+    )
+    return merged_into_files(spec, adapters, WeightReader(spec.with_adapters(0, 0)), dtype)

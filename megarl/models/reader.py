@@ -15,6 +15,7 @@ from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
 INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _FP8_SCALES, _MXFP4_BLOCKS, _MXFP4_SCALES = ("_scale_inv", "_scale"), "_blocks", "_scales"
 _WHOLE = (slice(None),)
 

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021) on Megatron's parallel linear layers, as forward hooks."""
+"""Adds LoRA adapters (Hu et al., 2021) to Megatron's parallel linear layers, as forward hooks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,57 +12,127 @@ from megarl.models.families import ParamMapping, ShardKind
 from megarl.models.sharding import pieces, shard_shape
 from megarl.models.spec import ModelSpec
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
 
 class Adapters:
-    """Gives each linear layer of attention and of a dense MLP the parameters `lora_a`, `lora_b`."""
+    """Gives a model's linear layers the trainable matrices `lora_a` and `lora_b`, and applies them.
+
+    It adapts attention and dense MLPs, and with `spec.lora_experts` the routed experts.
+
+    Args:
+        spec: the model, with its LoRA rank and alpha.
+        layers: Megatron's decoder layers on this rank.
+    """
 
     def __init__(self, spec: ModelSpec, layers: Any) -> None:
-        self.spec, self._is_on = spec, True
+        self._spec = spec
+        self._is_at_start = False
         for layer in layers:
-            mappings = spec.layer_specs[layer.layer_number - 1].mappings
-            for mapping in filter(spec.is_adapted, mappings):
+            layer_spec = spec.layer_specs[layer.layer_number - 1]
+            for mapping in filter(spec.is_adapted, layer_spec.mappings):
                 self._attach(layer.get_submodule(mapping.megatron.removesuffix(".weight")), mapping)
-            of_experts = spec.layer_specs[layer.layer_number - 1].expert
-            for mapping in filter(ParamMapping.adapters, of_experts if spec.lora_experts else ()):
+            if not spec.lora_experts:
+                continue
+            for mapping in filter(ParamMapping.adapters, layer_spec.expert):
                 for number in range(len(layer.mlp.experts.local_experts)):
                     name = mapping.megatron.format(number).removesuffix(".weight")
                     self._attach(layer.get_submodule(name), mapping)
 
     @contextlib.contextmanager
-    def switched_off(self) -> Iterator[None]:
-        """Inside, the model is the base model, which serves as the KL reference."""
-        self._is_on = False
+    def at_start(self) -> Iterator[None]:
+        """Make the model compute, inside the block, as it did before any training.
+
+        That is the KL reference: the base model, with `model.lora.adapter` if the run has one.
+        """
+        self._is_at_start = True
         try:
             yield
         finally:
-            self._is_on = True
+            self._is_at_start = False
+
+    switched_off = at_start
 
     def _attach(self, linear: Any, mapping: ParamMapping) -> None:
-        spec, tp = self.spec, parallel_state.get_tensor_model_parallel_group()
-        for name, part in zip(("lora_a", "lora_b"), mapping.adapters(), strict=True):
-            shape = shard_shape(spec.weight(part), tp.size())
+        """Give a linear layer this rank's shards of A and B, and a hook that adds their output."""
+        spec = self._spec
+        tp = parallel_state.get_tensor_model_parallel_group()
+        for name, matrix in zip(("lora_a", "lora_b"), mapping.adapters(), strict=True):
+            shape = shard_shape(spec.weight(matrix), tp.size())
             parameter: Any = torch.nn.Parameter(linear.weight.new_empty(shape))
             # The replicated matrix sees only this rank's tokens, so its gradient is summed over TP.
-            parameter.sequence_parallel = part.shard is ShardKind.WHOLE and tp.size() > 1
+            parameter.sequence_parallel = matrix.shard is ShardKind.WHOLE and tp.size() > 1
             linear.register_parameter(name, parameter)
+        source_mask = _source_mask(spec, mapping, tp.rank(), tp.size()).to(linear.weight)
+        dither = _dither(len(linear.weight)).to(linear.weight)
+        scale = spec.lora_alpha / spec.lora_rank
 
-        # A fused layer (QKV, gate-up) has one adapter for each source. `feeds` is one-hot,
-        # [output rows, sources, 1], and says which adapter feeds each output row.
-        sources = list((weight := spec.weight(mapping)).shapes)
-        runs = pieces(spec, weight, tp.rank(), tp.size())
-        owners = [torch.full([run.stop - run.start], sources.index(run.name)) for run in runs]
-        feeds = F.one_hot(torch.cat(owners), len(sources)).to(linear.weight)[:, :, None]
-
-        def add(_: Any, inputs: tuple[torch.Tensor], result: tuple[torch.Tensor, Any]) -> Any:
-            if not self._is_on:
+        def add_adapter(_: Any, inputs: tuple[torch.Tensor], result: Any) -> Any:
+            if not self._is_at_start:
+                lora_a = linear.lora_a
+                lora_b = linear.lora_b
+            elif spec.lora_start:
+                lora_a = linear.starting_lora_a
+                lora_b = linear.starting_lora_b
+            else:
                 return result
-            low, up = F.linear(inputs[0], linear.lora_a), linear.lora_b
+            low_rank = F.linear(inputs[0], lora_a)  # [tokens, ..., sources x rank]
             if mapping.shard is ShardKind.COLUMNS:
-                low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
+                low_rank = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
             else:
                 if mapping.shard.divides:
-                    low = tensor_parallel.gather_from_sequence_parallel_region(low)
-                up = (feeds * up[:, None]).flatten(1)
-            return result[0] + F.linear(low * (spec.lora_alpha / spec.lora_rank), up), result[1]
+                    low_rank = tensor_parallel.gather_from_sequence_parallel_region(low_rank)
+                lora_b = (source_mask * lora_b[:, None]).flatten(1)  # [outputs, sources x rank]
+            output, bias = result
+            return add_update(output, F.linear(low_rank * scale, lora_b), dither), bias
 
-        linear.register_forward_hook(add)
+        linear.register_forward_hook(add_adapter)
+
+
+def keep_starting_adapters(model: torch.nn.Module) -> None:
+    """Store a frozen copy of each adapter's present values, for `Adapters.at_start`."""
+    for module in model.modules():
+        if hasattr(module, "lora_a"):
+            for name in ("lora_a", "lora_b"):
+                copy = module.get_parameter(name).detach().clone()
+                module.register_buffer(f"starting_{name}", copy, persistent=False)
+
+
+def add_update(output: torch.Tensor, update: torch.Tensor, dither: torch.Tensor) -> torch.Tensor:
+    """Add an adapter's small update to a layer's output so that bfloat16 does not round it away.
+
+    The output has been rounded already, so a plain sum would give it back unchanged wherever the
+    update is below half the distance to the next bfloat16 value. Adding a fraction of that distance
+    first makes the rounding stochastic, and right on average. An update of zero changes nothing.
+
+    Args:
+        output: [..., outputs], of the frozen layer.
+        update: [..., outputs], of the adapter.
+        dither: [outputs], spread evenly between -0.5 and 0.5.
+    """
+    if output.dtype == torch.bfloat16:
+        frozen = output.detach()
+        spacing = frozen - torch.nextafter(frozen, frozen.new_zeros(()))
+        update = torch.addcmul(update, spacing, dither)
+    return output + update
+
+
+def _dither(size: int) -> torch.Tensor:
+    """Return `size` fixed numbers that are spread evenly between -0.5 and 0.5, in no order."""
+    fractions = (torch.arange(size, dtype=torch.float64) * _GOLDEN_RATIO).frac()
+    return (fractions - 0.5).clamp(-0.498, 0.498)  # in bfloat16, no nearer value is below 0.5
+
+
+def _source_mask(spec: ModelSpec, mapping: ParamMapping, rank: int, ranks: int) -> torch.Tensor:
+    """Say for each output row of a fused layer, such as QKV, which projection's adapter feeds it.
+
+    Returns:
+        [this rank's output rows, the layer's Hugging Face projections, 1], one-hot.
+    """
+    weight = spec.weight(mapping)
+    sources = list(weight.shapes)
+    owners = [
+        torch.full([piece.stop - piece.start], sources.index(piece.name))
+        for piece in pieces(spec, weight, rank, ranks)
+    ]
+    return F.one_hot(torch.cat(owners), len(sources))[:, :, None]

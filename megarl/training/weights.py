@@ -13,12 +13,13 @@ from megatron.core import parallel_state
 
 from megarl.compat import megatron_optimizer
 from megarl.distributed import device
-from megarl.models import adapters
+from megarl.models import adapter_start, adapters
 from megarl.models.families import EMBEDDING, HEAD, VALUE_HEAD, ShardKind
 from megarl.models.reader import WeightReader
 from megarl.models.sharding import fill_shard, join_shards, shard_shape
 from megarl.models.spec import ModelSpec, Weight
 from megarl.models.storage import stored_name
+from megarl.training.lora import keep_starting_adapters
 from megarl.training.model import ModelChunk
 
 # The weights behind one parameter name: a single one, or for an expert one for each EP rank.
@@ -62,11 +63,12 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
     spec, tp = chunks[0].spec, parallel_state.get_tensor_model_parallel_group()
     reader = WeightReader(replace(ModelSpec.read(spec.folder), tower=spec.tower))
     new = spec.tensor_shapes() if spec.lora_rank else {}
+    start = adapter_start.load(spec)
 
     def read(name: str, part: tuple[slice, ...]) -> torch.Tensor:
         if name not in new:
             return reader.read(name, part)
-        return adapters.initial(stored_name(spec, name), new[name], seed, spec.lora_start)[part]
+        return adapters.initial(stored_name(spec, name), new[name], seed, start)[part]
 
     parameter: Any
     for _, parameter, weight in itertools.chain.from_iterable(map(local_weights, chunks)):
@@ -76,6 +78,9 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
             fill_shard(spec, weight, parameter, tp.rank(), tp.size(), read)
         shard = weight.mapping.shard
         megatron_optimizer.mark(parameter, shard is not ShardKind.WHOLE, shard is ShardKind.EXPERT)
+    if spec.lora_start:
+        for chunk in chunks:
+            keep_starting_adapters(chunk)
 
 
 def _buckets(model: ModelChunk, limit: int) -> Iterator[tuple[int, dict[str, Slot]]]:

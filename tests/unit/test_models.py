@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megarl.models import files
-from megarl.models.files import find_model, write_model
+from megarl.models import export
+from megarl.models.files import find_model
 from megarl.models.reader import WeightReader
 from megarl.renderers.chat import Renderer
 from megarl.utils.errors import UserError
@@ -77,9 +77,9 @@ def test_layouts(folder):
 
 
 def test_a_large_export_is_written_in_shards(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     spec, tensors = find_model(str(folder)), load_file(folder / "model.safetensors")
-    write_model(tmp_path / "hf", spec, Renderer(spec).tokenizer, tensors.items())
+    export.write_model(tmp_path / "hf", spec, (), tensors.items())
     assert len(WeightReader(find_model(str(tmp_path / "hf"))).paths) > 3
     loaded = load_model(tmp_path / "hf").state_dict()
     assert all(torch.equal(loaded[name], tensor) for name, tensor in tensors.items())

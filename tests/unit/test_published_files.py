@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from megarl.models.files import write_model
+from megarl.models.export import write_model
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
-from tests.support.models import edit_config, load_model, make_tokenizer
+from tests.support.models import edit_config, load_model
 
 
 def copy_of(folder, target, change, **config):
@@ -25,7 +25,7 @@ def copy_of(folder, target, change, **config):
 def exported(folder, target):
     reader = WeightReader(spec := ModelSpec.read(folder))
     tensors = ((name, reader.read(name)) for name in spec.tensor_shapes())
-    write_model(target, spec, make_tokenizer(), tensors, reader)
+    write_model(target, spec, (), tensors, reader)
     assert "quantization" not in (target / "config.json").read_text()
     return load_file(target / "model.safetensors")
 
