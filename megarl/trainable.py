@@ -3,7 +3,8 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -96,17 +97,28 @@ class Trainable:
         """Add the log-probs (a critic's values) to a batch as the field `into`, for a loss."""
         self.engine.forward(batch, into, with_adapters)
 
+    def without_truncation(self) -> AbstractContextManager[None]:
+        """Return a context in which log-probs are over the whole vocabulary, not top-k or top-p."""
+        return self.engine.whole_softmax()
+
     @library_call()
-    def logprobs(self, sequences: Iterable[Sequence]) -> list[torch.Tensor]:
+    def logprobs(
+        self, sequences: Iterable[Sequence], merged_tokens: Collection[int] = ()
+    ) -> list[torch.Tensor]:
         """Return the log-probs of the trained tokens of this rank's sequences, without gradient.
 
         Each sequence gets a float32 tensor [length] on the CPU. Entry i is the log-prob of token i
         where `loss_mask` is set, and 0 elsewhere.
+
+        Args:
+            merged_tokens: ids that count as one token, such as all that end a turn. Each gets the
+                log of their summed probability. With any, top-k and top-p do not apply.
         """
         sequences = list(sequences)
         # Each goes in a list of its own, so that an inner list is refused like any other mistake.
         batch = self.shard([[sequence] for sequence in sequences], with_fields=False)
-        self.forward(batch, into="logprobs")
+        with self.engine.whole_softmax(merged_tokens) if merged_tokens else nullcontext():
+            self.forward(batch, into="logprobs")
         computed = return_to_owners(self.mesh, batch, "logprobs")
 
         results = []

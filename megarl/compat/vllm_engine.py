@@ -15,11 +15,13 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
+from megarl.compat import vllm_sampler
 from megarl.compat.noise import quiet
 
 
 def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
     """`vllm.LLM(**arguments)`, without its side effects on the rest of the process."""
+    vllm_sampler.keep_ties()
     for_device = contextlib.nullcontext() if is_gpu else _on_cpu()
     with quiet(), _keeping_random_state(is_gpu), for_device:
         llm = LLM(**arguments)

@@ -10,7 +10,7 @@ from megarl.utils.errors import UserError
 
 
 def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
-    """That the trainer's parallel layout divides the model."""
+    """Refuse a parallel layout of the trainer over which the model cannot be split."""
     spec.check_tensor_parallel("actor.tensor_parallel", actor.tensor_parallel)
     spec.stage_sizes(actor.stages)
     if spec.heads % (actor.tensor_parallel * actor.context_parallel):
@@ -37,37 +37,70 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
 
 
 def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:
-    is_set = {
+    """Refuse a key that only a mixture of experts can use, if the model is dense."""
+    if spec.experts:
+        return
+    settings = {
         "expert_parallel": actor.expert_parallel > 1,
         "moe_balance_coef": actor.moe_balance_coef,
         "moe_z_coef": actor.moe_z_coef,
         "grouped_gemm": actor.grouped_gemm,
         "routing_replay": actor.routing_replay,
     }
-    if not spec.experts and (key := next(filter(is_set.get, is_set), None)):
-        raise UserError(f"actor.{key} needs a model with experts, and this one is dense")
+    for key, is_set in settings.items():
+        if is_set:
+            raise UserError(f"actor.{key} needs a model with experts, and this one is dense")
 
 
-def _saved_vocabulary(spec: ModelSpec) -> dict[str, int] | None:
-    file = spec.folder / "tokenizer.json"
-    return Tokenizer.from_file(str(file)).get_vocab() if file.exists() else None
+def _check_same_ids(teacher: Any, student: Any) -> None:
+    """Refuse two tokenizers under which a token that the student uses would mean something else.
+
+    Either may have added tokens, such as `<think>`, at ids that the other leaves unused. But the
+    teacher must know those that the student's chat template writes.
+    """
+    teacher_ids = teacher.get_vocab()
+    student_ids = student.get_vocab()
+    only_teachers = _added_at_unused_ids(teacher, student_ids)
+    only_students = _added_at_unused_ids(student, teacher_ids)
+    differing = [
+        token
+        for token in (teacher_ids.keys() | student_ids.keys()) - only_teachers - only_students
+        if teacher_ids.get(token) != student_ids.get(token)
+    ]
+    if differing:
+        token = min(differing)
+        raise UserError(
+            f"its vocabulary is not the student's: it has {len(teacher_ids)} tokens, the student "
+            f"{len(student_ids)}, and the id of {token!r} is {teacher_ids.get(token)} against "
+            f"{student_ids.get(token)}. Choose a teacher with the same tokenizer."
+        )
+    for token in sorted(only_students):
+        if token in str(student.chat_template):
+            raise UserError(
+                f"its vocabulary lacks {token!r}, which the student's chat template writes, so its "
+                "log-probs would mean nothing there. Choose a teacher that has this token."
+            )
+
+
+def _added_at_unused_ids(tokenizer: Any, other_ids: dict[str, int]) -> set[str]:
+    """Return a tokenizer's added tokens of which another vocabulary has neither text nor id."""
+    used = set(other_ids.values())
+    added = tokenizer.get_added_vocab()
+    return {token for token, id in added.items() if token not in other_ids and id not in used}
 
 
 def check_teacher(
     teacher: ModelSpec, student: ModelSpec, tokenizers: tuple[Any, Any], longest_sequence: int
 ) -> None:
-    """That the teacher can score the student's very tokens. Its tokenizer comes first."""
-    theirs, ours = (tokenizer.get_vocab() for tokenizer in tokenizers)
-    # transformers adds a token of its own to some families' tokenizers, so the files count too.
-    if theirs != ours and (_saved_vocabulary(teacher) or theirs) != (
-        _saved_vocabulary(student) or ours
-    ):
-        token = min(t for t in theirs.keys() | ours.keys() if theirs.get(t) != ours.get(t))
-        raise UserError(
-            f"its vocabulary is not the student's: it has {len(theirs)} tokens, the student "
-            f"{len(ours)}, and the id of {token!r} is {theirs.get(token)} against "
-            f"{ours.get(token)}. Choose a teacher with the same tokenizer."
-        )
+    """Refuse a teacher for distillation that cannot score the student's very tokens.
+
+    Args:
+        tokenizers: the teacher's and the student's.
+    """
+    # transformers gives some families' tokenizers tokens that their files lack.
+    teachers_file = _saved_vocabulary(teacher)
+    if teachers_file is None or teachers_file != _saved_vocabulary(student):
+        _check_same_ids(*tokenizers)
     if teacher.vocab < student.vocab:
         raise UserError(
             f"its vocabulary has {teacher.vocab} rows, but the student can sample {student.vocab}"
@@ -77,3 +110,8 @@ def check_teacher(
             f"its context is {teacher.context} tokens, and a sequence may reach "
             f"{longest_sequence}. Lower rollout.max_total_length."
         )
+
+
+def _saved_vocabulary(spec: ModelSpec) -> dict[str, int] | None:
+    file = spec.folder / "tokenizer.json"
+    return Tokenizer.from_file(str(file)).get_vocab() if file.exists() else None

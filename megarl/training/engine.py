@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -60,7 +60,7 @@ class TrainEngine:
             numbers = range(config.virtual_pipeline)
             self.chunks = [ModelChunk(spec, self.megatron, config, number) for number in numbers]
         for chunk in self.chunks:
-            chunk.vocabulary = replace(chunk.vocabulary, cut=cut)
+            chunk.vocabulary = replace(chunk.vocabulary, truncation=cut)
         layers = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
         self._adapters = Adapters(spec, layers) if spec.lora_rank else None
         self._experts = ExpertLoad(spec, layers, config) if spec.experts else None
@@ -90,6 +90,23 @@ class TrainEngine:
 
     def reload(self) -> None:
         self._offload.restore()
+
+    @contextmanager
+    def whole_softmax(self, merged_tokens: Collection[int] = ()) -> Iterator[None]:
+        """Compute log-probs over the whole vocabulary inside this block, without top-k and top-p.
+
+        Args:
+            merged_tokens: ids that count as one token, in passes without gradient.
+        """
+        merged = tuple(sorted({token for token in merged_tokens if token < self.spec.vocab}))
+        before = [chunk.vocabulary for chunk in self.chunks]
+        for chunk in self.chunks:
+            chunk.vocabulary = replace(chunk.vocabulary, truncation=None, merged_tokens=merged)
+        try:
+            yield
+        finally:
+            for chunk, vocabulary in zip(self.chunks, before, strict=True):
+                chunk.vocabulary = vocabulary
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
         """Store each trained token's log-prob (a critic's: value) as a field of the batch."""

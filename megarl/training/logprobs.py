@@ -1,6 +1,6 @@
 """Log-probs and entropy from hidden states, without ever holding logits [tokens, vocabulary].
 
-The vocabulary is cut into chunks, and each chunk gets its own softmax. Chunks then merge as the
+The vocabulary is split into chunks, and each chunk gets its own softmax. Chunks then merge as the
 blocks of an online softmax do (Milakov and Gimelshein, 2018), and so do the tensor-parallel ranks'
 shards, in one collective. Because a chunk has all tokens, one matrix product gives the final
 gradient of its rows of the LM head, and nothing of the head's size is accumulated.
@@ -19,23 +19,33 @@ from megarl.compat.torch_matmul import product, weight_gradient
 from megarl.training.nucleus import Truncation, floor_of
 
 _COLUMN_ALIGNMENT = 64  # for tensor cores
-_CUT_OFF = -1e6  # a logit without probability. With -inf, a chunk that keeps nothing would be NaN
-_SORTING_COPIES = 8  # about so many tensors of the logits' size, while `floor_of` runs
+_MASKED_LOGIT = -1e6  # has no probability. With -inf, a chunk that keeps nothing would be NaN
+_SORTING_COPIES = 8  # about so many tensors of the logits' size exist while `floor_of` runs
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """This tensor-parallel rank's shard of the vocabulary."""
+    """Describes one tensor-parallel rank's shard of the vocabulary, and the softmax over it.
+
+    Attributes:
+        start: the id of the shard's first token.
+        size: without the padding rows, which must get no probability.
+        truncation: the sampler's top-k and top-p, if any.
+        merged_tokens: ids that count as one token. Each gets the log-prob of them all together.
+            That needs a softmax without truncation, and has no gradient.
+    """
 
     start: int
-    size: int  # without the padding rows, which must get no probability
+    size: int
     group: dist.ProcessGroup
-    cut: Truncation | None = None
+    truncation: Truncation | None = None
+    merged_tokens: tuple[int, ...] = ()
 
 
 def chunk_columns(tokens: int, logits_per_chunk: int) -> int:
-    """How much of the vocabulary a chunk takes, so that it has about this many logits."""
-    return max(1, logits_per_chunk // max(1, tokens) // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT
+    """Return how many tokens of the vocabulary give a chunk about `logits_per_chunk` logits."""
+    blocks = logits_per_chunk // max(1, tokens) // _COLUMN_ALIGNMENT
+    return max(1, blocks) * _COLUMN_ALIGNMENT
 
 
 def log_probs_and_entropy(
@@ -47,7 +57,7 @@ def log_probs_and_entropy(
     chunk_columns: int,
     kept_chunks: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's log-prob under softmax(hidden @ weight.T / temperature), and the entropy.
+    """Return each target's log-prob and the entropy of softmax(hidden @ weight.T / temperature).
 
     Args:
         hidden: [tokens, hidden]. Its gradient is this rank's part, which the caller sums over TP.
@@ -62,11 +72,34 @@ def log_probs_and_entropy(
     log_probs, entropy = _ChunkedSoftmax.apply(
         hidden, weight, targets, vocabulary, temperature, chunk_columns, kept_chunks
     )
+    if vocabulary.merged_tokens:
+        assert not vocabulary.truncation and not log_probs.requires_grad
+        log_probs = log_probs - _share_of_merged(hidden, weight, targets, vocabulary, temperature)
     return log_probs, entropy
 
 
+def _share_of_merged(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: Vocabulary,
+    temperature: float,
+) -> torch.Tensor:
+    """Return each target's log-prob among the merged tokens alone, or 0 if it is none of them."""
+    ids = vocabulary.merged_tokens
+    rows = weight.new_zeros(len(ids), weight.shape[1])
+    for row, token in zip(rows, ids, strict=True):
+        if vocabulary.start <= token < vocabulary.start + vocabulary.size:
+            row.copy_(weight[token - vocabulary.start])
+    logits = _logits(hidden, rows, temperature)  # 0 for the tokens of other shards
+    if vocabulary.group.size() > 1:
+        dist.all_reduce(logits, group=vocabulary.group)
+    is_target = torch.stack([targets == token for token in ids], dim=1)
+    return (logits.log_softmax(dim=1) * is_target).sum(dim=1)
+
+
 def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> torch.Tensor:
-    """[tokens, columns] in float32, after the temperature."""
+    """Return float32 logits [tokens, rows of `weight`], divided by the temperature."""
     if hidden.dtype == torch.float32:
         return product(hidden / temperature, weight.T)
     # The product is rounded to 16 bits first, as the engine's is. One pass then casts and divides.
@@ -80,31 +113,41 @@ def _floors(
     temperature: float,
     budget: int,
 ) -> torch.Tensor | None:
-    """Each token's lowest logit that the cut keeps, [tokens, 1], with `budget` logits at a time."""
-    if not vocabulary.cut or not len(hidden):
+    """Return for each token the logit below which top-k and top-p truncate, [tokens, 1], if any.
+
+    Args:
+        budget: about how many logits may be in memory at a time.
+    """
+    if not vocabulary.truncation or not len(hidden):
         return None
     # By the padded shard, which has one size on all ranks, so that their collectives match.
     rows = max(budget // len(weight) // _SORTING_COPIES, _COLUMN_ALIGNMENT)
-    blocks = (_logits(part, weight[: vocabulary.size], temperature) for part in hidden.split(rows))
-    return torch.cat([floor_of(logits, vocabulary.cut, vocabulary.group) for logits in blocks])
+    floors = []
+    for block in hidden.split(rows):
+        logits = _logits(block, weight[: vocabulary.size], temperature)
+        floors.append(floor_of(logits, vocabulary.truncation, vocabulary.group))
+    return torch.cat(floors)
 
 
-def _cut(
+def _truncated(
     logits: torch.Tensor,
     floors: torch.Tensor | None,
     columns: torch.Tensor,
     is_inside: torch.Tensor,
 ) -> torch.Tensor:
-    """The target always stays: rounding or an update may have moved it just past the cut."""
+    """Mask a chunk's logits that are below their row's floor, in place, but never the target's.
+
+    The target was sampled, and rounding or an update may since have moved it just below the floor.
+    """
     if floors is None:
         return logits
     is_out = logits < floors
     is_out.scatter_(1, columns, is_out.gather(1, columns) & ~is_inside)
-    return logits.masked_fill_(is_out, _CUT_OFF)
+    return logits.masked_fill_(is_out, _MASKED_LOGIT)
 
 
 def _merge(parts: torch.Tensor) -> torch.Tensor:
-    """From the softmaxes over disjoint parts of the vocabulary to the one over their union.
+    """Combine the softmaxes over disjoint parts of the vocabulary into the one over their union.
 
     `parts` is [parts, 3, tokens] and the result [3, tokens]. The three are the logsumexp of the
     logits, the target's log-prob (-inf where the target is in another part), and the entropy.
@@ -121,7 +164,10 @@ def _merge(parts: torch.Tensor) -> torch.Tensor:
 
 
 def _locate(ids: torch.Tensor, chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's column in a chunk (any valid one if it is outside), and if it is inside."""
+    """Return each target's column in a chunk of the vocabulary, and whether it is inside the chunk.
+
+    A target outside gets some valid column. Both results are [tokens, 1].
+    """
     columns = ids.clamp(chunk.start, chunk.stop - 1)
     return columns - chunk.start, columns == ids
 
@@ -141,15 +187,17 @@ class _ChunkedSoftmax(torch.autograd.Function):
         ids = (targets.long() - vocabulary.start)[:, None]
         starts = range(0, vocabulary.size, chunk_columns)
         chunks = [slice(start, min(start + chunk_columns, vocabulary.size)) for start in starts]
+        floors = _floors(hidden, weight, vocabulary, temperature, len(hidden) * chunk_columns)
+
         ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
         parts = hidden.new_empty(len(chunks), 3, len(hidden), dtype=torch.float32)
-        floors = _floors(hidden, weight, vocabulary, temperature, len(hidden) * chunk_columns)
         for chunk, part in zip(chunks, parts, strict=True):
             columns, is_inside = _locate(ids, chunk)
-            logits = _cut(_logits(hidden, weight[chunk], temperature), floors, columns, is_inside)
+            logits = _logits(hidden, weight[chunk], temperature)
+            logits = _truncated(logits, floors, columns, is_inside)
             log_probs = logits.log_softmax(dim=1)
             log_prob = log_probs.gather(1, columns)
-            # Any column tells the logsumexp, but one that is cut off has lost its digits.
+            # Any column tells the logsumexp, but a masked one has lost its digits.
             known = columns if floors is None else logits.argmax(dim=1, keepdim=True)
             logsumexp = logits.gather(1, known) - log_probs.gather(1, known)
             probs = torch.exp(log_probs, out=logits)
@@ -160,31 +208,45 @@ class _ChunkedSoftmax(torch.autograd.Function):
             del logits, log_probs, probs  # before the next chunk's are made
 
         merged = _merge(parts)
-        if (ranks := vocabulary.group.size()) > 1:
+        ranks = vocabulary.group.size()
+        if ranks > 1:
             of_ranks = merged.new_empty(ranks * 3, len(hidden))
             dist.all_gather_into_tensor(of_ranks, merged, group=vocabulary.group)
             merged = _merge(of_ranks.unflatten(0, (ranks, 3)))
         logsumexp, log_prob, entropy = merged
-        ctx.save_for_backward(hidden, weight, ids, parts[:, 0] - logsumexp, entropy)
-        ctx.chunks, ctx.temperature, ctx.floors = chunks, temperature, floors
+
+        log_masses = parts[:, 0] - logsumexp  # each chunk's share of the probability
+        ctx.save_for_backward(hidden, weight, ids, log_masses, entropy)
+        ctx.chunks = chunks
+        ctx.temperature = temperature
+        ctx.floors = floors
         ctx.set_materialize_grads(False)
         return log_prob.clone(), entropy.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
-        """By the logits z: d log p_t = onehot(t) - p, and d entropy = -p (log p + entropy)."""
+        """Compute the gradients of the hidden states and the LM head, a chunk of logits at a time.
+
+        With respect to the logits, the gradient of log p[target] is onehot(target) - p, and that of
+        the entropy is -p * (log p + entropy).
+        """
         hidden, weight, ids, log_masses, entropy = ctx.saved_tensors
-        grad_log_prob = torch.zeros_like(entropy) if grads[0] is None else grads[0]
+        grad_log_prob, grad_entropy = grads
+        if grad_log_prob is None:
+            grad_log_prob = torch.zeros_like(entropy)
         grad_log_prob = grad_log_prob[:, None] / ctx.temperature
-        grad_entropy = None if grads[1] is None else grads[1][:, None] / ctx.temperature
+        if grad_entropy is not None:
+            grad_entropy = grad_entropy[:, None] / ctx.temperature
+
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        if grad_weight is not None:
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = torch.empty_like(weight)
             grad_weight[ctx.chunks[-1].stop :].zero_()  # the padding rows
 
         def logits(chunk: slice) -> torch.Tensor:
-            uncut = _logits(hidden, weight[chunk], ctx.temperature)
-            return _cut(uncut, ctx.floors, *_locate(ids, chunk))
+            whole = _logits(hidden, weight[chunk], ctx.temperature)
+            return _truncated(whole, ctx.floors, *_locate(ids, chunk))
 
         for chunk, log_mass in reversed(list(zip(ctx.chunks, log_masses[..., None], strict=True))):
             # `probs` is the chunk's own softmax. The gradient is `probs * factor`, plus the onehot.
@@ -192,7 +254,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
             factor = -grad_log_prob * mass
             if grad_entropy is not None:
                 log_probs = logits(chunk).log_softmax(dim=1)
-                probs, slope = log_probs.exp(), -grad_entropy * mass
+                probs = log_probs.exp()
+                slope = -grad_entropy * mass
                 offset = factor + slope * (log_mass + entropy[:, None])
                 factor = torch.addcmul(offset, log_probs, slope, out=log_probs)
             elif ctx.kept:

@@ -1,7 +1,9 @@
-"""Where top-k and top-p cut each token's distribution, found without gathering the vocabulary.
+"""Finds where top-k and top-p truncate each token's distribution, without gathering the logits.
 
-Both keep the logits from some value upward. Each tensor-parallel rank sorts its own shard, and the
-ranks then search for that value together, by summing how much each has above a few candidates.
+Both keep the logits from some threshold upward, with all that tie at the threshold. In bfloat16
+such ties are common, and the engine follows the same rule (compat/vllm_sampler.py). Each
+tensor-parallel rank sorts its own shard of the vocabulary. The ranks then search for the threshold
+together, by summing how much each has above a few candidates.
 """
 
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ _BITS_A_ROUND = 8  # of a float32's 32
 
 @dataclass(frozen=True)
 class Truncation:
-    """As in vLLM, top-p applies to what top-k has left."""
+    """Holds the sampler's top-k and top-p. As in vLLM, top-p applies to what top-k has left."""
 
     top_k: int = 0
     top_p: float = 1.0
@@ -25,54 +27,102 @@ class Truncation:
         return self.top_k > 0 or self.top_p < 1
 
 
-def floor_of(logits: Tensor, cut: Truncation, group: dist.ProcessGroup) -> Tensor:
-    """For each row, a value between the last logit that is kept and the first that is not.
+def floor_of(logits: Tensor, truncation: Truncation, group: dist.ProcessGroup) -> Tensor:
+    """Return for each token a value between the lowest logit that is kept and the next lower one.
 
-    `logits` is float32 [tokens, this rank's shard], and the result [tokens, 1]. Logits that tie
-    with the last one are kept.
+    It is the middle between the two, because the logits are computed again in other shapes, and so
+    with other rounding.
+
+    Args:
+        logits: float32, [tokens, this rank's shard of the vocabulary].
+        group: the tensor-parallel ranks, which all get the same result, [tokens, 1].
     """
-    width = min(cut.top_k + 1, logits.shape[1]) if cut.top_k > 0 else logits.shape[1]
-    values = logits.topk(width).values if cut.top_k > 0 else logits.sort(descending=True).values
-    places = _places(values)
-    if cut.top_k > 0:
-        counts = torch.arange(width + 1, device=values.device).expand(len(values), -1)
-        kept = _fewest_reaching(places, counts, cut.top_k, group)
-    if cut.top_p < 1:
-        mass = (values - _reduced(values[:, :1].clone(), dist.ReduceOp.MAX, group)).exp_()
-        if cut.top_k > 0:
-            mass *= counts[:, :-1] < kept
-        sums = F.pad(mass.cumsum(1, dtype=torch.float64), (1, 0))
-        total = _reduced(sums[:, -1:].clone(), dist.ReduceOp.SUM, group)
-        kept = _fewest_reaching(places, sums, cut.top_p * total, group)
-    last = values.gather(1, (kept - 1).clamp(min=0)).masked_fill(kept == 0, torch.inf)
-    first = values.gather(1, kept.clamp(max=width - 1)).masked_fill(kept == width, -torch.inf)
-    edges = _reduced(torch.cat([-last, first], dim=1), dist.ReduceOp.MAX, group)
-    # The middle, since the logits are computed again in other shapes, and so with other rounding.
-    return (edges[:, 1:] - edges[:, :1]) / 2
+    if truncation.top_k > 0:
+        top = logits.topk(min(truncation.top_k, logits.shape[1])).values
+        counts = torch.arange(top.shape[1] + 1, device=top.device).expand(len(top), -1)
+        lowest = _lowest_needed(top, counts, truncation.top_k, group)
+        if truncation.top_p < 1:
+            lowest = _top_p_of_top_k(logits, top, lowest, truncation.top_p, group)
+    else:
+        ordered = logits.sort(descending=True).values
+        mass = (ordered - _largest(ordered, group)).exp_()
+        lowest = _top_p(ordered, mass, 0.0, truncation.top_p, group)
+
+    below = logits.masked_fill(logits >= lowest, -torch.inf).amax(dim=1, keepdim=True)
+    return (lowest + _reduced(below, dist.ReduceOp.MAX, group)) / 2
 
 
-def _places(values: Tensor) -> Tensor:
-    """int32 numbers that rise where the float32 `values` fall."""
+def _top_p_of_top_k(
+    logits: Tensor, top: Tensor, kth: Tensor, top_p: float, group: dist.ProcessGroup
+) -> Tensor:
+    """Return the lowest logit that top-p keeps of those that top-k has kept, [tokens, 1].
+
+    Args:
+        top: this rank's k largest logits in falling order, [tokens, k].
+        kth: the k-th largest logit over all ranks, [tokens, 1].
+    """
+    largest = _largest(top, group)
+    is_kept = top >= kth
+    mass = (top - largest).exp_() * is_kept
+    unlisted_ties = (logits >= kth).sum(dim=1, keepdim=True) - is_kept.sum(dim=1, keepdim=True)
+    unlisted_mass = unlisted_ties * (kth - largest).exp()
+    return _top_p(top, mass, unlisted_mass, top_p, group).maximum(kth)
+
+
+def _top_p(
+    ordered: Tensor,
+    mass: Tensor,
+    unlisted_mass: Tensor | float,
+    top_p: float,
+    group: dist.ProcessGroup,
+) -> Tensor:
+    """Return the lowest logit that is needed to reach the share `top_p` of the probability.
+
+    Args:
+        ordered: this rank's logits in falling order, [tokens, width].
+        mass: their probabilities, up to a factor that all ranks share, [tokens, width].
+        unlisted_mass: that of further logits on this rank, [tokens, 1].
+    """
+    sums = F.pad(mass.cumsum(1, dtype=torch.float64), (1, 0))
+    total = _reduced(sums[:, -1:] + unlisted_mass, dist.ReduceOp.SUM, group)
+    return _lowest_needed(ordered, sums, top_p * total, group)
+
+
+def _lowest_needed(
+    ordered: Tensor, sums: Tensor, goal: Tensor | int, group: dist.ProcessGroup
+) -> Tensor:
+    """Return the lowest of the fewest top logits whose weights reach a goal over all ranks.
+
+    This is a radix search over the logits' bits, with one all-reduce for each digit. If the goal is
+    out of reach, the result is the lowest of all. It is [tokens, 1].
+
+    Args:
+        ordered: this rank's logits in falling order, [tokens, width].
+        sums: at `[:, i]` the weight of a row's first i logits, [tokens, width + 1].
+    """
+    keys = _rising_keys(ordered)
+    digits = torch.arange(1, 2**_BITS_A_ROUND + 1, device=keys.device)
+    # The highest key up to which the weights are known to fall short of the goal.
+    short = keys.new_full((len(keys), 1), -(2**31) - 1, dtype=torch.int64)
+    for shift in range(32 - _BITS_A_ROUND, -1, -_BITS_A_ROUND):
+        candidates = (short + digits * 2**shift).int()
+        counts = torch.searchsorted(keys, candidates, right=True)
+        weights = _reduced(sums.gather(1, counts), dist.ReduceOp.SUM, group)
+        too_few = (weights[:, :-1] < goal).sum(dim=1, keepdim=True)
+        short = short + too_few * 2**shift
+    kept = counts.gather(1, too_few)
+    lowest = ordered.gather(1, (kept - 1).clamp(min=0)).masked_fill(kept == 0, torch.inf)
+    return _reduced(lowest, dist.ReduceOp.MIN, group)
+
+
+def _rising_keys(values: Tensor) -> Tensor:
+    """Map float32 values to int32 keys that are in the opposite order."""
     bits = values.view(torch.int32)
     return torch.where(bits < 0, bits & 0x7FFFFFFF, ~bits)
 
 
-def _fewest_reaching(
-    places: Tensor, sums: Tensor, goal: Tensor | int, group: dist.ProcessGroup
-) -> Tensor:
-    """This rank's part, [tokens, 1], of the fewest top logits whose weights reach `goal`.
-
-    `places` is [tokens, width], and `sums[:, i]` the weight of a row's first i logits.
-    """
-    digits = torch.arange(1, 2**_BITS_A_ROUND + 1, device=places.device)
-    short = places.new_full((len(places), 1), -(2**31) - 1, dtype=torch.int64)  # falls short
-    for shift in range(32 - _BITS_A_ROUND, -1, -_BITS_A_ROUND):
-        candidates = (short + digits * 2**shift).int()
-        counts = torch.searchsorted(places, candidates, right=True)
-        weights = _reduced(sums.gather(1, counts), dist.ReduceOp.SUM, group)
-        too_few = (weights[:, :-1] < goal).sum(dim=1, keepdim=True)
-        short = short + too_few * 2**shift
-    return counts.gather(1, too_few)
+def _largest(ordered: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _reduced(ordered[:, :1].clone(), dist.ReduceOp.MAX, group)
 
 
 def _reduced(

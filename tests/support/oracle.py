@@ -8,19 +8,22 @@ from transformers.core_model_loading import revert_weight_conversion
 
 
 def cut(logits, targets, top_k=0, top_p=1.0):
-    """Logits [tokens, vocabulary] after top-k and then top-p. A row's target always stays."""
-    ordered, order = logits.detach().double().sort(descending=True)
-    ordered[:, top_k or ordered.shape[1] :] = -torch.inf
+    """Apply top-k and then top-p to logits [tokens, vocabulary]. Ties and the target stay."""
+    ordered = logits.detach().double().sort(descending=True).values
+    if top_k:
+        kth = ordered[:, :top_k][:, -1:]
+        ordered = ordered.masked_fill(ordered < kth, -torch.inf)
     probs = ordered.softmax(-1)
-    is_out = ordered.isinf() | (probs.cumsum(-1) - probs >= top_p)
-    is_out = is_out.scatter(1, order, is_out).scatter(1, targets[:, None], False)
+    is_needed = ordered.isfinite() & (probs.cumsum(-1) - probs < top_p)
+    lowest = ordered.where(is_needed, torch.inf).amin(-1, keepdim=True)
+    is_out = (logits < lowest).scatter(1, targets[:, None], False)
     return logits.masked_fill(is_out, -1e9)
 
 
 def log_probs(model, tokens, versions, temperature, top=None):
     """Log-probs and entropies at the sampled tokens. `top` is (top_k, top_p)."""
     tokens, sampled = torch.tensor(tokens), torch.tensor(versions[1:]) >= 0
-    logits = model(tokens[None]).logits[0, :-1] / temperature
+    logits = model(tokens[None]).logits[0, :-1].float() / temperature
     table = (cut(logits, tokens[1:], *top) if top else logits).log_softmax(-1)
     picked = table.gather(1, tokens[1:, None]).squeeze(1)
     return picked[sampled], -(table.exp() * table).sum(-1)[sampled]
