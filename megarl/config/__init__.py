@@ -1,6 +1,6 @@
-"""The typed configuration of a run."""
+"""Declares, loads, checks and stores the keys of a run."""
 
-from megarl.config.loading import load_config, to_yaml
+from megarl.config.loading import load_config
 from megarl.config.schema import (
     ActorConfig,
     AlgorithmConfig,
@@ -11,10 +11,20 @@ from megarl.config.schema import (
     PartialConfig,
     RewardConfig,
     RolloutConfig,
+    TaskConfig,
     TrainerConfig,
 )
+from megarl.config.stored import (
+    resolved_setting,
+    scrubbed_settings,
+    scrubbed_yaml,
+    stored_settings,
+    to_yaml,
+)
+from megarl.config.tasks import DEFAULT_TASK, key_prefix, naming_task, task_configs, task_weights
 
 __all__ = [
+    "DEFAULT_TASK",
     "ActorConfig",
     "AlgorithmConfig",
     "Config",
@@ -24,7 +34,16 @@ __all__ = [
     "PartialConfig",
     "RewardConfig",
     "RolloutConfig",
+    "TaskConfig",
     "TrainerConfig",
+    "key_prefix",
     "load_config",
+    "naming_task",
+    "resolved_setting",
+    "scrubbed_settings",
+    "scrubbed_yaml",
+    "stored_settings",
+    "task_configs",
+    "task_weights",
     "to_yaml",
 ]

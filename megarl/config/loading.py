@@ -1,84 +1,49 @@
 """Merges defaults, the algorithm's preset, a YAML file and `key=value` arguments, in that order."""
 
-import copy
 import dataclasses
-import difflib
-import operator
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megarl.config.algorithms import PRESETS
-from megarl.config.ranges import checked_value, type_of
+from megarl.config.algorithms import algorithms, preset
+from megarl.config.keys import FIELDS, find_key, flatten, function_names
+from megarl.config.references import env_references, resolved, variables_in
 from megarl.config.schema import Config
+from megarl.config.schema.fields import PUBLIC, UserCode
+from megarl.config.sources import Settings, is_task_section, read_arguments, read_file, recipes
+from megarl.config.stored import all_settings
+from megarl.config.validation import collected, is_own_key, refuse, validated
 from megarl.utils.errors import UserError, printable
-from megarl.utils.textfile import open_text
+from megarl.utils.secrets import hide_secrets, masked, remember_secret, secrets_in
 from megarl.verl import translation as verl
 
-# Any name may stand under these.
-_FREE = (
-    "model.overrides.",
-    "algorithm.rejection.",
-    "reward.kwargs.",
-    "rollout.engine_kwargs.",
-    "data.chat_template_kwargs.",
-)
-
-
-def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-    for field in dataclasses.fields(section):
-        if dataclasses.is_dataclass(field.type):
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field
-
-
-FIELDS = dict(_leaves(Config))
-
-
-def flatten(config: Config) -> dict[str, Any]:
-    return {key: operator.attrgetter(key)(config) for key in FIELDS}
-
-
-def user_functions(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key that names a FILE.py:NAME, with that reference."""
-    for key, value in flatten(config).items():
-        if (built_in := FIELDS[key].metadata.get("built_in")) is not None and value:
-            names = value if isinstance(value, list) else [value]
-            yield from ((key, name) for name in names if name not in built_in)
-
-
-def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
-
-
-def _escaped(value: Any) -> Any:
-    """OmegaConf would take `${x}`, which LaTeX has too, for a reference to another key."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def recipes() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel holds the recipes inside the package, a checkout beside it.
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+__all__ = [
+    "FIELDS",
+    "flatten",
+    "load_config",
+    "print_note",
+    "recipes",
+    "user_functions",
+    "validated",
+]
 
 
 def print_note(text: str) -> None:
+    """Print a remark for the user to standard error, on the job's first rank alone."""
     if os.environ.get("RANK", "0") == "0":
-        print(printable(f"note: {text}"), file=sys.stderr)
+        print(printable(hide_secrets(f"note: {text}")), file=sys.stderr)
+
+
+def user_functions(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield each FILE.py:NAME that the run or one of its tasks names, after the key that has it."""
+    for key, value in all_settings(config).items():
+        declared = find_key(key)
+        for code in declared.marked(UserCode) if declared else []:
+            yield from ((key, name) for name in function_names(value) if name not in code.built_in)
 
 
 def load_config(
@@ -94,164 +59,117 @@ def load_config(
         note: gets each remark, for example on a key of verl's that is ignored.
     """
     if isinstance(overrides, str | Mapping) or not all(isinstance(x, str) for x in overrides):
-        raise UserError(f'overrides must be a list such as ["actor.lr=1e-5"], not {overrides!r}')
+        shown = masked(repr(overrides))
+        raise UserError(f'overrides must be a list such as ["actor.lr=1e-5"], not {shown}')
     mistakes: list[str] = []
-    arguments = _parse_overrides(overrides, note, mistakes)
-    given = arguments
-    with _collected(mistakes):
-        given = (_read_file(os.fspath(file)) if file else {}) | arguments
-    given = verl.translate(given, list(filter(_is_ours, given)), arguments, note, mistakes)
-    preset = PRESETS.get(str(given.get("algorithm.name")), {})
-    merged = OmegaConf.structured(Config)
-    has_episodes = given.get("rollout.environment") or given.get("rollout.agent")
-    merged.reward.add_math = bool(has_episodes) and given.get("reward.function") == "math"
-    for key, value in ({f"algorithm.{k}": v for k, v in preset.items()} | given).items():
-        if _type_of(key) in (list[str], list[float]) and not isinstance(value, list):
-            value = [] if value in (None, "") else [value]
-        try:
-            OmegaConf.update(merged, key, value, merge=False)
-        except OmegaConfBaseException:
-            mistakes.append(f"{key} must be {_type_in_words(key)}, not {value!r}")
+    arguments = read_arguments(overrides, note, mistakes)
+    from_file: Settings = {}
+    with collected(mistakes):
+        from_file = read_file(os.fspath(file)) if file else {}
+    given = from_file | arguments
+    given = verl.translate(given, list(filter(is_own_key, given)), arguments, note, mistakes)
+    if mistakes:
+        # A secret may stand in the very argument that was not understood.
+        for secret in secrets_in(" ".join(overrides)):
+            remember_secret(secret)
+
+    tree = _merged(given, mistakes)
     try:
-        config = cast(Config, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        _apply_preset(tree, given, arguments, note)
+        config = _built(Config(), resolved(tree))
+    except UserError as error:
+        refuse([*mistakes, str(error)])
+    if _names_math_beside_episodes(config, given, arguments):
+        config.reward.add_math = True
+    config.env_references = _env_references(config, tree)
     return validated(config, mistakes)
 
 
-def validated(config: Config, mistakes: Sequence[str] = ()) -> Config:
-    """A copy whose values have their keys' types and ranges. A script may have assigned to them."""
-    if not isinstance(config, Config):
-        raise UserError(f"expected a config from megarl.load_config, not {config!r:.60}")
-    config, found = copy.deepcopy(config), list(mistakes)
-    for key, value in list(_assigned(config)):
-        section, _, name = key.rpartition(".")
-        with _collected(found):
-            if key not in FIELDS:
-                _require_known(key, "")
-                raise UserError(f"{key} cannot be assigned. Pass it to load_config.")
-            value = checked_value(key, FIELDS[key], value)
-            setattr(operator.attrgetter(section)(config), name, value)
-    if found:
-        raise UserError("\n".join(found))
-    return config
+def _merged(given: Settings, mistakes: list[str]) -> DictConfig:
+    """Return the tree of all keys, with the given ones over the defaults and references intact."""
+    defaults = dataclasses.asdict(Config())
+    del defaults["env_references"]
+    tree = OmegaConf.create(defaults)
+    for key, value in given.items():
+        task = key.removeprefix("tasks.")
+        try:
+            if not is_task_section(key):
+                OmegaConf.update(tree, key, value, merge=False)
+            elif key == "tasks":
+                tree.tasks = {}
+            elif value is not None:
+                tree.tasks.setdefault(task, {})
+            elif tree.tasks.pop(task, None) is None:
+                mistakes.append(f"{key}=null removes a task, but there is none of that name")
+        except (OmegaConfBaseException, TypeError, ValueError) as error:
+            mistakes.append(f"{key}: {str(error).splitlines()[0]}")
+    return tree
 
 
-def _assigned(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in vars(section).items():
-        if dataclasses.is_dataclass(value):
-            yield from _assigned(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+def _apply_preset(
+    tree: DictConfig, given: Settings, arguments: Settings, note: Callable[[str], None]
+) -> None:
+    """Set the keys that `algorithm.name` selects, unless the user has set them."""
+    name = str(resolved(tree)["algorithm"]["name"])
+    if name not in algorithms():
+        return  # `validated` refuses it, beside any other mistakes
+    for inner, value in preset(name).items():
+        key = f"algorithm.{inner}"
+        if key not in given:
+            tree.algorithm[inner] = value
+        elif "algorithm.name" in arguments and key not in arguments and given[key] != value:
+            note(f"algorithm.name={name} would set {key}={value}, but it stays {given[key]}")
 
 
-@contextmanager
-def _collected(mistakes: list[str]) -> Iterator[None]:
-    """So that one message can name all mistakes."""
+def _built(default: Any, values: Mapping[str, Any]) -> Any:
+    """Return a dataclass of the same type as `default`, with the values of a tree of dicts."""
+    fields = {}
+    for name, value in values.items():
+        inner = getattr(default, name)
+        fields[name] = _built(inner, value) if dataclasses.is_dataclass(inner) else value
+    return type(default)(**fields)
+
+
+def _names_math_beside_episodes(config: Config, given: Settings, arguments: Settings) -> bool:
+    """Tell whether the user asks for the math reward beside an environment's or an agent's own.
+
+    A stored config names every key, so there `reward.add_math` decides, unless an argument asks.
+    """
+    has_own_rewards = config.rollout.environment or config.rollout.agent
+    if not has_own_rewards or config.reward.function != "math":
+        return False
+    return any(
+        "reward.function" in source and "reward.add_math" not in source
+        for source in (given, arguments)
+    )
+
+
+def _env_references(config: Config, tree: DictConfig) -> dict[tuple[str, str], str]:
+    """Return the references to store in place of the texts that came from the environment."""
+    as_written = OmegaConf.to_container(tree)
+    assert isinstance(as_written, dict)
+    variables = variables_in(as_written)
+    written = all_settings(_built(Config(), {str(k): v for k, v in as_written.items()}))
+    references = {}
+    for key, value in all_settings(config).items():
+        declared = find_key(key)
+        if declared is None:  # an entry of a mapping, which its key covers
+            continue
+        found = list(env_references(written[key], value, variables))
+        if found and not _is_public(key, value):
+            for part, reference in found:
+                references[key, repr(part)] = reference
+                for name, text in variables_in(reference).items():
+                    remember_secret(text, f"${{oc.env:{name}}}")
+    return references
+
+
+def _is_public(key: str, value: Any) -> bool:
+    """Tell whether a value is a number, a switch, a choice or a folder that a resume must keep."""
+    declared = find_key(key)
+    assert declared is not None
     try:
-        yield
-    except UserError as error:
-        mistakes.append(str(error))
-
-
-def _read_file(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        known = recipes()
-        if name.removesuffix(".yaml") not in known:
-            raise UserError(f"--config {name}: no such file or recipe. Recipes: {', '.join(known)}")
-        path = known[name.removesuffix(".yaml")]
-    try:
-        with open_text(path) as stream:
-            tree = OmegaConf.to_container(OmegaConf.load(stream))
-    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"cannot read {path} as YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold sections of keys, such as 'model:' and 'data:'")
-    return dict(_flatten_tree(tree, "", f" in {path}"))
-
-
-def _flatten_tree(tree: Mapping[Any, Any], prefix: str, where: str) -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and not key.startswith(_FREE):
-            yield from _flatten_tree(value, f"{key}.", where)
-        elif value is not None or not (_keys_under(key) or key + "." in _FREE):  # may be empty
-            _require_known(key, where)
-            yield key, value
-
-
-def _parse_overrides(
-    texts: Sequence[str], note: Callable[[str], None], mistakes: list[str]
-) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    remaining = iter(texts)
-    for text in remaining:
-        if (flag := text.partition("=")[0]) in verl.HYDRA_FLAGS:
-            note(f"ignored {text if flag != text else f'{flag} {next(remaining, flag)}'}: no Hydra")
-        else:
-            with _collected(mistakes):
-                given.update(_parse_override(text))
-    return given
-
-
-def _parse_override(text: str) -> dict[str, Any]:
-    key, equals, value = text.lstrip("+").partition("=")  # Hydra marks a new key with a plus
-    if not equals:
-        raise UserError(f"cannot understand the argument {text!r}: write key=value")
-    is_tree = value.startswith("{") and not _is_ours(key) and verl.is_section(key)
-    if not is_tree:
-        _require_known(key, "")
-    if "threshold" in key and re.fullmatch(r"[\d.]+_[\d.]+", value):
-        return {key: value}  # verl's LOW_HIGH, which YAML may take for one number
-    if key in FIELDS and FIELDS[key].metadata.get("verbatim") and value != "null":
-        is_quoted = re.fullmatch(r"'[^']*'|\"[^\"]*\"", value)
-        return {key: _escaped(value[1:-1] if is_quoted else value)}
-    is_text = _type_of(key) in (str, str | None, list[str], str | list[str])
-    if is_text and value != "null" and not value.startswith(("[", "'", '"')):
-        return {key: value}  # YAML would turn a folder named 007 into 7
-    if is_tree:  # Hydra needs no space after a colon, and YAML does
-        value = re.sub(r"([{,]\s*\w+):", r"\1: ", value)
-    try:
-        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
-    except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"{key} must be {_type_in_words(key)}, not {value!r}") from None
-    tree = {key: cast(dict[str, Any], parsed)["value"]}
-    return dict(_flatten_tree(tree, "", "")) if is_tree else tree
-
-
-def _keys_under(section: str) -> list[str]:
-    return [key for key in FIELDS if key.startswith(f"{section}.")]
-
-
-def _is_ours(key: str) -> bool:
-    return key in FIELDS or key.startswith(_FREE)
-
-
-def _type_of(key: str) -> Any:
-    field = FIELDS.get(verl.RENAMED.get(key, key))
-    return type_of(field) if field else None
-
-
-def _require_known(key: str, where: str) -> None:
-    if _is_ours(key) or verl.knows(key):
-        return
-    if key.startswith(verl.SECTIONS):
-        raise UserError(verl.unknown(key + where, key))
-    if inside := _keys_under(key):
-        raise UserError(f"{key}{where} is a section. Set one of its keys: {', '.join(inside)}")
-    # A mere likeness would do harm: another trainer's `data.x.path` is not `model.path`.
-    same_name = [known for known in FIELDS if known.endswith("." + key.split(".", 1)[-1])]
-    close = same_name or difflib.get_close_matches(key, [*FIELDS, *verl.RENAMED], n=1, cutoff=0.85)
-    hint = f"Did you mean {' or '.join(close)}?" if close else "See docs/configuration.md."
-    raise UserError(f"unknown key {key}{where}. {hint}")
-
-
-def _type_in_words(key: str) -> str:
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    kind = _type_of(key)
-    if kind == list[float]:
-        return "a list of numbers"
-    if kind in (None, dict[str, Any]):
-        return "valid YAML" if kind is None else "names with values"
-    return next((words[t] for t in words if kind in (t, t | None)), "a name or a list of names")
+        declared.converted(key, value)
+    except UserError:
+        return False
+    return PUBLIC in declared.markers or declared.is_closed

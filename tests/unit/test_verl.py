@@ -8,8 +8,8 @@ from megarl.config import load_config, to_yaml
 from megarl.config.checks import check_keys
 from megarl.config.loading import FIELDS, flatten
 from megarl.utils.errors import UserError
+from megarl.verl import keys as verl_keys
 from megarl.verl import translation as verl
-from megarl.verl import verl_keys
 from megarl.verl.keys import (
     ACTOR,
     CORRECTION,

@@ -1,7 +1,9 @@
 """The keys under `algorithm`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from megarl.config.algorithms import (
     AGGREGATIONS,
@@ -9,64 +11,63 @@ from megarl.config.algorithms import (
     IMPORTANCE_WEIGHTS,
     KL_ESTIMATORS,
     LOSSES,
-    PRESETS,
     TOKEN_ADVANTAGES,
 )
-from megarl.config.schema.fields import limited
+from megarl.config.schema.fields import PER_TASK, PUBLIC, Share, UserCode, one_of
 from megarl.utils.errors import UserError
 
 
 @dataclass
 class AlgorithmConfig:
-    name: str = limited("grpo", one_of=tuple(PRESETS))
+    name: Annotated[str, PUBLIC] = "grpo"
     """a [preset](algorithms.md#presets) of the keys below, or `sft`, `dpo` or `distill`, which
     [need no reward](algorithms.md#without-a-reward); that page has the formulas"""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """the settings of [an algorithm of your own](algorithms.md#a-whole-algorithm)"""
-    beta: float = limited(0.1, above=0)
+    beta: PositiveFloat = 0.1
     """for `dpo`: the factor on the log-ratios. A larger one keeps the policy nearer its start"""
-    teacher: str | None = None
+    teacher: Annotated[str | None, PER_TASK] = None
     """for `distill`: the Hugging Face name or folder of a model with the same vocabulary"""
-    teacher_gap_cap: float | None = limited(None, above=0)
+    teacher_gap_cap: PositiveFloat | None = None
     """for `distill`: a token's advantage is clamped to ± this"""
-    advantage: str = limited("grpo", built_in=GROUP_ADVANTAGES + TOKEN_ADVANTAGES)
+    advantage: Annotated[str, UserCode(GROUP_ADVANTAGES + TOKEN_ADVANTAGES)] = "grpo"
     """or `dr_grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `gae`, `FILE.py:NAME`"""
-    gamma: float = limited(1.0, at_least=0, at_most=1)
+    gamma: Share = 1.0
     """the discount for each token, in `reinforce_pp` and `gae`"""
-    lam: float = limited(1.0, at_least=0, at_most=1)
+    lam: Share = 1.0
     """GAE's lambda"""
-    loss: str = limited("clipped", built_in=LOSSES)
+    loss: Annotated[str, UserCode(LOSSES)] = "clipped"
     """or `gspo`, `cispo`, `reinforce`, `FILE.py:NAME`"""
-    clip_low: float = limited(0.2, at_least=0, at_most=1)
+    clip_low: Share = 0.2
     """the ratio is clipped below at 1 - this"""
-    clip_high: float = limited(0.2, at_least=0)
+    clip_high: NonNegativeFloat = 0.2
     """and above at 1 + this"""
-    clip_dual: float = limited(3.0, above=1)
+    clip_dual: Annotated[float, Field(gt=1)] = 3.0
     """the cap on the ratio where the advantage is negative"""
-    aggregation: str = limited("token-mean", one_of=AGGREGATIONS)
+    aggregation: Annotated[str, one_of(AGGREGATIONS)] = "token-mean"
     """or `seq-mean-token-sum`, `seq-mean-token-mean`, `seq-mean-token-sum-norm`"""
-    penalty_aggregation: str = limited("same", one_of=("same", *AGGREGATIONS))
+    penalty_aggregation: Annotated[str, one_of(("same", *AGGREGATIONS))] = "same"
     """another aggregation for the entropy bonus and the KL loss"""
     entropy_coef: float = 0.0
     """the entropy bonus"""
-    kl_coef: float = limited(0.0, at_least=0)
+    kl_coef: NonNegativeFloat = 0.0
     """KL to the starting model. Above 0 a frozen copy is kept, unless LoRA is on"""
-    kl_in: str = limited("loss", one_of=("loss", "reward"))
+    kl_in: Annotated[str, one_of(("loss", "reward"))] = "loss"
     """or `reward`"""
-    kl_estimator: str = limited("auto", one_of=("auto", *KL_ESTIMATORS))
+    kl_estimator: Annotated[str, one_of(("auto", *KL_ESTIMATORS))] = "auto"
     """`k1`, `k2`, `k3`, `abs`, `k1+` or `k3+`. `auto`: `k3` in the loss, `k1` in the reward"""
-    kl_cap: float | None = limited(None, above=0)
+    kl_cap: PositiveFloat | None = None
     """the largest `k3` of a token; beyond it there is no gradient"""
-    reward_kl_coef: float = limited(0.0, at_least=0)
+    reward_kl_coef: NonNegativeFloat = 0.0
     """a KL penalty in the reward, beside one in the loss"""
-    reward_kl_estimator: str = limited("k1", one_of=KL_ESTIMATORS)
+    reward_kl_estimator: Annotated[str, one_of(KL_ESTIMATORS)] = "k1"
     """of that penalty"""
-    correction: str = limited("auto", one_of=("auto", "none", *IMPORTANCE_WEIGHTS, "bypass"))
+    correction: Annotated[str, one_of(("auto", "none", *IMPORTANCE_WEIGHTS, "bypass"))] = "auto"
     """`none`, `token`, `sequence`, `token_mask`, `sequence_mask` or `bypass`. `auto`: `token` under
     partial rollout"""
-    correction_cap: float = limited(2.0, above=0)
+    correction_cap: PositiveFloat = 2.0
     """the largest importance weight"""
-    correction_floor: float = limited(0.5, at_least=0)
+    correction_floor: NonNegativeFloat = 0.5
     """the smallest that a mask lets through"""
     correction_normalize: bool = False
     """divide the importance weights by their mean over the step"""
@@ -81,16 +82,16 @@ class AlgorithmConfig:
     filter_metric: str = "score"
     """what it compares instead: `reward`, which includes the overlong penalty, or the name of a
     further number from the reward function, such as `acc`"""
-    max_dropped_batches: int | None = limited(10, at_least=1)
+    max_dropped_batches: PositiveInt | None = 10
     """the run ends if one step drops more than this many batches of groups. `null`: no limit"""
     skip_constant_prompts: bool = False
     """mostly [pass over prompts](algorithms.md#skipping-prompts) whose last groups were dropped"""
-    retry_probability: float = limited(0.5, at_least=0.05, at_most=1)
+    retry_probability: Annotated[float, Field(ge=0.05, le=1)] = 0.5
     """a prompt whose last z groups were dropped is sampled with this probability to the power z,
     but at least 0.05"""
-    overlong_penalty: float = limited(0.0, at_least=0)
+    overlong_penalty: NonNegativeFloat = 0.0
     """the penalty at the response limit"""
-    overlong_buffer: int | None = limited(None, at_least=1)
+    overlong_buffer: PositiveInt | None = None
     """the last tokens, over which the penalty grows. Unset: a fifth of the limit"""
 
     def __setattr__(self, key: str, value: Any) -> None:
