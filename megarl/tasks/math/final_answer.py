@@ -1,92 +1,156 @@
-"""Finds the final answer in a response, or in a label that is a worked solution."""
+"""The final answer of a response, or of a label that is a worked solution, is found here."""
 
 import re
 from collections.abc import Iterator
 
-from megarl.tasks.math.text import FORMULA, MAX_CHARS, NUMBER, choice, plain, value
+from megarl.tasks.math.text import (
+    FORMULA,
+    MAX_CHARS,
+    NUMBER,
+    choice,
+    is_spelt_alike,
+    plain,
+    value,
+)
+from megarl.tasks.math.words import stands_alone, without_statement
 
-_MAX_PROSE_CHARS, _MAX_SIDE_BY_SIDE = 20_000, 16
+_MAX_PROSE_CHARS = 20_000
+_MAX_SIDE_BY_SIDE = 16
+_MAX_GAP_CHARS = 40
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
 _HEADING = re.compile(r"[ *]*(?:Step\b|\d+\. |[^\W\d_]{2})[^\n]*\n\s*\S")  # Markdown's, after ####
-_STATED = re.compile(r"(?:final answer(?: is)?|the answer is|answer:)[:*\s]*", re.IGNORECASE)
+_STATED = re.compile(
+    r"(?:final answer(?: is(?!n))?|the answer is(?!n)|answer:)[:*\s]*", re.IGNORECASE
+)
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])[.!]\s+(?![Oo]r\b)")
+_CALCULATION = re.compile(r"<<[^<>\n]{1,200}>>")  # GSM8K's notes for a calculator
 # What may stand between values that are offered together. Any other word makes the later one count.
 _MARKS = r"(?:[\s$*,;&/]|\\[()\[\] ,;\\]|\\q?quad|\\text\{|\}|\b[A-Za-z](?:_\{?\d\}?)? ?=)*"
 _GAP = re.compile(rf"{_MARKS}(?:(?:\.\s+)?(or|and)(?: else| maybe| perhaps)?\b{_MARKS})?", re.I)
 
 
 def after_thinking(response: str) -> str:
-    """Only what follows </think> counts, and thinking that was cut off gives no answer."""
+    """Return what follows </think>. Thinking that was cut off leaves nothing."""
     rest = response.rpartition("</think>")[2]
     return "" if "<think>" in rest else rest
 
 
 def marked(text: str) -> str | None:
-    """The content of the last box or <answer> tag, else the line after the last `####`.
+    """Return the content of the last box or <answer> tag, else the line after the last `####`.
 
-    Boxes side by side are one answer. An unclosed mark is empty.
+    Boxes side by side are one answer, and an unclosed mark is empty. None means there is no mark.
     """
     _, tag, rest = text.rpartition("<answer>")
     inside, closed, after = rest.partition("</answer>")
     if tag and not _BOX.search(after):
-        if not closed:
-            return _boxed(inside) or ""
-        return inside.strip() if (box := _boxed(inside)) is None else box
-    if (box := _boxed(text)) is not None:
+        box = _boxed(inside)
+        if box is not None:
+            return box
+        return inside.strip() if closed else ""
+    box = _boxed(text)
+    if box is not None:
         return box
     _, mark, rest = text.rpartition("####")
     return rest.strip().partition("\n")[0] if mark and not _HEADING.match(rest) else None
 
 
+def in_prose(response: str, label: str) -> str:
+    """Return the answer that a response without marks states, else its last formula or number.
+
+    Values that are offered beside it are returned with it. The result is empty where the words
+    around it deny or change it.
+    """
+    stated = _stated(response, label)
+    if stated is not None:
+        return stated
+    tail = _CALCULATION.sub("", response[-_MAX_PROSE_CHARS:])
+    items = list(_items(tail, wants_words=isinstance(value(label), str)))
+    if not items:
+        return ""
+    together = _side_by_side(tail, items, from_end=True)
+    if together:
+        return together
+    if items[-1].re is FORMULA:
+        return _if_alone(items[-1])
+    return _if_alone(list(NUMBER.finditer(plain(tail)))[-1])
+
+
+def _stated(response: str, label: str) -> str | None:
+    """Return what follows the last "the answer is", or None if no value follows it."""
+    statements = list(_STATED.finditer(response))
+    if not statements:
+        return None
+    start = statements[-1].end()
+    line = response[start : start + _MAX_PROSE_CHARS].partition("\n")[0].rstrip("! ")
+    formula = FORMULA.match(line)
+    is_whole = is_spelt_alike(line, label) or choice(line)
+    if not (formula or is_whole or NUMBER.search(line)):  # as in "the answer is below"
+        return None
+    lead = response[: statements[-1].start()].rstrip("*") + " "
+    if re.search(r"[a-z] +$", lead) and not stands_alone(lead, len(lead), len(lead)):
+        return ""  # as in "I do not think the answer is 5"
+    if formula:
+        return _side_by_side(line, list(_items(line, wants_words=True))) or _if_alone(formula)
+    if is_whole:
+        return line
+    sentence = _SENTENCE_END.split(_CALCULATION.sub("", line))[0]
+    numbers = list(NUMBER.finditer(plain(sentence)))
+    if len(numbers) == 1 and not isinstance(value(label), str):
+        number = numbers[0]
+        # Other words may follow a stated number, as in "18 eggs a day", but not lead up to it.
+        if without_statement(number.string[: number.end()]).lstrip("\\ ") == number[0]:
+            return _if_alone(number) or sentence
+    return sentence
+
+
+def _if_alone(item: re.Match[str]) -> str:
+    """Return a number or formula, or nothing if the words around it deny or change it."""
+    if not stands_alone(item.string, item.start(), item.end()):
+        return ""
+    is_percentage = item.string.startswith(("%", "\\%"), item.end())
+    return f"{item[0]}\\%" if is_percentage else item[0]
+
+
 def _boxed(text: str) -> str | None:
+    """Return the last box's content, joined with that of the boxes that stand right before it."""
     contents: list[str] = []
-    later = len(text)
-    for box in list(_BOX.finditer(text))[: -_MAX_SIDE_BY_SIDE - 1 : -1]:
+    later_start = len(text)
+    for box in reversed(list(_BOX.finditer(text))[-_MAX_SIDE_BY_SIDE:]):
         end = _closing_brace(text, box.end())
-        if contents and not (end and _gap(text[end + 1 : later]) and end < later):
+        is_beside = end is not None and end < later_start and _gap(text[end + 1 : later_start])
+        if contents and not is_beside:
             break
         contents.append(text[box.end() : end] if end else "")
-        later = box.start()
-    if not contents or not contents[0].strip():
-        return "" if contents else None
-    return ", ".join({value(content): content for content in contents[::-1] if content}.values())
+        later_start = box.start()
+    if not contents:
+        return None
+    if not contents[0].strip():
+        return ""
+    by_value = {value(content): content for content in reversed(contents) if content}
+    return ", ".join(by_value.values())
 
 
 def _closing_brace(text: str, start: int) -> int | None:
     depth = 1
     for position, character in enumerate(text[start : start + MAX_CHARS], start):
-        depth += (character == "{") - (character == "}")
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth == 0:
             return position
     return None
 
 
 def _gap(text: str) -> re.Match[str] | None:
-    return _GAP.fullmatch(text) if len(text) < 40 else None
-
-
-def in_prose(response: str, label: str) -> str:
-    """A stated answer, else the last formula or number, with any that are offered beside it."""
-    if stated := list(_STATED.finditer(response)):
-        line = response[stated[-1].end() :].partition("\n")[0].rstrip("! ")[:_MAX_PROSE_CHARS]
-        if formula := FORMULA.match(line):
-            return _side_by_side(line, list(_items(line, wants_words=True))) or formula[0]
-        if value(line) == value(label) or choice(line):
-            return line
-        if NUMBER.search(line):  # not "the answer is below"
-            return _SENTENCE_END.split(line)[0]
-    tail = response[-_MAX_PROSE_CHARS:]
-    items = list(_items(tail, wants_words=isinstance(value(label), str)))
-    if not items:
-        return ""
-    if together := _side_by_side(tail, items, from_end=True):
-        return together
-    is_formula = items[-1].re is FORMULA
-    return items[-1][0] if is_formula else [*NUMBER.finditer(plain(tail))][-1][0]
+    return _GAP.fullmatch(text) if len(text) < _MAX_GAP_CHARS else None
 
 
 def _items(text: str, wants_words: bool) -> Iterator[re.Match[str]]:
-    """The formulas, and the numbers outside them. The x of "for all $x$" is rarely an answer."""
+    """Yield a text's formulas, and the numbers outside them.
+
+    A formula without a number, as in "for all $x$", is rarely an answer, and needs `wants_words`.
+    """
     start = 0
     for formula in FORMULA.finditer(text):
         yield from NUMBER.finditer(text, start, formula.start())
@@ -97,16 +161,17 @@ def _items(text: str, wants_words: bool) -> Iterator[re.Match[str]]:
 
 
 def _side_by_side(text: str, items: list[re.Match[str]], from_end: bool = False) -> str | None:
-    """The run of values at one end of `items`, if it offers alternatives."""
+    """Return the run of values at one end of `items`, if it offers them as alternatives."""
     items = (items[::-1] if from_end else items)[:_MAX_SIDE_BY_SIDE]
-    run, has_word = items[:1], False
+    run = items[:1]
+    has_conjunction = False
     for item in items[1:]:
-        between = (
-            text[item.end() : run[-1].start()] if from_end else text[run[-1].end() : item.start()]
-        )
-        if not (gap := _gap(between)) or re.search(r"[\n*/]|^$", between):
+        left, right = (item, run[-1]) if from_end else (run[-1], item)
+        between = text[left.end() : right.start()]
+        gap = _gap(between)
+        if not gap or re.search(r"[\n*/]|^$", between):
             break
         run.append(item)
-        has_word |= bool(gap[1])
+        has_conjunction |= bool(gap[1])
     # A lone comma may only end a clause, as in "after day 3, 15 remain".
-    return ", ".join(item[0] for item in run) if has_word or len(run) > 2 else None
+    return ", ".join(item[0] for item in run) if has_conjunction or len(run) > 2 else None

@@ -1,43 +1,92 @@
-"""Finds the labels that the math reward could never match. Public data sets have many."""
+"""A label is read here as the answers that it accepts. Public data sets have many with none."""
 
+import ast
 import json
+import math
 import re
+import warnings
 from typing import Any
 
-from megarl.tasks.math.final_answer import marked
+from megarl.tasks.math.final_answer import after_thinking, marked
+from megarl.tasks.math.text import MAX_CHARS, value
 
-_PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's
+_ANSWER_KEYS = ("target", "targets", "answer", "answers", "aliases")  # Search-R1's has `target`
+# NuminaMath has the first two.
+_PLACEHOLDER = re.compile(r"proof|not ?found|n/a|n\.a\.|nan|null|tbd|todo|[-?.\u2013\u2014]+")
 _MOST_WORDS = 20
+_MOST_LITERAL_CHARS = 100_000
 _NOT_PROSE = re.compile(r"\$[^$]*\$|\\\(.*?\\\)|\\\[.*?\\\]|\\[A-Za-z]+(?:\{[^{}]*\})?", re.DOTALL)
 _CODE = re.compile(
     r"^\s*(?:assert\s|def \w+\(|import \w|from \w+ import |#include\s*<)", re.MULTILINE
 )
+_RECORD = re.compile(r"""\s*(?:\[\s*)*\{\s*(["'])[^"'\n]*\1\s*:""")
+_CONSTRAINT = re.compile(r"[a-z][:_][a-z]|\w+ \w+ \w+")  # a checker's name, or a sentence
+
+
+def accepted_answers(label: Any) -> list[Any]:
+    """Return the answers that a label accepts: itself, its entries, or those under its `target`."""
+    if isinstance(label, str) and _RECORD.match(label):
+        record = _literal(label)
+        if _lists_answers(record):
+            label = record
+    if _lists_answers(label):
+        label = list(label.values())
+    if isinstance(label, list | tuple):
+        return [answer for entry in label for answer in accepted_answers(entry)]
+    return [] if label is None else [label]
 
 
 def why_unfit(label: Any) -> str | None:
-    """What the label is, if it is no answer. Of a list, one answer is enough."""
-    if isinstance(label, list | tuple):
-        reasons = list(map(why_unfit, label))
-        return reasons[0] if reasons and all(reasons) else None
+    """Say what a label is, if no answer can match it. Return None for a label that is an answer."""
+    reasons = [_why_no_answer(answer) for answer in accepted_answers(label)]
+    if not reasons:
+        return None if label is None else "an empty list"
+    return reasons[0] if all(reasons) else None
+
+
+def _why_no_answer(label: Any) -> str | None:
     if isinstance(label, dict):
         return "code or its tests"
-    if not isinstance(label, str) or marked(label):
+    if isinstance(label, float) and math.isnan(label):
+        return "a placeholder such as 'proof' or 'n/a'"
+    if not isinstance(label, str):
         return None
-    if label.strip().casefold() in _PLACEHOLDERS:
-        return "a placeholder such as 'proof'"
-    if _CODE.search(label) or _is_json_record(label):
+    answer = marked(after_thinking(label))
+    if answer:
+        return None
+    if _PLACEHOLDER.fullmatch(label.strip().casefold()):
+        return "a placeholder such as 'proof' or 'n/a'"
+    if _CODE.search(label) or _RECORD.match(label) or _is_list_of_constraints(label):
         return "code or its tests"
     words = re.findall(r"(?<!\S)[^\W\d_]{2,}(?=[\s.,;:]|$)", _NOT_PROSE.sub(" ", label))
     # Chinese and Japanese put no spaces between words.
     count = len(words) + len(re.findall(r"[\u3040-\u9fff]", label)) // 2
-    return "a proof or a solution without a marked answer" if count > _MOST_WORDS else None
+    if count > _MOST_WORDS:
+        return "a proof or a solution without a marked answer"
+    if answer == "" or value(after_thinking(label)) == "":
+        return "an empty answer"
+    return f"a text longer than {MAX_CHARS:,} characters" if len(label) > MAX_CHARS else None
 
 
-def _is_json_record(text: str) -> bool:
-    if not re.match(r'\s*(\[\s*)?\{\s*"', text):
+def _lists_answers(label: Any) -> bool:
+    return isinstance(label, dict) and bool(label) and all(key in _ANSWER_KEYS for key in label)
+
+
+def _is_list_of_constraints(text: str) -> bool:
+    entries = _literal(text) if re.match(r"""\s*\[\s*["']""", text) else None
+    if not isinstance(entries, list):
         return False
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return any(isinstance(entry, str) and _CONSTRAINT.search(entry) for entry in entries)
+
+
+def _literal(text: str) -> Any:
+    """Read a text as JSON or as a Python literal. Return None if it is neither."""
+    if len(text) > _MOST_LITERAL_CHARS:
+        return None
+    for read in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
+                return read(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None

@@ -1,4 +1,4 @@
-"""Reads one answer's text: as a number, as a choice's letter, or as several alternatives."""
+"""The text of one answer is read here as a number, as a choice's letter, or as alternatives."""
 
 import re
 from fractions import Fraction
@@ -7,83 +7,101 @@ MAX_CHARS = 1000
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _POWER = r"\\times10\^\{(-?\d{1,3})\}"
 # A minus between two terms, as in 10-4, is no sign.
-NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+|{_POWER})?")
+NUMBER = re.compile(rf"(?:(?<![A-Za-z\d)])-)?\$?(?:{_DIGITS})(?:/\d+|{_POWER})?")
 # Unlike two prices, a formula has no space inside its dollars, and no digit after them.
 FORMULA = re.compile(
     r"\$\$([^$]{1,500})\$\$|\$(?!\s)([^$\n]{1,500})(?<![\s\\])\$(?![\d<])"
     r"|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]",
     re.DOTALL,
 )
+_DECIMAL_COMMA = re.compile(r"^(-?0)(?:,|\{,\})(?=\d{3}$)")  # no thousands begin with a zero
 _E_NOTATION = re.compile(r"(?<=\d)[eE]([-+]?\d{1,3})(?!\w)")  # with spaces, e is Euler's number
 _TIMES_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|×) ?10\^(?:\{(-?\d{1,3})\}|(-?\d{1,3})\b)")  # noqa: RUF001
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
-_MIXED = re.compile(
+_MIXED_NUMBER = re.compile(
     r"(?<![\d.,^_/])(\d{1,9})(?: ?\\[dt]?frac\{(\d{1,9})\}\{| (\d{1,9})/)(\d{1,9})\}?"
 )
-_WORD = re.compile(r"(?!thousand|[mb]illion|squared|cubed)\(?[A-Za-z][A-Za-z'/-]*[).,;:]*|[.,]")
-_TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\left|\\right|\\[,;! ()\[\]]|\\?[$%]|\^\{?\\circ\}?|\*\*|\s")
+TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathbf|mathrm|mbox)\{([^{}]*)\}")
+_DECORATION = re.compile(
+    r"\\left|\\right|\\[,;! ()\[\]]|\\?[$%]|[€£¥°~]|\^\{?\\circ\}?|(?<!\d)\*\*|\*\*(?!\d)|\s"
+)
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _CHOICE = re.compile(r"[\s$*]*\(?([A-J])(?:\)|[.:](?!\S)|[\s$*.]*$)")
 _OTHER_CHOICE = re.compile(r"(?:\(|(?:,|/|\b[Oo]r|\band) +)([A-J])\b(?! +[a-z]{2})")
 _SEPARATOR = re.compile(r"[([{]|[)\]}]|(?<!\\)(?:;|,(?!\d{3}(?!\d)))|\b(?:[Oo]r|and)\b")
+DENIED = r"(?:is|was|are|would\sbe)(?:n['\u2019]t|\s+(?:not|wrong|incorrect|false))\b"
 
 
 def without_e_notation(text: str) -> str:
+    """Write each number such as 2e-3 as a product with a power of ten, in LaTeX."""
     return _E_NOTATION.sub(lambda match: rf"\times10^{{{int(match[1])}}}", text)
 
 
 def plain(text: str) -> str:
-    """One spelling for each kind of number, and words without their LaTeX wrappers."""
-    text = _TEXT.sub(r" \1", text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-"))
-    text = _TIMES_TEN.sub(lambda m: rf"\times10^{{{m[1] or m[2]}}}", without_e_notation(text))
-    text = _MIXED.sub(lambda m: f"{int(m[1]) * int(m[4]) + int(m[2] or m[3])}/{m[4]}", text)
-    text = _LATEX_FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text)
+    """Give each kind of number one spelling, and take words out of their LaTeX wrappers."""
+    text = _BOLD.sub(r"\1", text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-"))
+    text = without_e_notation(TEXT.sub(r" \1", text))
+    text = _TIMES_TEN.sub(lambda match: rf"\times10^{{{match[1] or match[2]}}}", text)
+    text = _MIXED_NUMBER.sub(_improper_fraction, text)
+    text = _LATEX_FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
     return text.replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
 
 
+def _improper_fraction(mixed_number: re.Match[str]) -> str:
+    denominator = int(mixed_number[4])
+    numerator = int(mixed_number[1]) * denominator + int(mixed_number[2] or mixed_number[3])
+    return f"{numerator}/{denominator}"
+
+
 def bare(text: str) -> str:
-    """One line of LaTeX, without the marks around it."""
-    text = " ".join(text.split()).rstrip(".")
+    """Return an answer as one line, without the dollars, bold marks or full stop around it."""
+    text = _BOLD.sub(r"\1", " ".join(text.split())).rstrip(".")
     formula = FORMULA.fullmatch(text)
-    return str(formula[formula.lastindex or 0]) if formula else text
+    if formula:
+        text = formula[formula.lastindex or 0].strip()
+    return _DECIMAL_COMMA.sub(r"\1.", text)
 
 
 def value(answer: str) -> Fraction | str:
-    """An exact number where the answer is one, else its text without decoration."""
+    """Return the exact number that an answer is, or else its text without any decoration."""
     text = _DECORATION.sub("", plain(answer)).rstrip(".")
-    if len(text) <= MAX_CHARS and (number := NUMBER.fullmatch(text)):
-        numerator, _, denominator = text.partition("\\")[0].replace(",", "").partition("/")
-        if int(denominator or 1):
-            return Fraction(numerator) / int(denominator or 1) * Fraction(10) ** int(number[1] or 0)
-    return text
+    text = _DECIMAL_COMMA.sub(r"\1.", text)
+    number = NUMBER.fullmatch(text) if len(text) <= MAX_CHARS else None
+    if number is None or re.search(r"\d,\s", answer):  # "1, 250" is a list
+        return text
+    numerator, _, denominator = text.partition("\\")[0].replace(",", "").partition("/")
+    if int(denominator or 1) == 0:
+        return text
+    return Fraction(numerator) / int(denominator or 1) * Fraction(10) ** int(number[1] or 0)
 
 
-def number_in(answer: str) -> Fraction | str | None:
-    """The number in "x = 5" or "18 dollars. Next", but none in "2\\pi", "x > 5" or "3 or 4"."""
-    sentence = re.split(r"[.!]\s", plain(answer[:MAX_CHARS]))[0]
-    words = _DECORATION.sub(" ", re.split(r"(?<![<>!])=", sentence)[-1]).split()
-    others = [word.strip(".,;:\"'*€£¥") for word in words if not _WORD.fullmatch(word)]
-    return value(others[0]) if len(others) == 1 and NUMBER.fullmatch(others[0]) else None
+def is_spelt_alike(answer: str, label: str) -> bool:
+    """Tell whether two texts are the same number, or the same but for decoration and case."""
+    return str(value(answer)).casefold() == str(value(label)).casefold()
 
 
 def choice(answer: str) -> str | None:
-    """The letter that "C", "(C)" or "C. 15" chooses, unless the answer offers another too."""
+    """Return the letter that "C", "(C)" or "C. 15" chooses, unless another is offered too."""
     text = plain(answer[:MAX_CHARS])
-    if (first := _CHOICE.match(text)) and set(_OTHER_CHOICE.findall(text)) <= {first[1]}:
-        return first[1]
-    return None
+    first = _CHOICE.match(text)
+    if first is None or re.match(rf"\s*{DENIED}", text[first.end() :]):
+        return None
+    return first[1] if set(_OTHER_CHOICE.findall(text)) <= {first[1]} else None
 
 
-def alternatives(answer: str) -> list[str]:
-    """The different values that a comma, "and" or "or" joins outside all brackets."""
-    text, depth, start, parts = plain(answer[:MAX_CHARS]), 0, 0, []
+def listed(answer: str) -> list[str]:
+    """Split an answer at each comma, "and" and "or" that stands outside all brackets."""
+    text = plain(answer[:MAX_CHARS])
+    parts = []
+    depth = 0
+    start = 0
     for mark in _SEPARATOR.finditer(text):
-        depth += (mark[0] in "([{") - (mark[0] in ")]}")
-        if depth == 0 and mark[0] not in ")]}":
+        if mark[0] in "([{":
+            depth += 1
+        elif mark[0] in ")]}":
+            depth -= 1
+        elif depth == 0:
             parts.append(text[start : mark.start()])
             start = mark.end()
-    with_value = (
-        bare(part) for part in [*parts, text[start:]] if re.search(r"\d|\\[a-z]{2}", part)
-    )
-    by_value = {value(part) if (n := number_in(part)) is None else n: part for part in with_value}
-    return list(by_value.values())
+    parts.append(text[start:])
+    return [bare(part) for part in parts if part.strip()]

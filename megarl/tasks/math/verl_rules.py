@@ -1,6 +1,6 @@
-"""The math reward under `reward.verl_scores`: where verl looks for an answer, and what it pays.
+"""Under `reward.verl_scores`, verl's rules say where an answer must stand and what it earns.
 
-Whether the answer equals the label is still decided by math.py.
+Whether the answer equals the label is still decided by megarl's math reward.
 """
 
 import re
@@ -16,12 +16,12 @@ _NOT_MATH = ("codecontests", "apps", "codeforces", "taco", "hiyouga/geometry3k")
 
 
 def lacks_rule(data_source: str) -> bool:
-    """Whether verl scores these rows by something other than a right answer to a math problem."""
+    """Tell whether verl scores a data source by something other than a math problem's answer."""
     return data_source in _NOT_MATH or data_source.startswith("searchR1_")
 
 
 def check_source(data_source: str) -> None:
-    """Refuse a `data_source` that verl scores by something other than a math problem's answer."""
+    """Refuse a data source for which verl has a scorer that megarl lacks."""
     if lacks_rule(data_source):
         raise UserError(f"megarl lacks verl's scorer for {data_source}. Set reward.function.")
 
@@ -29,21 +29,31 @@ def check_source(data_source: str) -> None:
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any, strict: bool = False
 ) -> float | dict[str, float]:
-    def is_right(text: str) -> float:
-        return math.compute_score(data_source, text, ground_truth, strict=True)
+    """Score a response as verl's built-in scorer for its data source would."""
+
+    def accuracy_of(marked_answer: str) -> float:
+        return math.compute_score(data_source, marked_answer, ground_truth, strict=True)
 
     tail = solution_str[-_TAIL:]
     if data_source == "openai/gsm8k":
-        return is_right("".join(re.findall(r"#### -?[\d.,]+", tail)[-1:]))
+        marks = re.findall(r"#### -?[\d.,]+", tail)
+        return accuracy_of(marks[-1] if marks else "")
     if data_source in _BOXED:
-        return is_right(_last_box(solution_str))
+        return accuracy_of(_last_box(solution_str))
     if data_source in _DAPO or data_source.startswith("aime"):
-        lines = re.findall(r"(?i)answer\s*:\s*(.+)", tail)
-        stated = _last_box(lines[-1]) or f"\\boxed{{{lines[-1]}}}" if lines else _last_box(tail)
-        accuracy = is_right(stated)
+        accuracy = accuracy_of(_dapo_answer(tail))
         return {"score": 2 * accuracy - 1, "acc": accuracy}
     return math.compute_score(data_source, solution_str, ground_truth, strict=strict)
 
 
+def _dapo_answer(text: str) -> str:
+    """Return the last `Answer:` line as a box, or else the last box."""
+    lines = re.findall(r"(?i)answer\s*:\s*(.+)", text)
+    if not lines:
+        return _last_box(text)
+    return _last_box(lines[-1]) or f"\\boxed{{{lines[-1]}}}"
+
+
 def _last_box(text: str) -> str:
-    return "".join(text.rpartition("\\boxed")[1:]) if "\\boxed" in text else ""
+    _, box, rest = text.rpartition("\\boxed")
+    return box + rest if box else ""
