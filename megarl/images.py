@@ -1,4 +1,4 @@
-"""Images in the forms that users have them, turned into sources, and sources into pixels.
+"""This module turns images in any of the forms that users have into sources, and those into pixels.
 
 A source is a text: a data URL, or a file's absolute path. It is what rows, messages and sequences
 hold, so pixels are decoded only where a model reads them.
@@ -13,7 +13,7 @@ import os
 import urllib.parse
 import urllib.request
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,20 +22,25 @@ from megarl.utils.errors import UserError
 if TYPE_CHECKING:  # reward processes import this file, and should not pay for Pillow
     from PIL.Image import Image
 
-MOST_PIXELS, MOST_BYTES = 64_000_000, 100_000_000
+Fetch = Callable[[str], bytes]  # downloads a URL
+
+MOST_PIXELS = 64_000_000
+MOST_BYTES = 100_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _BASE64_STARTS = ("iVBORw0KGg", "/9j/", "UklGR", "R0lGOD")  # of PNG, JPEG, WebP and GIF
+_FILE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 _KEYS = ("bytes", "image", "image_url", "url", "base64", "source", "data", "path")
 _REMARKS = ("type", "text", "detail", "media_type", "index")  # which do not change the pixels
 _FETCH_TIMEOUT_S = 30
 
 
 class BadImage(ValueError):
-    """Says what is wrong with an image. The caller adds where it came from."""
+    """This error says what is wrong with an image. The caller adds where the image came from."""
 
 
 @contextlib.contextmanager
 def naming_the_place(where: str) -> Iterator[None]:
+    """Turn a bad image inside the block into a user's error that begins with the image's place."""
     try:
         yield
     except BadImage as error:
@@ -43,34 +48,48 @@ def naming_the_place(where: str) -> Iterator[None]:
 
 
 class Facts(NamedTuple):
+    """These facts identify an image and decide how many tokens it takes."""
+
     digest: str  # of the file's bytes
     height: int  # once it stands upright
     width: int
 
 
-def source_of(value: Any, folder: Path | None = None, may_fetch: bool = False) -> str:
-    """Paths count from `folder`, and without one they are refused."""
+def source_of(value: Any, folder: Path | None = None, fetch: Fetch | None = None) -> str:
+    """Return a data URL or an absolute path for an image in any form that megarl reads.
+
+    Args:
+        folder: where relative paths start. Without it, paths are refused.
+        fetch: downloads http and https URLs. Without it, they are refused.
+    """
     if isinstance(value, Mapping):
         given = {key: item for key, item in value.items() if item is not None}
-        if options := sorted(map(str, given.keys() - {*_KEYS, *_REMARKS})):
+        options = sorted(map(str, given.keys() - {*_KEYS, *_REMARKS}))
+        if options:
             raise BadImage(
                 f"an image has the option {options[0]}, which megarl does not apply. Remove it; "
                 "model.vision sets the size of all images"
             )
         key = next((key for key in _KEYS if key in given), None)
-        return source_of(given.get(key), folder, may_fetch)
+        return source_of(given.get(key), folder, fetch)
     if isinstance(value, bytes | bytearray | memoryview):
         return _data_url(bytes(value))
     if is_picture(value):
         return _data_url(_as_png(value))
-    if not isinstance(value, str | os.PathLike) or not (text := str(value).strip()):
+    text = str(value).strip() if isinstance(value, str | os.PathLike) else ""
+    if not text:
         raise BadImage(f"expected an image, its bytes, its path or a data URL, not {value!r:.60}")
     if text[:5].lower() == "data:":
         return "data:" + text[5:]
     if text.startswith(_BASE64_STARTS):
         return f"data:image/*;base64,{text}"
     if text.lower().startswith(("http://", "https://")):
-        return _data_url(_fetched(text, may_fetch))
+        if fetch is None:
+            raise BadImage(
+                f"the image {text:.200} is not fetched. For a data file's URLs, set "
+                "data.fetch_images=true"
+            )
+        return _data_url(fetch(text))
     if folder is None:
         raise BadImage(f"an image must come as a data URL here, not as {text!r:.60}")
     if text.startswith("file://"):
@@ -79,20 +98,29 @@ def source_of(value: Any, folder: Path | None = None, may_fetch: bool = False) -
 
 
 def copy_of(value: Any) -> str:
-    """A checked data URL, for an image from users' code, which may soon overwrite its file."""
-    facts(source := _data_url(bytes_of(source_of(value, Path()))))
+    """Copy an image from the user's code into a data URL, since its file may soon change."""
+    source = _data_url(bytes_of(source_of(value, Path())))
+    facts(source)  # refuses a damaged image
     return source
 
 
 def is_picture(value: Any) -> bool:
-    """Whether it is one of Pillow's images, or an array of 8-bit RGB or RGBA pixels."""
+    """Return whether a value is a Pillow image, or an array of 8-bit RGB or RGBA pixels."""
     if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
         return True
     is_bytes = hasattr(value, "__array_interface__") and str(value.dtype) == "uint8"
     return is_bytes and value.ndim == 3 and value.shape[2] in (3, 4)
 
 
+def is_encoded_image(value: Any) -> bool:
+    """Return whether a value begins like an image file's bytes, their base64 or their data URL."""
+    if isinstance(value, str):
+        return value.startswith(("data:image/", *_BASE64_STARTS))
+    return isinstance(value, bytes) and value.startswith(_FILE_STARTS)
+
+
 def bytes_of(source: str) -> bytes:
+    """Return the bytes of the image file that a data URL holds or a path names."""
     try:
         if source.startswith("data:"):
             data = base64.b64decode(urllib.parse.unquote(source.partition(",")[2]) + "==")
@@ -113,8 +141,9 @@ def digest_of(source: str) -> str:
 
 
 def facts(source: str) -> Facts:
-    """It decodes all of an image that it has not seen lately, so a broken one raises."""
-    size = _size_slot(digest := digest_of(source))
+    """Return an image's digest and size. A new image is decoded whole, so a damaged one raises."""
+    digest = digest_of(source)
+    size = _size_slot(digest)
     if not size:
         size += decoded(source).size[::-1]
     return Facts(digest, *size)
@@ -126,12 +155,17 @@ def _size_slot(digest: str) -> list[int]:
 
 
 def decoded(source: str, digest: str | None = None) -> "Image":
-    """As a viewer shows it: upright, in RGB, and on white. `digest` is what it must still have."""
+    """Decode an image as a viewer shows it: upright, in RGB, and on white where transparent.
+
+    Args:
+        digest: if given, an image whose bytes no longer have this digest is refused.
+    """
     from PIL import Image
 
     if digest and digest_of(source) != digest:
         raise BadImage(f"{_named(source)} has changed during the run")
-    data, name = io.BytesIO(bytes_of(source)), _named(source)
+    data = io.BytesIO(bytes_of(source))
+    name = _named(source)
     too_large = BadImage(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -148,9 +182,11 @@ def decoded(source: str, digest: str | None = None) -> "Image":
 
 
 def thumbnail(source: str, side: int = 256) -> str:
-    """A small JPEG, as a data URL."""
-    (image := decoded(source)).thumbnail((side, side))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    """Return an image as a JPEG of at most `side` pixels each way, in a data URL."""
+    image = decoded(source)
+    image.thumbnail((side, side))
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85)
     return _data_url(buffer.getvalue(), "jpeg")
 
 
@@ -169,20 +205,17 @@ def _flattened(image: "Image") -> "Image":
 def _as_png(picture: Any) -> bytes:
     from PIL import Image
 
+    buffer = io.BytesIO()
     try:
         image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
-        _flattened(image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        _flattened(image).save(buffer, "PNG", compress_level=1)
     except Exception as error:  # Pillow may read its file only now
         raise BadImage(f"an image is damaged: {error}") from None
     return buffer.getvalue()
 
 
-def _fetched(url: str, may_fetch: bool) -> bytes:
-    if not may_fetch:
-        raise BadImage(
-            f"the image {url:.200} is not fetched. For a data file's URLs, set "
-            "data.fetch_images=true"
-        )
+def download(url: str) -> bytes:
+    """Download an image file, and stop one byte past the largest size that is read."""
     try:
         with urllib.request.urlopen(url, timeout=_FETCH_TIMEOUT_S) as response:
             return bytes(response.read(MOST_BYTES + 1))

@@ -1,26 +1,46 @@
-"""Fetches a Hugging Face data set, named as OWNER/NAME[:SUBSET][:SPLIT]."""
+"""This module downloads a Hugging Face data set that is named as OWNER/NAME[:SUBSET][:SPLIT].
+
+It reads the parquet copy that the Hub keeps of each data set. That copy also exists for data sets
+with a loading script, which `datasets.load_dataset` no longer opens, and none of their code is run.
+"""
 
 import contextlib
 import json
 import re
 import uuid
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from megarl.config.loading import print_note
 from megarl.utils.errors import UserError
 
-# The Hub keeps a copy of each data set here, as SUBSET/SPLIT/N.parquet, so no code of it is run.
-_REVISION = "refs/convert/parquet"
+_REVISION = "refs/convert/parquet"  # holds SUBSET/SPLIT/N.parquet
 _LISTING = "megarl_files.json"  # what the Hub has, since the cache cannot tell what it lacks
+_PARTIAL = "partial-"  # the Hub converts only the start of a large split, and names it so
+
+
+class _Part(NamedTuple):
+    subset: str
+    split: str
+
+    @property
+    def whole_split(self) -> str:
+        return self.split.removeprefix(_PARTIAL)
 
 
 def is_name(pattern: str) -> bool:
+    """Return whether a text has the form of a data set's name, and is no path on this machine."""
     is_shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}", pattern)
     return bool(is_shaped) and not Path(pattern).exists()
 
 
 def download(key: str, name: str) -> list[str]:
-    """Without the Hub, it takes the files that an earlier start has left in the cache."""
+    """Return the local files of a data set's part, from the Hub or else from an earlier download.
+
+    Args:
+        key: the config key that names the data set. It decides the default split.
+    """
     import huggingface_hub as hub
 
     repo = name.partition(":")[0]
@@ -35,7 +55,8 @@ def download(key: str, name: str) -> list[str]:
         raise
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
-        if files := _cached(key, name, cache):
+        files = _cached(key, name, cache)
+        if files:
             print_note(f"{key}: reading {name} from the cache, since the Hub fails ({reason:.200})")
             return files
         raise UserError(
@@ -44,41 +65,56 @@ def download(key: str, name: str) -> list[str]:
             "network, or download its files and name those."
         ) from None
     with contextlib.suppress(OSError):  # the cache may be read-only
-        (draft := cache / f"{_LISTING}.{uuid.uuid4().hex}").write_text(json.dumps(listed))
+        draft = cache / f"{_LISTING}.{uuid.uuid4().hex}"
+        draft.write_text(json.dumps(listed))
         draft.replace(cache / _LISTING)
     return files
 
 
 def _files_of(key: str, name: str, listed: list[str]) -> list[str]:
-    repo, *wishes = name.split(":")
-    files = sorted(file for file in listed if file.endswith(".parquet"))
-    folder = _choose(key, repo, wishes, {tuple(file.split("/")[:2]) for file in files})
-    return [file for file in files if file.startswith(folder)]
+    """Choose from a repository's files those of the subset and split that a name asks for."""
+    files = defaultdict(list)
+    for file in sorted(listed):
+        if file.endswith(".parquet"):
+            subset, *folders, _ = file.split("/")
+            # The Hub has also written partial/train, and train-part0 for very many files.
+            split = re.sub(r"-part\d+$", "", "-".join(folders))
+            files[_Part(subset, split)].append(file)
+    return files[_choose(key, name, sorted(files))]
 
 
 def _cached(key: str, name: str, cache: Path) -> list[str]:
-    """Empty unless all files are there. A cache that others have filled is taken as it is."""
+    """Return a part's files in the cache, or none unless all of them are there."""
     try:
         snapshot = cache / "snapshots" / (cache / "refs" / _REVISION).read_text().strip()
-        listed = [str(file.relative_to(snapshot)) for file in snapshot.glob("*/*/*.parquet")]
         if (cache / _LISTING).exists():
             listed = json.loads((cache / _LISTING).read_bytes())
+        else:  # another program has filled the cache
+            listed = [str(file.relative_to(snapshot)) for file in snapshot.glob("*/**/*.parquet")]
         files = [snapshot / file for file in _files_of(key, name, listed)]
     except (OSError, ValueError, UserError):
         return []
     return list(map(str, files)) if all(file.exists() for file in files) else []
 
 
-def _choose(key: str, repo: str, wishes: list[str], parts: set[tuple[str, ...]]) -> str:
-    """The folder of one subset and split."""
-    fitting = [part for part in sorted(parts) if all(wish in part for wish in wishes)]
-    if not any(split in wishes for _, split in fitting):
-        usual = ("validation", "test") if key == "data.val_files" else ("train",)
-        split = next((name for name in usual if any(part[1] == name for part in fitting)), None)
-        fitting = [part for part in fitting if part[1] == split]
+def _choose(key: str, name: str, parts: list[_Part]) -> _Part:
+    repo, *wishes = name.split(":")
+    fitting = [p for p in parts if all(wish in (*p, p.whole_split) for wish in wishes)]
+    if not any(part.split in wishes or part.whole_split in wishes for part in fitting):
+        usual = ("validation", "test") if key.endswith("val_files") else ("train",)
+        available = {part.whole_split for part in fitting}
+        split = next((split for split in usual if split in available), None)
+        fitting = [part for part in fitting if part.whole_split == split]
     if len(fitting) > 1:
-        fitting = [part for part in fitting if part[0] in ("default", "main")]
+        fitting = [part for part in fitting if part.subset in ("default", "main")]
     if len(fitting) != 1:
-        names = ", ".join(":".join((repo, *part)) for part in sorted(parts)[:20])
+        names = ", ".join(":".join((repo, *part)) for part in parts[:20])
         raise UserError(f"{key}: name one part of the data set. It has: {names or 'no parquet'}")
-    return "/".join(fitting[0]) + "/"
+    (part,) = fitting
+    if part.split.startswith(_PARTIAL) and part.split not in wishes:
+        raise UserError(
+            f"{key}: the Hub's copy of {name} has only the start of the split {part.whole_split}. "
+            f"To use just that, name {repo}:{part.subset}:{part.split}. For all rows, download the "
+            "data set's files and name those."
+        )
+    return part

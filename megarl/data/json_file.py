@@ -1,8 +1,9 @@
-"""Streams the records of a JSON file: one on each line, one after the other, or in an array.
+"""This module streams the records of a JSON file, which stand one after the other or in an array.
 
 The standard library parses each record, and this file only finds where the next one starts.
 `json.load` would hold the whole file in memory. ijson streams, but gives no line numbers, and
-rejects NaN (as Python writes it) and integers beyond 64 bits (which occur as labels).
+rejects NaN (as Python writes it) and integers beyond 64 bits (which occur as labels). pyarrow and
+`datasets` give each column one type, so a label would not reach the reward as it was written.
 """
 
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megarl.data import limits
+from megarl.data.columns import Record
 from megarl.utils.errors import UserError
 from megarl.utils.textfile import open_text
 
@@ -21,8 +23,9 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte order marks an
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a JSON object. Of a repeated key, `json` would silently keep the last value."""
-    if len(result := dict(pairs)) < len(pairs):
+    """Build a JSON object, and refuse a repeated key, of which `json` would keep the last value."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} stands twice")
     return result
@@ -32,16 +35,20 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 class _Scanner:
-    """A cursor in a text stream: `text[position]` is the next character, on line `line`."""
+    """A scanner walks through a text stream: `text[position]` is next, and lies on line `line`."""
 
     def __init__(self, path: Path, stream: TextIO) -> None:
-        self.path, self.stream = path, stream
-        self.text, self.position, self.line = "", 0, 1
+        self.path = path
+        self.stream = stream
+        self.text = ""
+        self.position = 0
+        self.line = 1
 
     def _read_more(self) -> bool:
-        """Drop what has been read and at least double the rest. False at the end of the file."""
+        """Drop the parsed text and read more of the file. Return False if the file has ended."""
         rest = self.text[self.position :]
-        self.text, self.position = rest + self.stream.read(max(_BLOCK, len(rest))), 0
+        self.text = rest + self.stream.read(max(_BLOCK, len(rest)))
+        self.position = 0
         return len(self.text) > len(rest)
 
     def _move_to(self, position: int) -> None:
@@ -58,9 +65,10 @@ class _Scanner:
 
     def take(self, character: str) -> bool:
         """Step over `character` if it comes next, and say whether it did."""
-        is_there = self.peek() == character
-        self.position += is_there
-        return is_there
+        if self.peek() != character:
+            return False
+        self.position += 1
+        return True
 
     def invalid(self, reason: object, lines_further: int = 0) -> UserError:
         line = self.line + lines_further
@@ -91,16 +99,20 @@ class _Scanner:
                 return value
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """Yield each record with its place, such as "line 3" or "row 2 at line 7"."""
+def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
+    """Yield each record of a JSON file, with its place, such as "line 3" or "row 2 at line 7"."""
+    folder = path.parent
     with open_text(path, encoding, "data.encoding") as stream:
-        scanner, number = _Scanner(path, stream), 0
+        scanner = _Scanner(path, stream)
+        number = 0
         while scanner.peek():
             if not scanner.take("["):
-                yield f"line {scanner.line}", scanner.value()
+                where = f"{path}, line {scanner.line}"
+                yield Record(scanner.value(), where, folder)
                 continue
             while not scanner.take("]"):
                 number += 1
-                yield f"row {number} at line {scanner.line}", scanner.value()
+                where = f"{path}, row {number} at line {scanner.line}"
+                yield Record(scanner.value(), where, folder)
                 if not scanner.take(",") and scanner.peek() != "]":
                     raise scanner.invalid("a row of the array is followed by neither , nor ]")

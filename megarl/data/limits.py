@@ -1,11 +1,12 @@
-"""What one row may be. Beyond this a file is broken, and reading on would only use up memory."""
+"""This module limits the size of a row. Past these limits, reading on would only use up memory."""
 
 from typing import Any
 
 from megarl.utils.errors import UserError
 
-ROW_SIZE = 8_000_000  # characters in a text file, and bytes once stored
-IMAGE_ROW_SIZE = 1_000_000_000  # bytes once stored, with its images
+ROW_SIZE = 8_000_000  # characters in a text file
+STORED_ROW_SIZE = 4 * ROW_SIZE  # bytes, for a row's record and the messages made from it
+IMAGE_ROW_SIZE = 1_000_000_000  # bytes, for a stored row with images
 DEPTH = 32
 
 
@@ -18,6 +19,7 @@ def too_deep(where: str) -> UserError:
 
 
 def check_depth(value: Any, where: str) -> None:
+    """Refuse lists and objects that are nested so deep that a recursive function would fail."""
     level = [value]
     for _ in range(DEPTH):
         inside = (item.values() if isinstance(item, dict) else item for item in level)

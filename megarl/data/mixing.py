@@ -1,4 +1,4 @@
-"""`data.train_weights`: the order of the prompts, when each source has a given share of them."""
+"""This module orders the prompts so that each source has its share in `data.train_weights`."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,18 @@ import numpy as np
 def mixed_order(
     sizes: Sequence[int], weights: Sequence[float], seed: int | None, epoch: int
 ) -> np.ndarray:
-    """One epoch's indices into the sources, which lie end to end and have `sizes` rows.
+    """Return one epoch's indices into several sources that lie end to end and have `sizes` rows.
 
     The k-th draw from a source is due at (k + 1/2) / its share, and all draws are taken in that
     order. So every stretch of the stream has the shares, and not only its average. Each source goes
     through all of its rows before it repeats one. An epoch has as many draws as there are rows.
     """
-    total, margin = sum(sizes), len(sizes)  # a draw's place is within `margin` of when it is due
-    start, skipped, due, indices = epoch * total, 0, [], []
+    total = sum(sizes)
+    start = epoch * total
+    margin = len(sizes)  # a draw's place is at most this far from when it is due
+    skipped = 0  # the draws of earlier epochs that are not computed
+    due = []
+    indices = []
     for source, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
         share = weight / sum(weights)
         first = max(math.floor((start - margin) * share) - 1, 0)
@@ -31,6 +35,7 @@ def mixed_order(
 
 
 def _order(size: int, seed: int | None, source: int, number: int) -> np.ndarray:
+    """Return the order of a source's rows in the pass over them that has this number."""
     if seed is None:
         return np.arange(size)
     return np.random.RandomState([seed, number, source]).permutation(size)

@@ -1,27 +1,35 @@
-"""Expands `data.train_files` and `data.val_files` into files, and streams each file's records.
-
-A record is what the file holds for one row, usually a dict. rows.py finds its prompt and label.
-"""
+"""This module expands `data.train_files` and `data.val_files` into files, and streams each one."""
 
 import glob
 import gzip
 import io
-from collections.abc import Iterator, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.data import arithmetic, hub
+from megarl.data.columns import Record
 from megarl.data.json_file import read_json
 from megarl.data.table_file import read_table
+from megarl.images import is_picture
 from megarl.utils.errors import UserError
+from megarl.utils.user_code import GIVEN_OBJECT
 
-Records = Iterator[tuple[str, Any]]  # (a place for messages, such as "line 3"; the record)
 BUILTIN = {
     "builtin:arithmetic-train": arithmetic.training_rows,
     "builtin:arithmetic-val": arithmetic.validation_rows,
 }
 _ENDINGS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _BATCH_BYTES = 2**23
+
+
+class DataFile(NamedTuple):
+    """This is a file to read, with the `data_source` of those of its rows that name none."""
+
+    path: str
+    default_source: str
 
 
 def _unzipped(file: str) -> Path:
@@ -39,7 +47,8 @@ def _is_on_hub(pattern: str) -> bool:
 def find_sources(key: str, patterns: Sequence[str]) -> list[str]:
     """Expand globs and check that the files exist. Names of data sets pass through unfetched.
 
-    `key` is the config key that holds `patterns`, for messages.
+    Args:
+        key: the config key that holds `patterns`, for messages.
     """
     sources = []
     for pattern in patterns:
@@ -61,33 +70,92 @@ def find_sources(key: str, patterns: Sequence[str]) -> list[str]:
     return sources
 
 
-def find_files(key: str, patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield each file with its rows' default `data_source`. Downloads data sets from the Hub."""
-    for source in find_sources(key, patterns):
-        if source in BUILTIN:
-            yield source, "arithmetic"
-        elif _is_on_hub(source):
-            yield from ((file, source.partition(":")[0]) for file in hub.download(key, source))
-        else:
-            yield source, _unzipped(source).stem
+def find_files(key: str, patterns: Sequence[str]) -> list[list[DataFile]]:
+    """Return the files of each entry in a list of patterns. Data sets on the Hub are downloaded."""
+    if GIVEN_OBJECT in patterns:
+        raise UserError(f"{key} was an argument of megarl.train. Pass it again, or set the key.")
+    entries = [find_sources(key, [pattern]) for pattern in patterns]
+    names = _distinct_names([source for entry in entries for source in entry])
+    found = []
+    for entry in entries:
+        files = []
+        for source in entry:
+            paths = hub.download(key, source) if _is_on_hub(source) else [source]
+            files += [DataFile(path, names[source]) for path in paths]
+        found.append(files)
+    return found
+
+
+def _distinct_names(sources: Sequence[str]) -> dict[str, str]:
+    """Give each source the shortest of its possible names that tells it from the others."""
+    names = {source: _possible_names(source) for source in sources}
+    while True:
+        sharers = defaultdict(list)
+        for possible in names.values():
+            sharers[possible[0]].append(possible)
+        clashes = [group for group in sharers.values() if len({p[-1] for p in group}) > 1]
+        too_short = [possible for group in clashes for possible in group if len(possible) > 1]
+        if not too_short:
+            return {source: possible[0] for source, possible in names.items()}
+        for possible in too_short:
+            del possible[0]
+
+
+def _possible_names(source: str) -> list[str]:
+    """List a source's names from the shortest, as in "test", "aime/test" and "data/aime/test"."""
+    if source in BUILTIN:
+        return ["arithmetic"]
+    if _is_on_hub(source):
+        return [source.partition(":")[0], source]
+    path = _unzipped(os.path.abspath(source))
+    parts = [*path.parent.parts[1:], path.stem]
+    # Files that differ only in their ending, such as a.csv and a.jsonl, stay one source.
+    return ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 
 def read_records(
-    file: str, prompt_keys: Sequence[str], encoding: str | None, needs_prompt: bool = True
-) -> Records:
+    file: str, prompt_keys: Sequence[str], encoding: str | None, needs_prompt: bool
+) -> Iterator[Record]:
     """Stream the records of one file.
 
-    `prompt_keys` identify the header of a table. `encoding` is `data.encoding`.
+    Args:
+        prompt_keys: the column names that identify a table's header.
+        encoding: the value of `data.encoding`.
+        needs_prompt: a table whose header has none of `prompt_keys` is refused.
     """
     if encoding is not None:
         _check_encoding(encoding)
     if file in BUILTIN:
-        return ((f"row {number}", row) for number, row in enumerate(BUILTIN[file](), 1))
+        numbered = enumerate(BUILTIN[file](), 1)
+        return (Record(cells, f"{file}, row {number}") for number, cells in numbered)
     if _ending(file) == ".parquet":
         return _read_parquet(Path(file))
     if _ending(file) in (".csv", ".tsv"):
         return read_table(Path(file), prompt_keys, encoding, needs_prompt)
     return read_json(Path(file), encoding)
+
+
+def script_records(argument: str, given: Iterable[Any]) -> Iterator[Record]:
+    """Stream the records that a script has passed as the argument of this name."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise UserError(
+            f"{argument} must be a list of dicts or one split of a datasets.Dataset, "
+            f"not a {type(given).__name__}. Files go in the config."
+        )
+    is_columnar = not isinstance(given, list)
+    for index, cells in enumerate(given):
+        yield Record(plain_value(cells), f"{argument}[{index}]", is_columnar=is_columnar)
+
+
+def plain_value(value: Any) -> Any:
+    """Replace the arrays and scalars of NumPy and pandas by the lists and numbers of a file."""
+    if hasattr(value, "tolist") and not is_picture(value):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain_value(item) for item in value]
+    return value
 
 
 def _check_encoding(encoding: str) -> None:
@@ -100,7 +168,7 @@ def _check_encoding(encoding: str) -> None:
         ) from None
 
 
-def _read_parquet(path: Path) -> Records:
+def _read_parquet(path: Path) -> Iterator[Record]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -113,7 +181,8 @@ def _read_parquet(path: Path) -> Records:
         count = _BATCH_BYTES * file.metadata.num_rows // max(stored, 1)
         batches = file.iter_batches(batch_size=min(max(count, 1), 256), use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        for number, cells in enumerate(rows, 1):
+            yield Record(cells, f"{path}, row {number}", path.parent, is_columnar=True)
         del file, batches
         pyarrow.default_memory_pool().release_unused()  # or its largest pages stay for the run
     except (OSError, EOFError, pyarrow.ArrowException) as error:

@@ -1,36 +1,360 @@
-"""Turns records, from files or from a script, into rows: a prompt or conversation, and a label."""
+"""This module turns records into rows, each with its messages, its label and its source.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
+Whatever a record holds either reaches the model or the user's code, or is named in a note. A row
+whose question would lose a part is refused.
+"""
 
-from megarl.config import AlgorithmConfig, DataConfig, RewardConfig
-from megarl.data import conversations, limits
-from megarl.data.columns import first_present, missing, structured
+import functools
+import zlib
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from megarl import images
+from megarl.config import DataConfig
+from megarl.data import conversations, labels, limits, unread
+from megarl.data.columns import Record, is_blank, plain_name, structured
+from megarl.data.conversations import ALPACA_KEY, CHAT_KEYS, TEXT_KEYS, Prompt
 from megarl.data.media import RowImages
-from megarl.data.readers import find_files, find_sources, read_records
+from megarl.data.reading import Reading
 from megarl.data.store import Row, Rows
-from megarl.images import is_picture, naming_the_place
+from megarl.data.template import PromptTemplate
 from megarl.renderers import pictures
-from megarl.renderers.messages import RAW, Messages, tool_schemas, with_system_prompt, without_nulls
-from megarl.tasks.math.labels import why_unfit
+from megarl.renderers.messages import (
+    RAW,
+    Messages,
+    is_empty,
+    is_message,
+    is_trained,
+    tool_schemas,
+    with_completion,
+    with_system_prompt,
+)
 from megarl.utils.errors import UserError
-from megarl.utils.user_code import GIVEN_OBJECT
 
-PROMPT_KEYS = ("prompt", "question", "problem", "messages", "conversations")
-ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
-CONVERSATION_KEYS = ("messages", "conversations", "prompt", "question", "problem")
+_REMEMBERED_URLS = 16
 
-# What each row must hold: a prompt, a prompt and its label, for SFT the assistant's turns too, or
-# for an environment class or an agent just any columns.
-Need = Literal["prompt", "label", "demonstration", "columns"]
+
+class RowReader:
+    """A row reader takes the records of one list of files, and stores a row for each.
+
+    Call `add` for each file and then `finish`.
+
+    Attributes:
+        prompt_keys: the columns that may hold the prompt. They also identify a table's header.
+    """
+
+    def __init__(self, data: DataConfig, reading: Reading) -> None:
+        self.rows = Rows(reading)
+        self._data = data
+        self._reading = reading
+        self._template = None
+        if data.prompt_template is not None:
+            self._template = PromptTemplate(data.prompt_template)
+        self.prompt_keys = self._choose_prompt_keys()
+        self._fetch = None
+        if data.fetch_images:
+            self._fetch = functools.lru_cache(_REMEMBERED_URLS)(images.download)
+        self._commas = labels.DecimalCommas()
+        self._prompt_hashes = array("q")
+        self._unread_columns: dict[str, None] = {}
+        self._has_image_key = False
+        self._first_unfilled_mark: str | None = None
+
+    def _choose_prompt_keys(self) -> tuple[str, ...]:
+        named = self._data.prompt_key
+        if self._template:
+            if named and plain_name(named) not in map(plain_name, self._template.columns):
+                raise UserError(
+                    f"data.prompt_template does not show data.prompt_key={named}. Add {{{named}}} "
+                    "to the template, or unset the key."
+                )
+            return tuple(self._template.columns)
+        if named:
+            return (named,)
+        if self._reading.form == "demonstrations":
+            return (*CHAT_KEYS, *TEXT_KEYS, ALPACA_KEY)
+        return (*TEXT_KEYS, *CHAT_KEYS, ALPACA_KEY)
+
+    def add(self, records: Iterable[Record], default_source: str, is_file: bool = True) -> None:
+        """Store the rows of one file or script. Totals at the end of a file are left out."""
+        self._commas = labels.DecimalCommas()
+        totals: list[Record] = []
+        for record in records:
+            if all(value is None for value in record.cells.values()):
+                continue
+            if is_file and labels.is_total(record, needs_figure=self._reading.form == "columns"):
+                totals.append(record)
+                continue
+            for example in [*totals, record]:
+                self._store(*self._read(example, default_source))
+            totals.clear()
+        for record in totals:
+            try:
+                row, _ = self._read(record, default_source)
+            except UserError:  # it need not have a prompt or a label
+                row = Row(len(self.rows), [], None, default_source, {}, record.where)
+            self._store(row, "that hold a table's totals")
+
+    def finish(self, checks_image_key: bool = False) -> Rows:
+        """Make the checks that need all rows, and return the rows."""
+        rows = self.rows
+        if self._first_unfilled_mark and rows.has_images:
+            raise UserError(
+                f"{self._first_unfilled_mark}: the text has an {pictures.TAG} mark, and no image "
+                "for it"
+            )
+        if checks_image_key and self._data.image_key and not self._has_image_key and rows:
+            self._doubt(
+                "image_key",
+                f"data.image_key={self._data.image_key}: no row has an image in such a column. "
+                f"The rows have: {', '.join(map(str, rows.columns)):.300}.",
+            )
+        if self._unread_columns:
+            names = ", ".join(map(str, self._unread_columns))
+            rows.notes["unread"] = f"nothing reads the columns {names:.300}"
+        distinct = len(np.unique(self._prompt_hashes))
+        if distinct < len(self._prompt_hashes):
+            count = len(self._prompt_hashes)
+            rows.notes["repeats"] = f"{count} rows have only {distinct} distinct prompts"
+        return rows
+
+    def _store(self, row: Row, why_left_out: str | None) -> None:
+        limits.check_depth([row.messages, row.ground_truth, row.extra_info, row.record], row.where)
+        self.rows.append(row, why_left_out)
+        texts = ascii([message["content"] for message in row.written])
+        self.rows.checksum = zlib.crc32(texts.encode(), self.rows.checksum)
+        if not why_left_out:
+            self._prompt_hashes.append(row.prompt_hash)
+        if not self._first_unfilled_mark and any(map(pictures.has_tag, row.messages)):
+            self._first_unfilled_mark = row.where
+
+    def _doubt(self, kind: str, message: str) -> None:
+        """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""
+        if not self._reading.keeps_doubtful:
+            raise UserError(message)
+        self.rows.doubts.setdefault(kind, message)
+
+    def _read(self, record: Record, default_source: str) -> tuple[Row, str | None]:
+        """Make a record's row, and say why it is left out if it is."""
+        source = str(record.get("data_source") or default_source)
+        row = Row(len(self.rows), [], None, source, {}, record.where, record=record.cells)
+        image_key = self._data.image_key
+        self._has_image_key |= bool(image_key and not is_blank(record.peek(image_key)))
+        read_messages = {
+            "prompts": self._read_question,
+            "columns": self._read_question,
+            "demonstrations": self._read_demonstration,
+            "preferences": self._read_preference,
+        }[self._reading.form]
+        with images.naming_the_place(record.where):
+            prompt = read_messages(row, record)
+        row.tools = self._read_tools(record)
+        row.template_kwargs = self._read_template_kwargs(record)
+        self._add_system_prompt(row, record)
+        if self._reading.has_answers:
+            why_left_out = self._why_not_trained(row, record)
+        else:
+            why_left_out = self._read_label(row, record)
+        self._check_unread(row, record, prompt.key if prompt else "chosen")
+        return row, why_left_out
+
+    # The messages. Each of these fills `row.messages` and `row.written`.
+
+    def _images(self, record: Record) -> RowImages:
+        return RowImages(record, self._data.image_key, self._fetch)
+
+    def _prompt(self, record: Record, row_images: RowImages) -> Prompt:
+        keys = self.prompt_keys
+        prompt = conversations.read_prompt(record, keys, self._template, row_images.read)
+        if prompt is None:
+            raise record.missing(keys, "data.prompt_key or data.prompt_template")
+        return prompt
+
+    def _read_question(self, row: Row, record: Record) -> Prompt | None:
+        row_images = self._images(record)
+        try:
+            prompt = self._prompt(record, row_images)
+            if prompt.messages[-1]["role"] == "assistant" and not self._data.continue_final_message:
+                raise UserError(
+                    f"{record.where}: the prompt ends with the assistant's message, so the model "
+                    "would read the answer. Remove that message, or if the model should go on from "
+                    "it, set data.continue_final_message=true."
+                )
+        except UserError:
+            if self._reading.form != "columns" or self._data.prompt_key or self._template:
+                raise
+            # Whatever such a column holds, it is for the environment or the agent to read.
+            row.written = _as_written(record.get(*self.prompt_keys), [])
+            return None
+        row.messages = row_images.attach(prompt.messages)
+        row.written = _as_written(prompt.cell, row.messages)
+        row.is_text = prompt.is_text
+        return prompt
+
+    def _read_demonstration(self, row: Row, record: Record) -> Prompt:
+        row_images = self._images(record)
+        prompt = self._prompt(record, row_images)
+        messages = conversations.read_demonstration(prompt, record, self._data, row_images.read)
+        row.messages = row_images.attach(messages)
+        row.written = _as_written(None, row.messages)
+        return prompt
+
+    def _read_preference(self, row: Row, record: Record) -> Prompt | None:
+        # Each of the three columns may repeat the prompt, with its places for the row's images.
+        row_images = self._images(record)
+        prompt = None
+        if self._data.prompt_key or self._template or record.first_key(self.prompt_keys):
+            prompt = self._prompt(record, row_images)
+        chosen_images = self._images(record)
+        chosen = conversations.read_answer(record, "chosen", chosen_images.read)
+        rejected = conversations.read_answer(record, "rejected", self._images(record).read)
+        explicit = prompt.messages if prompt else []
+        if explicit == chosen:  # a column `messages` that is a copy of the chosen conversation
+            explicit = []
+        asked, chosen, rejected = conversations.split_preference(
+            explicit, chosen, rejected, record.where
+        )
+        asked = (row_images if asked is explicit else chosen_images).attach(asked)
+        no_answer = [{"role": "assistant", "content": ""}]
+        row.messages = with_completion(asked, chosen or no_answer)
+        row.rejected = with_completion(asked, rejected or no_answer)
+        row.written = _as_written(None, row.messages + row.rejected)
+        return prompt
+
+    def _add_system_prompt(self, row: Row, record: Record) -> None:
+        own = record.get("system", "system_prompt")
+        system = own if isinstance(own, str) and own.strip() else self._data.system_prompt
+        if row.is_text and self._data.raw_text_prompts:
+            if system or pictures.sources_in(row.messages):
+                raise UserError(
+                    f"{row.where}: with data.raw_text_prompts there is no place for a system "
+                    "prompt or an image"
+                )
+            row.messages = [row.messages[0] | {RAW: True}]
+            return
+        row.messages = with_system_prompt(row.messages, system)
+        if row.rejected:
+            row.rejected = with_system_prompt(row.rejected, system)
+
+    # The other columns.
+
+    def _read_tools(self, record: Record) -> list[dict[str, Any]] | None:
+        try:
+            return tool_schemas(structured(record.get_clean("tools")))
+        except (ValueError, RecursionError) as error:
+            if self._reading.has_answers:
+                raise UserError(f"{record.where}: {error}") from None
+            if self._reading.form != "columns":
+                note = f"{record.where}: the model is shown no tools: {error}"
+                self.rows.notes.setdefault("tools", note)
+            return None
+
+    def _read_template_kwargs(self, record: Record) -> dict[str, Any] | None:
+        variables = structured(record.get_clean("chat_template_kwargs"))
+        if is_blank(variables):
+            return None
+        if isinstance(variables, dict):
+            return variables
+        self._doubt(
+            "chat_template_kwargs",
+            f"{record.where}: chat_template_kwargs must be an object, such as "
+            f'{{"enable_thinking": false}}, not {variables!r:.60}',
+        )
+        return None
+
+    def _read_label(self, row: Row, record: Record) -> str | None:
+        """Fill in what a reward is given. Return why the row is left out, if it is."""
+        shown = set(record.read_columns)
+        record.read_columns.clear()
+        label = labels.read_label(record, self._data.answer_key, self._reading.needs_label)
+        if self._template and not self._data.answer_key and shown & record.read_columns:
+            raise UserError(
+                f"{record.where}: data.prompt_template would show the model its label, the column "
+                f"{min(record.read_columns)}. Write a brace that is text twice, or name the "
+                "label's column in data.answer_key."
+            )
+        record.read_columns |= shown
+        extra = record.get("extra_info")
+        is_null = record.cells.get("extra_info", {}) is None  # verl passes a null on
+        row.extra_info = {} if extra is None and not is_null else structured(extra)
+        row.ground_truth = label
+        if not self._reading.why_unfit or label is None:
+            return None
+        limits.check_depth([label], record.where)
+        row.ground_truth = self._commas.with_point(label, record)
+        if self._commas.doubt:
+            self._doubt("decimal mark", self._commas.doubt)
+        unfit = self._reading.why_unfit(row.ground_truth)
+        if not unfit:
+            return None
+        return (
+            f"whose label is {unfit}, which the math reward cannot check (to train on them, set "
+            "reward.function or data.answer_key)"
+        )
+
+    def _why_not_trained(self, row: Row, record: Record) -> str | None:
+        """Return why the answers in a row for SFT or DPO must not be trained, or None."""
+        if row.rejected is None and labels.is_marked_wrong(record, self._data.answer_key):
+            return "that are marked as bad examples, as with `label: false`"
+        for messages in filter(None, [row.messages, row.rejected]):
+            answers = [m for index, m in enumerate(messages) if is_trained(messages, index)]
+            if not answers:
+                return "that have no answer to train, so that there is nothing to learn"
+            if any(map(is_empty, answers)):
+                return "whose answer is empty"
+        if row.messages == row.rejected:
+            return "whose chosen and rejected answers are the same"
+        return None
+
+    def _check_unread(self, row: Row, record: Record, prompt_key: str) -> None:
+        """Refuse a row whose question would lose a column, and note the other unread columns."""
+        if self._reading.form == "columns":
+            return
+        read = record.read_columns | self._reading.named_columns
+        columns = [c for c, cell in record.cells.items() if c not in read and not is_blank(cell)]
+        if not columns:
+            return
+        lost = unread.lost_parts(record, columns, row.messages)
+        image = None
+        if not pictures.sources_in(row.messages):
+            image = unread.unread_image(record, columns)
+        if self._reading.passes_columns:
+            for column in filter(None, [*lost, image]):
+                note = f"your code is handed the column {column}, and the model is not shown it"
+                self.rows.notes.setdefault(f"column {column}", note)
+            return
+        self._unread_columns |= dict.fromkeys(columns)
+        if self._template:  # with a template, the user has said what the model sees
+            return
+        if lost:
+            self._doubt("unread", unread.describe_lost(record, prompt_key, lost))
+        if image:
+            self._doubt(
+                "image",
+                f"{record.where}: the model would not see the image in the column {image}. Set "
+                f"data.image_key={image}, or for the text alone "
+                f"data.prompt_template='{{{prompt_key}}}'.",
+            )
+
+
+def _as_written(cell: Any, messages: Messages) -> Messages:
+    """Return the messages as a cell has them, if they are plain, and otherwise as they were read."""
+    parsed = structured(cell)
+    is_plain = isinstance(parsed, list) and all(map(is_message, parsed))
+    if is_plain and not pictures.sources_in(messages):
+        return list(parsed)
+    # The paths of images change when the data's folder moves, so they stay out of fingerprints.
+    return [pictures.without_images(message) for message in messages]
+
+
+# OLD-BEGIN
 TRAIN, VALIDATION = "data.train_files", "data.val_files"
-# A record with its place, its default `data_source`, and the file that holds it, if one does.
-_Found = tuple[str, str, str | None, Any]
 
 
-def need_of(algorithm: AlgorithmConfig, reward: RewardConfig, is_stateful: bool = False) -> Need:
-    """`is_stateful` says that there is an environment class or an agent."""
+def need_of(algorithm: Any, reward: Any, is_stateful: bool = False) -> str:
     if not algorithm.generates:
         return "demonstration"
     if is_stateful and not (reward.is_math and reward.add_math):
@@ -38,13 +362,7 @@ def need_of(algorithm: AlgorithmConfig, reward: RewardConfig, is_stateful: bool 
     return "label" if algorithm.uses_rewards and reward.is_math else "prompt"
 
 
-def read_data(
-    data: DataConfig,
-    need: Need,
-    given: Mapping[str, Iterable[Any]] | None = None,
-    keeps_columns: bool = False,
-) -> dict[str, Rows]:
-    """The training rows and the validation rows, by their keys, as far as those are set."""
+def read_data(data: Any, need: str, given: Any = None, keeps_columns: bool = False) -> Any:
     named = {TRAIN: data.train_files, VALIDATION: data.val_files}
     return {
         key: read_rows(key, patterns, data, need, (given or {}).get(key), keeps_columns)
@@ -54,167 +372,24 @@ def read_data(
 
 
 def read_rows(
-    key: str,
-    patterns: Sequence[str],
-    data: DataConfig,
-    need: Need,
-    given: Iterable[Any] | None = None,
-    keeps_columns: bool = False,
+    key: str, patterns: Any, data: Any, need: str, given: Any = None, keeps_columns: bool = False
 ) -> Rows:
-    """The rows of the files that `key` names, or of the records `given` in their place."""
-    default_keys = CONVERSATION_KEYS if need == "demonstration" else PROMPT_KEYS
-    prompt_keys = (data.prompt_key,) if data.prompt_key else default_keys
-    rows = Rows()
-    if given is None:
-        records = _from_files(rows, key, patterns, prompt_keys, data.encoding, need != "columns")
-    else:
-        records = _from_script(name := key.removeprefix("data.").replace("files", "data"), given)
-        rows.starts.append(0)
-    unfilled = None  # the first row that has an <image> mark and no image for it
-    for where, default_source, file, record in records:
-        if not isinstance(record, dict):
-            raise UserError(f"{where}: expected an object with a prompt, not {record!r:.60}")
-        if all(value is None for value in record.values()):
-            continue
-        prompt = first_present(record, prompt_keys, where)
-        if prompt is None and (need != "columns" or data.prompt_key):
-            raise missing(where, record, prompt_keys, "data.prompt_key")
-        limits.check_depth([prompt], where)
-        is_columnar = ".parquet" in file.lower() if file else not isinstance(given, list)
-        with naming_the_place(where):
-            images = RowImages(record, data, Path(file or "").parent, where)
-            row = _row(rows, prompt, record, data, need, where, is_columnar, images)
-        unfilled = unfilled or (where if any(map(pictures.has_tag, row.messages)) else None)
-        row.side_columns["data_source"] = first_present(record, ["data_source"], where)
-        row.data_source = str(row.side_columns["data_source"] or default_source)
-        row.columns = record if keeps_columns else {}
-        limits.check_depth([row.messages, row.ground_truth, row.extra_info, row.columns], where)
-        rows.append(row, why_unfit(row.ground_truth) if need == "label" else None)
-    if unfilled and rows.has_images:
-        raise UserError(f"{unfilled}: the text has an {pictures.TAG} mark, and no image for it")
-    if not rows:
-        raise UserError(
-            f"{key}: there are no rows in {', '.join(patterns)}"
-            if given is None
-            else f"{name} has no rows"
-        )
-    return rows
+    from dataclasses import replace
+
+    from megarl.data import loading
+    from megarl.tasks.math.labels import why_unfit
+
+    form: Any = {"demonstration": "demonstrations", "columns": "columns"}.get(need, "prompts")
+    unfit = why_unfit if need == "label" else None
+    reading = Reading(form, need == "label", unfit, passes_columns=keeps_columns)
+    data = replace(data, train_files=list(patterns), val_files=list(patterns))
+    return loading.read_rows(key, data, reading, None, given)
 
 
-def _row(
-    rows: Rows,
-    prompt: Any,
-    record: dict[str, Any],
-    data: DataConfig,
-    need: Need,
-    where: str,
-    is_columnar: bool,
-    images: RowImages,
-) -> Row:
-    """The next of `rows`. In columnar data a null at any depth only fills up the schema."""
-    cleaned = without_nulls if is_columnar else lambda cell: cell
-    if need == "demonstration":
-        arguments = cleaned(prompt), cleaned(record), data, where, images.read
-        messages = images.attach(conversations.demonstration(*arguments))
-        label, extra, written = None, {}, list(map(pictures.without_images, messages))
-    else:
-        label = _label(record, data.answer_key, need == "label", where)
-        try:
-            messages = conversations.prompt_messages(cleaned(prompt), data, where, images.read)
-        except UserError:
-            if need != "columns" or data.prompt_key:
-                raise
-            messages = []  # whatever the column is, it is for the class or the agent to read
-        messages = images.attach(messages) if messages else []
-        written, extra = conversations.as_written(prompt, messages), _extra_info(record, where)
-    system, tools = conversations.system_of(record, where), None
-    try:
-        tools = tool_schemas(structured(cleaned(first_present(record, ["tools"], where))))
-    except (ValueError, RecursionError) as error:
-        if need == "demonstration":
-            raise UserError(f"{where}: {error}") from None
-        if need != "columns":
-            rows.notes.setdefault("tools", f"note: {where}: the model is shown no tools: {error}")
-    is_text = need != "demonstration" and bool(messages) and isinstance(structured(prompt), str)
-    messages = _shown(messages, is_text, system, data, where)
-    row = Row(len(rows), messages, label, "", extra, where, tools, {}, written, {"system": system})
-    row.is_text = is_text
-    return row
+def rows_of_prompts(prompts: Any, data: Any) -> Rows:
+    from megarl.data import loading
+
+    return loading._listed_rows(prompts, data, Reading("prompts"), 0)
 
 
-def _shown(
-    messages: Messages, is_text: bool, system: str | None, data: DataConfig, where: str
-) -> Messages:
-    if not (is_text and data.raw_text_prompts):
-        return with_system_prompt(messages, system or data.system_prompt)
-    if system or data.system_prompt or pictures.sources_in(messages):
-        raise UserError(
-            f"{where}: with data.raw_text_prompts there is no place for a system prompt or an image"
-        )
-    return [messages[0] | {RAW: True}]
-
-
-def rows_of_prompts(prompts: Iterable[Any], data: DataConfig) -> Rows:
-    """For `Policy.generate`, whose prompts are texts or lists of messages."""
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise UserError(f"prompts must be a list of texts or of conversations, not {prompts!r:.60}")
-    rows = Rows()
-    for index, prompt in enumerate(prompts):
-        where = f"prompts[{index}]"
-        with naming_the_place(where):
-            read_image = RowImages({}, data, Path(), where).read
-            written = conversations.prompt_messages(prompt, data, where, read_image)
-        messages = _shown(written, isinstance(prompt, str), None, data, where)
-        columns = {"prompt": prompt}
-        rows.append(Row(index, messages, None, "prompts", {}, where, None, columns, written))
-    return rows
-
-
-def _from_files(
-    rows: Rows,
-    key: str,
-    patterns: Sequence[str],
-    prompt_keys: Sequence[str],
-    encoding: str | None,
-    needs_prompt: bool,
-) -> Iterator[_Found]:
-    if GIVEN_OBJECT in patterns:
-        raise UserError(f"{key} was an argument of megarl.train. Pass it again, or set the key.")
-    find_sources(key, patterns)  # a missing file shows before any is read
-    for pattern in patterns:
-        rows.starts.append(len(rows))
-        for file, default_source in find_files(key, [pattern]):
-            for place, record in read_records(file, prompt_keys, encoding, needs_prompt):
-                yield f"{file}, {place}", default_source, file, record
-
-
-def _from_script(name: str, given: Iterable[Any]) -> Iterator[_Found]:
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        raise UserError(
-            f"{name} must be a list of dicts or one split of a datasets.Dataset, "
-            f"not a {type(given).__name__}. Files go in the config."
-        )
-    for index, record in enumerate(given):
-        yield f"{name}[{index}]", name, None, _plain(record)
-
-
-def _plain(value: Any) -> Any:
-    """pandas and NumPy put arrays and scalars of their own where a file has lists and numbers."""
-    value = value.tolist() if hasattr(value, "tolist") and not is_picture(value) else value
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value
-
-
-def _label(record: dict[str, Any], answer_key: str | None, is_needed: bool, where: str) -> Any:
-    keys = (answer_key,) if answer_key else ANSWER_KEYS
-    label = first_present(record, keys, where)
-    if (is_needed and label in (None, "", [])) or (label is None and answer_key):
-        raise missing(where, record, keys, "data.answer_key")
-    return label
-
-
-def _extra_info(record: dict[str, Any], where: str) -> Any:
-    extra = first_present(record, ["extra_info"], where)
-    is_null = record.get("extra_info", {}) is None  # as verl, which passes it on
-    return {} if extra is None and not is_null else structured(extra)
+# OLD-END

@@ -1,34 +1,72 @@
-"""Holds rows in a nameless temporary file, so that a rank's memory has only their offsets."""
+"""This module keeps rows in a nameless temporary file, which the ranks of a node share."""
 
 import os
 import pickle
 import tempfile
+import weakref
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from megarl.data import limits
+from megarl.data.reading import Reading
+from megarl.renderers.messages import Messages
 from megarl.utils.errors import UserError
 
 
 @dataclass(slots=True)
 class Row:
-    number: int  # 0-based, over all files, counting rows that are later dropped
-    messages: list[dict[str, Any]]
+    """A row is one example of a data set, with its messages in the form that templates read.
+
+    Attributes:
+        number: its index over all files of its key, counting the rows that are left out.
+        messages: the prompt. For SFT and DPO they include the answer, or the chosen one.
+        ground_truth: the label, with the type that the file gives it.
+        where: its file and line, for messages.
+        tools: the schemas that it shows the model.
+        record: all of its columns, as the file or the script has them.
+        written: the messages as the file has them, before a system prompt is added. Fingerprints
+            go by these, and so does the `prompts` argument of a reward in TRL's form.
+        is_text: the prompt is plain text, which TRL calls the standard format.
+        template_kwargs: its own variables for the chat template.
+        rejected: for DPO, the prompt with the rejected answer.
+        token_ids: the prompt's tokens, if a script has given those in place of messages.
+    """
+
+    number: int
+    messages: Messages
     ground_truth: Any
     data_source: str
     extra_info: Any
-    where: str  # its file and line
-    tools: list[dict[str, Any]] | None = None  # the schemas that it shows the model
-    columns: dict[str, Any] = field(default_factory=dict)  # the record, if users' code reads it
-    # For a checkpoint's fingerprints: the messages, `data_source` and `system` as in the file.
-    written: list[dict[str, Any]] = field(default_factory=list)
-    side_columns: dict[str, Any] = field(default_factory=dict)
-    is_text: bool = False  # the prompt is plain text, which TRL calls the standard format
+    where: str
+    tools: list[dict[str, Any]] | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    written: Messages = field(default_factory=list)
+    is_text: bool = False
+    template_kwargs: dict[str, Any] | None = None
+    rejected: Messages | None = None
+    token_ids: list[int] | None = None
+
+    @property
+    def prompt_hash(self) -> int:
+        """Return a number that is equal, within one process, for rows that ask the same."""
+        asked = list(self.messages)
+        while asked and asked[-1]["role"] == "assistant":
+            asked.pop()
+        return hash(repr(asked or self.record))
+
+    # OLD-BEGIN
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.record
+
+    @property
+    def side_columns(self) -> dict[str, Any]:
+        system = self.record.get("system") or self.record.get("system_prompt")
+        return {"system": system, "data_source": self.record.get("data_source")}
 
     def reward_context(self, response: str, turns: list[dict[str, Any]]) -> dict[str, Any]:
-        """As in TRL, the completion has the prompt's form: text, or messages."""
         return {
             "prompt": self.written[0]["content"] if self.is_text else self.written,
             "completion": response if self.is_text else turns,
@@ -46,32 +84,91 @@ class Row:
             "messages": messages,
         }
 
+    # OLD-END
+
+
+class Address(NamedTuple):
+    """An address tells another process of the same node how to open a store of rows."""
+
+    path: str
+    index_start: int  # the byte after the last row
+
 
 class Rows:
-    """A list of rows that only grows, kept in a temporary file so that it costs no memory."""
+    """This is a list of rows that lies on disk. Memory holds only each row's offset.
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    Attributes:
+        reading: how the rows were read.
+        starts: the number of the first row of each entry in the list of files.
+        columns: the names of the columns that any row has, as the keys of a dict.
+        sources: the values of `data_source`.
+        left_out: the numbers of the rows that are not to be used, by the reason.
+        notes: remarks for the user, the first of each kind.
+        doubts: the first refusal of each kind that `Reading.keeps_doubtful` has held back.
+        checksum: a checksum of the prompts, by which nodes compare what they have read.
+    """
+
+    def __init__(self, reading: Reading, file: IO[bytes] | None = None) -> None:
+        self.reading = reading
+        self._file = file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
-        self.notes: dict[str, str] = {}  # the first of each kind
-        self.starts: list[int] = []  # the first row of each entry of the key that names the files
-        self.columns: dict[str, None] = {}  # the names in any row's `columns`
+        self.starts: list[int] = []
+        self.columns: dict[str, None] = {}
         self.sources: set[str] = set()
         self.has_images = False
-        self.unfit: dict[str, array[int]] = {}  # rows that the math reward cannot score, by reason
+        self.left_out: dict[str, array[int]] = {}
+        self.notes: dict[str, str] = {}
+        self.doubts: dict[str, str] = {}
+        self.checksum = 0
 
-    def append(self, row: Row, unfit: str | None = None) -> None:
-        self.columns |= dict.fromkeys(row.columns)
+    # OLD-BEGIN
+    @property
+    def unfit(self) -> "dict[str, array[int]]":
+        return self.left_out
+
+    # OLD-END
+
+    def append(self, row: Row, why_left_out: str | None = None) -> None:
+        """Store a row. One that is left out is stored too, so that later rows keep their numbers."""
+        self.columns |= dict.fromkeys(row.record)
         self.sources.add(row.data_source)
-        if unfit:
-            self.unfit.setdefault(unfit, array("q")).append(len(self))
+        if why_left_out:
+            self.left_out.setdefault(why_left_out, array("q")).append(len(self))
         try:
             data = pickle.dumps([getattr(row, name) for name in Row.__slots__])
         except Exception as error:  # a script's rows may hold any object
             raise UserError(f"{row.where}: the row cannot be stored: {error}") from None
-        self.has_images |= (has_images := any("images" in message for message in row.messages))
-        if len(data) > (limits.IMAGE_ROW_SIZE if has_images else limits.ROW_SIZE):
+        has_images = any("images" in message for message in row.messages)
+        self.has_images |= has_images
+        if len(data) > (limits.IMAGE_ROW_SIZE if has_images else limits.STORED_ROW_SIZE):
             raise limits.too_large(row.where)
+        self._write(data)
+        self._ends.append(self._ends[-1] + len(data))
+
+    def publish(self) -> Address:
+        """Finish the store, and return how the node's other processes can open it.
+
+        The file has no name, so nothing stays behind a killed job. Linux lets the same user's
+        processes open it through /proc for as long as this object lives.
+        """
+        index = {key: value for key, value in vars(self).items() if key not in ("reading", "_file")}
+        self._write(pickle.dumps(index))
+        return Address(f"/proc/{os.getpid()}/fd/{self._file.fileno()}", self._ends[-1])
+
+    @classmethod
+    def attach(cls, address: Address, reading: Reading) -> "Rows":
+        """Open the rows that another process of this node has published."""
+        try:
+            file = open(address.path, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise UserError(f"cannot open the rows of this node's first rank: {error}") from None
+        rows = cls(reading, file)
+        file.seek(address.index_start)
+        vars(rows).update(pickle.load(file))
+        return rows
+
+    def _write(self, data: bytes) -> None:
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -79,14 +176,14 @@ class Rows:
             raise UserError(
                 f"cannot keep the rows in {tempfile.gettempdir()}: {error}. Set TMPDIR."
             ) from None
-        self._ends.append(self._file.tell())
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, number: int) -> Row:
-        start, end = self._ends[number], self._ends[number + 1]
-        return Row(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+        start = self._ends[number]
+        size = self._ends[number + 1] - start
+        return Row(*pickle.loads(os.pread(self._file.fileno(), size, start)))
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[number] for number in range(len(self)))

@@ -1,4 +1,4 @@
-"""Streams the records of a CSV or TSV file. Cells stay text, so that a label 007 is not 7.
+"""This module streams the records of a CSV or TSV file. Cells stay text, so a label 007 is not 7.
 
 The `csv` module parses the cells, and this file finds the header and the separator. `csv.Sniffer`
 fails on a title above the header, and on a table with one column.
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megarl.data import limits
-from megarl.data.columns import plain_name
+from megarl.data.columns import Record, plain_name
 from megarl.utils.errors import UserError
 from megarl.utils.textfile import open_text
 
@@ -20,36 +20,39 @@ _HEADER_WITHIN = 50  # lines
 
 
 def read_table(
-    path: Path, prompt_keys: Sequence[str], encoding: str | None, needs_prompt: bool = True
-) -> Iterator[tuple[str, Any]]:
-    """Yield each row as a dict, with its place. Empty rows and repeated headers are skipped."""
+    path: Path, prompt_keys: Sequence[str], encoding: str | None, needs_prompt: bool
+) -> Iterator[Record]:
+    """Yield a record for each row of a table. Empty rows and repeated headers are skipped."""
     csv.field_size_limit(limits.ROW_SIZE)
     with open_text(path, encoding, "data.encoding") as stream:
         lines = _lines(path, stream)
         top = list(itertools.islice(lines, _HEADER_WITHIN))
         header_line, header, dialect = _find_header(path, top, prompt_keys, needs_prompt)
         lines = itertools.chain(top[header_line:], lines)
-        reader, names = csv.reader(lines, **dialect), [name.casefold() for name in header]
+        reader = csv.reader(lines, **dialect)
+        names = [name.casefold() for name in header]
+        folder = path.parent
         while True:
-            place = f"line {header_line + reader.line_num + 1}"
+            where = f"{path}, line {header_line + reader.line_num + 1}"
             try:
                 cells = next(reader, None)
             except csv.Error as error:
                 if "field limit" in str(error):
-                    raise limits.too_large(f"{path}, {place}") from None
+                    raise limits.too_large(where) from None
                 raise UserError(
-                    f"{path}, {place}: a quote is not closed, or text follows it ({error}). "
+                    f"{where}: a quote is not closed, or text follows it ({error}). "
                     'Put the whole cell in quotes, and write a quote inside it as "".'
                 ) from None
             if cells is None:
                 return
             is_header_again = [cell.strip().casefold() for cell in cells] == names
             if "".join(cells).replace("\x1a", "").strip() and not is_header_again:
-                yield place, _record(header, cells, f"{path}, {place}")
+                named = _named_cells(header, cells, where)
+                yield Record(named, where, folder, header=header, separator=dialect["delimiter"])
 
 
 def _lines(path: Path, stream: TextIO) -> Iterator[str]:
-    """The stream's lines. One over the size limit is refused before all of it is read."""
+    """Yield a stream's lines, and refuse one over the size limit before all of it is read."""
     for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_SIZE + 1), ""), 1):
         if len(line) > limits.ROW_SIZE:
             raise limits.too_large(f"{path}, line {number}")
@@ -76,10 +79,11 @@ def _find_header(
         separator = max(fitting or splits, key=lambda s: len(splits[s]))
         is_spaced = f"{separator} " in line
         dialect = {"delimiter": separator, "skipinitialspace": is_spaced, "strict": True}
-        header = number, [cell.strip() for cell in splits[separator]], dialect
+        header = (number, [cell.strip() for cell in splits[separator]], dialect)
         if fitting:
             return header
-        headers += [header] * any(header[1])
+        if any(header[1]):
+            headers.append(header)
     if headers and not needs_prompt:
         return headers[0]
     if not first:
@@ -87,11 +91,11 @@ def _find_header(
     raise UserError(
         f"{path}: no header with a column {' or '.join(prompt_keys)} in the first "
         f"{_HEADER_WITHIN} lines. The file starts with {first!r:.100}. "
-        "Add a header, or set data.prompt_key."
+        "Add a header, or set data.prompt_key or data.prompt_template."
     )
 
 
-def _record(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
+def _named_cells(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
     """Pair cells with column names. Empty cells and unnamed columns are left out."""
     named = max(i for i, name in enumerate(header, 1) if name)
     if any(cell.strip() for cell in cells[named:]):

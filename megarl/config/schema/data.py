@@ -1,4 +1,4 @@
-"""The keys under `data`."""
+"""This module declares the config keys under `data`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ class DataConfig:
     """`drop` counts longer prompts and leaves them out; `error` refuses the first; `left`, `right`
     and `middle` cut tokens there"""
     encoding: str | None = None
-    """of text files, such as `shift_jis` or `gbk`. Unset: Unicode or Windows-1252"""
+    """of text files without a byte order mark, such as `cp1252` or `gbk`. Unset: UTF-8"""
     shuffle: bool = True
     """a new order for each epoch"""
     system_prompt: str | None = field(default=None, metadata={"verbatim": True})

@@ -1,0 +1,98 @@
+"""This module finds columns that belong to a row's question, and that the model would not see."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from megarl.data.columns import Record, as_list, plain_name, structured
+from megarl.data.media import holds_image
+from megarl.data.template import labelled_items
+from megarl.renderers.messages import Messages
+
+# The names that published data sets use, by where a prompt would have them.
+_BEFORE = re.compile(
+    r"instructions?|history|(\w+_)?(context|passage|article|paragraph|document)s?(_text)?"
+    r"|story|background|premise|scenario|dialogue|table|(db_|database_)?schema|(pre|post)_text"
+)
+_AFTER = re.compile(
+    r"(question_)?body|input|hypothesis|(answer_|multiple_)?(choices|options)|candidates|endings"
+    r"|starter_code|code_context|function_signature"
+)
+_ONE_CHOICE = re.compile(r"(option|choice|ending)_?([a-j]|\d\d?)|answer_?[a-e]|op[a-e]")
+_LONGEST_WORD = 20
+
+
+def lost_parts(record: Record, unread: Sequence[str], messages: Messages) -> list[str]:
+    """Return those unread columns that are part of the question, and whose text no message has."""
+    parts = [column for column in unread if _is_part(column, record)]
+    if not parts:
+        return []
+    shown = _squeezed(" ".join(m["content"] for m in messages if m["role"] != "assistant"))
+    lost = []
+    for column in parts:
+        if not all(_is_within(text, shown) for text in _texts(record.cells[column])):
+            lost.append(column)
+    if any(_is_choice(column, record) for column in lost):  # choices make sense only together
+        lost = [column for column in parts if column in lost or _is_choice(column, record)]
+    return lost
+
+
+def describe_lost(record: Record, prompt_key: str, lost: Sequence[str]) -> str:
+    """Write the message that refuses a row, with a `data.prompt_template` that would read it."""
+    before = [column for column in lost if _BEFORE.fullmatch(plain_name(column))]
+    template = "".join(f"{{{column}}}\\n\\n" for column in before) + f"{{{prompt_key}}}"
+    if "input" in record.read_columns and prompt_key != "input":  # Alpaca's
+        template += "\\n\\n{input}"
+    choices = 0
+    for column in lost:
+        if _is_choice(column, record):
+            template += f"\\n{chr(ord('A') + choices)}. {{{column}}}"
+            choices += 1
+        elif column not in before:
+            template += f"\\n{{{column}}}"
+    return (
+        f"{record.where}: the model would be asked without {' and '.join(lost)}, which the prompt "
+        f"does not hold and nothing else reads. Set data.prompt_template='{template}' to show "
+        "it. A template shows only the columns that it names."
+    )
+
+
+def unread_image(record: Record, unread: Sequence[str]) -> str | None:
+    """Return an unread column that holds an image, if the record has one."""
+    return next((column for column in unread if holds_image(column, record.cells[column])), None)
+
+
+def _is_part(column: str, record: Record) -> bool:
+    if _is_choice(column, record):
+        return True
+    name = plain_name(column)
+    if not _BEFORE.fullmatch(name) and not _AFTER.fullmatch(name):
+        return False
+    value = record.cells[column]
+    is_number = isinstance(value, int | float) or (isinstance(value, str) and value.isdigit())
+    return name == "input" or not is_number  # such as a paragraph's number
+
+
+def _is_choice(column: str, record: Record) -> bool:
+    """Return whether a column holds one of several answer choices, such as `option_a` or `A`."""
+    if column in tuple("ABCDEFGHIJ"):
+        return "A" in record.cells and "B" in record.cells
+    return bool(_ONE_CHOICE.fullmatch(plain_name(column)))
+
+
+def _texts(value: Any) -> list[str]:
+    value = as_list(structured(value))
+    if isinstance(value, list | tuple | dict):
+        return [text for _, text in labelled_items(value)]
+    return [str(value)]
+
+
+def _is_within(text: str, shown: str) -> bool:
+    text = _squeezed(text)
+    if len(text) > _LONGEST_WORD or not text.isascii() or not text.isalnum():
+        return text in shown
+    return bool(re.search(rf"(?a)\b{text}\b", shown))  # a choice "1" is not in "12"
+
+
+def _squeezed(text: str) -> str:
+    return " ".join(text.split())
