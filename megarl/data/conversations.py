@@ -223,7 +223,7 @@ def _split_texts(chosen: dict[str, Any], rejected: dict[str, Any]) -> tuple[Mess
     texts = [chosen["content"], rejected["content"]]
     if all(_HH_TURN.match(text) for text in texts):
         return _hh_messages(texts[0]), _hh_messages(texts[1])
-    common = os.path.commonprefix(texts)
+    common = os.path.commonprefix(texts)  # noqa: RUF071
     ends_word = all(not text[len(common) :][:1].isalnum() for text in texts)
     if not ends_word and len(common.split()) > 1 and not common[-1].isspace():
         common = common.rsplit(maxsplit=1)[0]

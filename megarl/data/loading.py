@@ -78,13 +78,16 @@ def read_rows(
 def _read_here(key: str, data: DataConfig, reading: Reading, given: Iterable[Any] | None) -> Rows:
     is_validation = key.endswith("val_files")
     patterns = data.val_files if is_validation else data.train_files
-    reader = RowReader(data, reading)
+    if is_validation:
+        data = replace(data, train_sources=[], skip_sources=[])
+    rows = Rows(reading)
+    reader = RowReader(data, rows)
     if given is None:
         header_keys = reader.prompt_keys
         if reading.form == "preferences":
             header_keys += ("chosen",)
         for files in readers.find_files(key, patterns):
-            reader.rows.starts.append(len(reader.rows))
+            rows.starts.append(len(rows))
             for file, source in files:
                 needs_header = reading.form != "columns"
                 records = readers.read_records(file, header_keys, data.encoding, needs_header)
@@ -92,13 +95,13 @@ def _read_here(key: str, data: DataConfig, reading: Reading, given: Iterable[Any
         no_rows = f"{key}: there are no rows in {', '.join(patterns)}"
     else:
         argument = "val_data" if is_validation else "train_data"
-        reader.rows.starts.append(0)
+        rows.starts.append(0)
         records = readers.script_records(argument, given)
         reader.add(records, reading.default_source or argument, is_file=False)
         no_rows = f"{argument} has no rows"
 
     # Validation may be text alone where training has images.
-    rows = reader.finish(checks_image_key=not is_validation or not data.train_files)
+    reader.finish(checks_image_key=not is_validation or not data.train_files)
     if not rows:
         raise UserError(no_rows)
     if not len(selection.usable_numbers(rows)):
@@ -179,7 +182,7 @@ def listed_prompts(
         reading: how to read the dicts. Unset: as plain prompts.
     """
     reading = replace(reading or Reading("prompts"), needs_label=False, why_unfit=None)
-    rows = _listed_rows(items, data_config, reading, renderer.vocabulary_size)
+    rows = _listed_rows(items, data_config, reading, renderer._spec.vocab)
     if not rows:
         return None
     data = replace(data_config, overlong_prompts="error")
@@ -192,10 +195,10 @@ def _listed_rows(items: Iterable[Any], data: DataConfig, reading: Reading, vocab
             "prompts must be a list of texts, conversations, rows or lists of token ids, "
             f"not {items!r:.60}"
         )
-    row_reader = RowReader(replace(data, answer_key=None), reading)
-    bare = replace(data, prompt_key="prompt", prompt_template=None, answer_key=None)
-    prompt_reader = RowReader(bare, reading)
-    rows = prompt_reader.rows = row_reader.rows
+    rows = Rows(reading)
+    data = replace(data, answer_key=None, train_sources=[], skip_sources=[])
+    row_reader = RowReader(data, rows)
+    prompt_reader = RowReader(replace(data, prompt_key="prompt", prompt_template=None), rows)
     for index, listed in enumerate(items):
         where = f"prompts[{index}]"
         item = readers.plain_value(listed)

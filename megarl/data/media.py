@@ -56,7 +56,7 @@ class RowImages:
         self._unplaced += [self._numbered[number] for number in sorted(self._numbered)]
 
     def read(self, part: Any) -> str:
-        """Return the source of a message's image. As in TRL, a bare part takes the next column's."""
+        """Return an image part's source. As in TRL, a bare part takes the row's next image."""
         if _is_bare_part(part):
             if not self._unplaced:
                 raise images.BadImage("the messages have more image parts than the row has images")
@@ -83,7 +83,7 @@ class RowImages:
     def _at_numbered_marks(
         self, messages: Messages, unplaced: list[Any]
     ) -> tuple[Messages, list[Any]]:
-        """Replace marks such as <image 2> by plain ones, and list the images in the marks' order."""
+        """Replace marks such as <image 2> by plain ones, and put the images in their order."""
         asked = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
         marks = [int(n) for i in asked for n in _NUMBERED_MARK.findall(messages[i]["content"])]
         if not marks:

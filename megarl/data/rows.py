@@ -46,10 +46,10 @@ class RowReader:
         prompt_keys: the columns that may hold the prompt. They also identify a table's header.
     """
 
-    def __init__(self, data: DataConfig, reading: Reading) -> None:
-        self.rows = Rows(reading)
+    def __init__(self, data: DataConfig, rows: Rows) -> None:
+        self._rows = rows
         self._data = data
-        self._reading = reading
+        self._reading = rows.reading
         self._template = None
         if data.prompt_template is not None:
             self._template = PromptTemplate(data.prompt_template)
@@ -80,7 +80,7 @@ class RowReader:
 
     def add(self, records: Iterable[Record], default_source: str, is_file: bool = True) -> None:
         """Store the rows of one file or script. Totals at the end of a file are left out."""
-        self._commas = labels.DecimalCommas()
+        self._commas = labels.DecimalCommas()  # each file has its own decimal mark
         totals: list[Record] = []
         for record in records:
             if all(value is None for value in record.cells.values()):
@@ -95,12 +95,12 @@ class RowReader:
             try:
                 row, _ = self._read(record, default_source)
             except UserError:  # it need not have a prompt or a label
-                row = Row(len(self.rows), [], None, default_source, {}, record.where)
+                row = Row(len(self._rows), [], None, default_source, {}, record.where)
             self._store(row, "that hold a table's totals")
 
-    def finish(self, checks_image_key: bool = False) -> Rows:
-        """Make the checks that need all rows, and return the rows."""
-        rows = self.rows
+    def finish(self, checks_image_key: bool) -> None:
+        """Make the checks that need all rows, and add the notes on them."""
+        rows = self._rows
         if self._first_unfilled_mark and rows.has_images:
             raise UserError(
                 f"{self._first_unfilled_mark}: the text has an {pictures.TAG} mark, and no image "
@@ -119,13 +119,12 @@ class RowReader:
         if distinct < len(self._prompt_hashes):
             count = len(self._prompt_hashes)
             rows.notes["repeats"] = f"{count} rows have only {distinct} distinct prompts"
-        return rows
 
     def _store(self, row: Row, why_left_out: str | None) -> None:
         limits.check_depth([row.messages, row.ground_truth, row.extra_info, row.record], row.where)
-        self.rows.append(row, why_left_out)
+        self._rows.append(row, why_left_out)
         texts = ascii([message["content"] for message in row.written])
-        self.rows.checksum = zlib.crc32(texts.encode(), self.rows.checksum)
+        self._rows.checksum = zlib.crc32(texts.encode(), self._rows.checksum)
         if not why_left_out:
             self._prompt_hashes.append(row.prompt_hash)
         if not self._first_unfilled_mark and any(map(pictures.has_tag, row.messages)):
@@ -135,12 +134,21 @@ class RowReader:
         """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""
         if not self._reading.keeps_doubtful:
             raise UserError(message)
-        self.rows.doubts.setdefault(kind, message)
+        self._rows.doubts.setdefault(kind, message)
 
     def _read(self, record: Record, default_source: str) -> tuple[Row, str | None]:
         """Make a record's row, and say why it is left out if it is."""
         source = str(record.get("data_source") or default_source)
-        row = Row(len(self.rows), [], None, source, {}, record.where, record=record.cells)
+        row = Row(len(self._rows), [], None, source, {}, record.where, record=record.cells)
+        if source in self._data.skip_sources:
+            row.record = {}
+            return row, "whose data_source is in data.skip_sources"
+        if self._data.train_sources and source not in self._data.train_sources:
+            raise UserError(
+                f"{record.where}: the data_source {source!r:.100} is in neither data.train_sources "
+                "nor data.skip_sources. Add it to one of them."
+            )
+        row.is_columnar = record.is_columnar
         image_key = self._data.image_key
         self._has_image_key |= bool(image_key and not is_blank(record.peek(image_key)))
         read_messages = {
@@ -249,7 +257,7 @@ class RowReader:
                 raise UserError(f"{record.where}: {error}") from None
             if self._reading.form != "columns":
                 note = f"{record.where}: the model is shown no tools: {error}"
-                self.rows.notes.setdefault("tools", note)
+                self._rows.notes.setdefault("tools", note)
             return None
 
     def _read_template_kwargs(self, record: Record) -> dict[str, Any] | None:
@@ -324,7 +332,7 @@ class RowReader:
         if self._reading.passes_columns:
             for column in filter(None, [*lost, image]):
                 note = f"your code is handed the column {column}, and the model is not shown it"
-                self.rows.notes.setdefault(f"column {column}", note)
+                self._rows.notes.setdefault(f"column {column}", note)
             return
         self._unread_columns |= dict.fromkeys(columns)
         if self._template:  # with a template, the user has said what the model sees
@@ -341,7 +349,7 @@ class RowReader:
 
 
 def _as_written(cell: Any, messages: Messages) -> Messages:
-    """Return the messages as a cell has them, if they are plain, and otherwise as they were read."""
+    """Return messages as a cell has them if they are plain, and otherwise as they were read."""
     parsed = structured(cell)
     is_plain = isinstance(parsed, list) and all(map(is_message, parsed))
     if is_plain and not pictures.sources_in(messages):

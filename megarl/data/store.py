@@ -32,6 +32,7 @@ class Row:
         template_kwargs: its own variables for the chat template.
         rejected: for DPO, the prompt with the rejected answer.
         token_ids: the prompt's tokens, if a script has given those in place of messages.
+        is_columnar: the nulls inside `record` only fill up a schema, as they do in parquet.
     """
 
     number: int
@@ -47,6 +48,7 @@ class Row:
     template_kwargs: dict[str, Any] | None = None
     rejected: Messages | None = None
     token_ids: list[int] | None = None
+    is_columnar: bool = False
 
     @property
     def prompt_hash(self) -> int:
@@ -130,7 +132,7 @@ class Rows:
     # OLD-END
 
     def append(self, row: Row, why_left_out: str | None = None) -> None:
-        """Store a row. One that is left out is stored too, so that later rows keep their numbers."""
+        """Store a row. One that is left out is stored too, so later rows keep their numbers."""
         self.columns |= dict.fromkeys(row.record)
         self.sources.add(row.data_source)
         if why_left_out:

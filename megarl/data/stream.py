@@ -13,10 +13,10 @@ import numpy as np
 from megarl.data.mixing import mixed_order
 from megarl.data.store import Row, Rows
 from megarl.data.tokens import answer_sequences, prompt_text, prompt_tokens
-from megarl.types import PlacedImage, Sequence
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `megarl data` without a model imports neither torch nor transformers
     from megarl.renderers.chat import Renderer
+    from megarl.types import PlacedImage, Sequence
 
 _REMEMBERED_EPOCHS = 4
 
@@ -85,19 +85,19 @@ class Prompts:
         start = {"left": 0, "middle": self.limit // 2, "right": self.limit}[self.truncation]
         return tokens[:start] + tokens[start + surplus :]
 
-    def images(self, position: int) -> list[PlacedImage]:
+    def images(self, position: int) -> list["PlacedImage"]:
         """Return the images of the prompt at a position, each with its place among the tokens."""
         if not self.all_rows.has_images:
             return []
         _, images = prompt_tokens(self.row(position), self.renderer)
         return [replace(image, is_data=True) for image in images]
 
-    def sequences(self, position: int) -> list[Sequence]:
-        """Return the sequences that train the demonstration at a position, with their loss masks."""
+    def sequences(self, position: int) -> list["Sequence"]:
+        """Return the sequences that train the demonstration at a position."""
         row = self.row(position)
         return answer_sequences(row, row.messages, self.renderer)
 
-    def pair(self, position: int) -> tuple[list[Sequence], list[Sequence]]:
+    def pair(self, position: int) -> tuple[list["Sequence"], list["Sequence"]]:
         """Return the sequences of the chosen and of the rejected answer at a position."""
         row = self.row(position)
         assert row.rejected is not None, "these rows were not read as preferences"

@@ -54,7 +54,7 @@ class PromptTemplate:
 
 
 def as_text(value: Any) -> str:
-    """Write a column's value for a prompt. A list becomes the lines "A. ...", "B. ..." and so on."""
+    """Write a column's value for a prompt. A list becomes lettered lines: "A. ...", "B. ..."."""
     if not isinstance(value, list | tuple | dict):
         return _item_text(value)
     lines = []

@@ -14,11 +14,11 @@ from megarl.data.store import Row, Rows
 from megarl.images import BadImage
 from megarl.renderers.messages import Messages, is_trained
 from megarl.renderers.pictures import sources_in
-from megarl.types import PlacedImage, Sequence
 from megarl.utils.errors import UserError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `megarl data` without a model imports neither torch nor transformers
     from megarl.renderers.chat import Renderer
+    from megarl.types import PlacedImage, Sequence
 
 UNCOUNTED = np.iinfo(np.int32).max  # the length of a row that is far over the limit
 _CHARACTERS_PER_CALL = 2**17  # the tokenizer takes over 100 bytes for each
@@ -41,7 +41,7 @@ def prompt_text(row: Row, renderer: "Renderer") -> str:
         return renderer.prompt(row.messages, row.tools, row.template_kwargs)
 
 
-def prompt_tokens(row: Row, renderer: "Renderer") -> tuple[list[int], list[PlacedImage]]:
+def prompt_tokens(row: Row, renderer: "Renderer") -> tuple[list[int], list["PlacedImage"]]:
     """Return the tokens of a row's prompt, and the images among them."""
     if row.token_ids is not None:
         return list(row.token_ids), []
@@ -52,7 +52,7 @@ def prompt_tokens(row: Row, renderer: "Renderer") -> tuple[list[int], list[Place
         return renderer.with_images(tokens, row.messages)
 
 
-def answer_sequences(row: Row, messages: Messages, renderer: "Renderer") -> list[Sequence]:
+def answer_sequences(row: Row, messages: Messages, renderer: "Renderer") -> list["Sequence"]:
     """Return the sequences that train the answers in one of a row's conversations."""
     from megarl.renderers.demonstrations import demonstration  # which imports transformers
 

@@ -1,11 +1,19 @@
 """This module declares the config keys under `data`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from megarl.config.schema.fields import limited
+from pydantic import PositiveInt
+
+from megarl.config.schema.fields import PER_RUN, VERBATIM, Condition
+from megarl.utils.errors import UserError
 
 TRUNCATIONS = ("left", "right", "middle")
+WITHOUT_TURNS = Condition(
+    "single turns",
+    lambda config: not config.rollout.has_environment,
+    refusal="leaves no chat template for an environment's turns",
+)
 
 
 @dataclass
@@ -14,11 +22,15 @@ class DataConfig:
     """a path, a glob, a Hugging Face data set, or a list of these; see [data](data.md). Required"""
     train_weights: list[float] = field(default_factory=list)
     """one for each entry of `train_files`: its [share of the prompts](data.md#mixing-files)"""
+    train_sources: list[str] = field(default_factory=list)
+    """train only on rows with these values of `data_source`. Any other must be in `skip_sources`"""
+    skip_sources: list[str] = field(default_factory=list)
+    """leave out the training rows with these values of `data_source`"""
     val_files: list[str] = field(default_factory=list)
-    """likewise. Evaluation runs after the last step"""
+    """like `train_files`. Evaluation runs after the last step"""
     prompt_key: str | None = None
     """the column of the prompt; dots reach into nested objects. Unset: [found](data.md#rows)"""
-    prompt_template: str | None = field(default=None, metadata={"verbatim": True})
+    prompt_template: Annotated[str | None, VERBATIM] = None
     """builds the user's message from columns, as in `"{context}\\n\\n{question}\\n{choices}"`.
     A list becomes lettered lines"""
     answer_key: str | None = None
@@ -27,22 +39,34 @@ class DataConfig:
     """the column of the [images](images.md#data). Unset: `images` or `image`"""
     fetch_images: bool = False
     """download the images that rows name by an http or https URL"""
-    batch_size: int = limited(8, at_least=1)
+    batch_size: Annotated[PositiveInt, PER_RUN] = 8
     """prompts (groups) trained on in a step, over all ranks"""
-    max_prompt_length: int | None = limited(None, at_least=1)
+    max_prompt_length: PositiveInt | None = None
     """in tokens after the chat template. Unset: the total less the response limit"""
-    overlong_prompts: str = limited("drop", one_of=("drop", "error", *TRUNCATIONS))
+    overlong_prompts: Literal["drop", "error", "left", "right", "middle"] = "drop"
     """`drop` counts longer prompts and leaves them out; `error` refuses the first; `left`, `right`
     and `middle` cut tokens there"""
     encoding: str | None = None
     """of text files without a byte order mark, such as `cp1252` or `gbk`. Unset: UTF-8"""
     shuffle: bool = True
     """a new order for each epoch"""
-    system_prompt: str | None = field(default=None, metadata={"verbatim": True})
+    system_prompt: Annotated[str | None, VERBATIM] = None
     """the system message of rows that have none"""
-    raw_text_prompts: bool = False
+    raw_text_prompts: Annotated[bool, WITHOUT_TURNS] = False
     """a prompt that is plain text gets no chat template, as in TRL"""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """variables for the chat template, as in `data.chat_template_kwargs.enable_thinking=false`"""
     continue_final_message: bool = False
     """a prompt may end with the assistant's message, which the model then goes on with"""
+
+    def check(self) -> None:
+        """Refuse keys of this section that contradict each other."""
+        if self.train_weights and len(self.train_weights) != len(self.train_files):
+            raise UserError(
+                f"data.train_weights has {len(self.train_weights)} numbers, and "
+                f"data.train_files {len(self.train_files)} entries"
+            )
+        if any(weight <= 0 for weight in self.train_weights):
+            raise UserError(
+                "data.train_weights must be above 0. To leave a file out, do not name it."
+            )
