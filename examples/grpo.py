@@ -1,4 +1,4 @@
-"""GRPO from scratch on `megarl.Policy`: a small model learns to add.
+"""This script writes GRPO from scratch on `megarl.Policy`, and teaches a small model to add.
 
 python examples/grpo.py [key=value ...], or the same under torchrun.
 """
@@ -18,12 +18,15 @@ rng = random.Random(0)  # every rank must draw the same prompts
 
 
 def score(answer: str, total: int) -> float:
-    """1 if the last number is the sum, and a little for being brief."""
-    return (re.findall(r"\d+", answer)[-1:] == [str(total)]) - len(answer) / 1000
+    """Give an answer 1 if its last number is the sum, less a little for each character."""
+    is_right = re.findall(r"\d+", answer)[-1:] == [str(total)]
+    return float(is_right) - len(answer) / 1000
 
 
 def clipped_loss(logprobs: torch.Tensor, fields: dict[str, torch.Tensor]) -> torch.Tensor:
-    ratio, advantage = (logprobs - fields["old"]).exp(), fields["advantage"]
+    """Return PPO's clipped loss for each sampled token."""
+    ratio = (logprobs - fields["old"]).exp()
+    advantage = fields["advantage"]
     return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
 
 
@@ -33,7 +36,8 @@ with megarl.Policy(config) as policy:
         sequences = []
         for group in policy.generate([f"What is {a} + {b}?" for a, b in pairs], n=8):
             scores = [score(episode.text, sum(pairs[group.row])) for episode in group.episodes]
-            mean, std = statistics.mean(scores), statistics.stdev(scores)
+            mean = statistics.mean(scores)
+            std = statistics.stdev(scores)
             for episode, own in zip(group.episodes, scores, strict=True):
                 for sequence in episode.sequences:
                     advantage = (own - mean) / (std + 1e-6)

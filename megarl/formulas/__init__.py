@@ -1,1 +1,1 @@
-"""Advantages, losses and importance sampling, as pure functions of tensors."""
+"""This package has advantages, losses and importance sampling, as pure functions of tensors."""

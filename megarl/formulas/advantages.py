@@ -1,4 +1,4 @@
-"""From scores to rewards, and from rewards to advantages."""
+"""These formulas turn rewards into advantages, within a group or along a sequence's tokens."""
 
 import math
 import statistics
@@ -15,11 +15,17 @@ from megarl.utils.statistics import Stats
 
 @dataclass
 class Advantages:
-    """Each episode's reward and advantage in one step. Every rank knows all of them."""
+    """This record holds one step's rewards and advantages by episode, the same on every rank.
+
+    Attributes:
+        rewards: of every episode that has one, with all penalties.
+        advantages: of every trained episode. Where each token has its own, this is their mean.
+        stats: statistics over the tokens, for the metrics.
+    """
 
     rewards: dict[EpisodeId, float]
-    advantages: dict[EpisodeId, float]  # the mean, where each token has its own
-    stats: Stats = field(default_factory=dict)  # over tokens, for the metrics
+    advantages: dict[EpisodeId, float]
+    stats: Stats = field(default_factory=dict)
 
     @classmethod
     def zeros(cls, summaries: Sequence[EpisodeSummary]) -> "Advantages":
@@ -59,7 +65,7 @@ def filter_value(config: AlgorithmConfig, response_limit: int, episode: Episode)
 def whitened(
     advantages: dict[EpisodeId, float], summaries: Sequence[EpisodeSummary]
 ) -> dict[EpisodeId, float]:
-    """Standardised over the tokens of `summaries`, each of which has its episode's advantage."""
+    """Standardize episodes' advantages over all their tokens, so that long ones weigh more."""
     count = sum(s.sampled for s in summaries)
     mean = math.fsum(advantages[s.id] * s.sampled for s in summaries) / max(count, 1)
     squares = math.fsum((advantages[s.id] - mean) ** 2 * s.sampled for s in summaries)
@@ -68,20 +74,20 @@ def whitened(
 
 
 def dr_grpo(rewards: Sequence[float]) -> list[float]:
-    """The reward less the group's mean (Liu et al., 2025)."""
+    """Return Dr. GRPO's advantages: each reward less the group's mean (Liu et al., 2025)."""
     # `statistics` works in exact fractions, so a constant group gives exactly 0.
     mean = statistics.mean(rewards)
     return [reward - mean for reward in rewards]
 
 
 def grpo(rewards: Sequence[float]) -> list[float]:
-    """The reward, standardised within its group (Shao et al., 2024)."""
+    """Return GRPO's advantages: the rewards standardized within the group (Shao et al., 2024)."""
     scale = statistics.stdev(rewards) + 1e-6
     return [value / scale for value in dr_grpo(rewards)]
 
 
 def rloo(rewards: Sequence[float]) -> list[float]:
-    """The reward less the mean of the group's other rewards (Ahmadian et al., 2024)."""
+    """Return RLOO's advantages: each reward less the others' mean (Ahmadian et al., 2024)."""
     return [value * len(rewards) / (len(rewards) - 1) for value in dr_grpo(rewards)]
 
 
@@ -95,9 +101,15 @@ GROUP_ESTIMATORS: dict[str, Callable[[Sequence[float]], list[float]]] = {
 
 
 def gae(rewards: torch.Tensor, values: torch.Tensor, gamma: float, lam: float) -> torch.Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016) for one sequence, all [trained].
+    """Compute generalized advantage estimates for one episode's tokens (Schulman et al., 2016).
 
-    With values of 0 and `lam` 1 it is the discounted return, which REINFORCE++ uses.
+    With values of 0 and a `lam` of 1 the result is the discounted return, which REINFORCE++ uses.
+
+    Args:
+        rewards: each token's reward, [trained_tokens].
+        values: the critic's estimate before each token, [trained_tokens].
+        gamma: the discount for each token.
+        lam: GAE's lambda.
     """
     sums = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
     # A scan in log2(length) rounds: each entry holds the discounted sum of the next `reach` errors.

@@ -1,4 +1,4 @@
-"""Importance sampling for off-policy tokens (verl's rollout correction), and mismatch metrics.
+"""These formulas weight or reject off-policy tokens (verl's rollout correction), and measure them.
 
 mu is the engine's policy that sampled a token, and pi_old the trainer's policy before the step.
 They differ by rounding, and under partial rollout because older weights sampled some tokens.
@@ -18,7 +18,7 @@ MAX_LOG_RATIO = 20.0
 
 
 def log_ratio(numerator: torch.Tensor, denominator: torch.Tensor) -> torch.Tensor:
-    """The log of a ratio of probabilities, clamped so that its exponential stays finite."""
+    """Subtract two log-probs, and clamp the result so that its exponential stays finite."""
     return (numerator - denominator).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
@@ -30,10 +30,17 @@ def importance_weights(
     floor: float,
     cap: float,
 ) -> torch.Tensor:
-    """Each token's importance weight w = pi_old / mu, without gradient. `lengths` is [sequences].
+    """Return each token's importance weight, from the ratio w of trainer to engine probability.
 
-    `token` is truncated importance sampling, min(w, cap) (Ionides, 2008). `sequence` takes the
-    product of w over the sequence first. The `_mask` kinds give 0 outside [floor, cap] instead.
+    Args:
+        old_logprobs: [trained_tokens], from the trainer before this step's updates.
+        rollout_logprobs: [trained_tokens], from the engine that sampled them.
+        lengths: each sequence's number of trained tokens, [sequences].
+        kind: "token" is truncated importance sampling, min(w, cap) (Ionides, 2008). "sequence"
+            first takes the product of w over the sequence. "token_mask" and "sequence_mask" give
+            0 outside the bounds, and w inside.
+        floor: the smallest weight that a mask lets through.
+        cap: the largest weight.
     """
     log_weights = log_ratio(old_logprobs, rollout_logprobs)
     if kind.startswith("sequence"):
@@ -50,7 +57,14 @@ def rejected(
     lengths: torch.Tensor,
     rules: Mapping[str, Any],
 ) -> torch.Tensor:
-    """Rejection sampling: whether a token, or its sequence, breaks one of `algorithm.rejection`."""
+    """Mark the tokens that rejection sampling drops, since trainer and engine disagree too much.
+
+    Args:
+        logprobs: [trained_tokens], from the trainer.
+        rollout_logprobs: [trained_tokens], from the engine that sampled them.
+        lengths: each sequence's number of trained tokens, [sequences].
+        rules: `algorithm.rejection`, such as {"seq_mean_k1": [0.99, 1.01]}.
+    """
     gap = log_ratio(logprobs, rollout_logprobs)
     estimates = {"k1": -gap, "k2": gap.square() / 2, "k3": gap.expm1() - gap}
     is_rejected = torch.zeros_like(gap, dtype=torch.bool)
@@ -61,11 +75,14 @@ def rejected(
             values = sequence_sums(values, lengths)
         if level == "seq_mean":
             values = values / lengths.repeat_interleave(lengths, output_size=len(values))
-        # k1's bounds are on the ratio mu / pi.
-        (low, high), values = (
-            (bounds, values.exp()) if estimator == "k1" else ((-1, bounds), values)
-        )
-        is_low, is_high = values < low, values > high
+        if estimator == "k1":  # its bounds are on the ratio mu / pi
+            low, high = bounds
+            values = values.exp()
+        else:
+            low = -math.inf
+            high = bounds
+        is_low = values < low
+        is_high = values > high
         if level == "seq_max":
             is_low = sequence_sums((~is_low).float(), lengths) == 0
             is_high = sequence_sums(is_high.float(), lengths) > 0
@@ -79,9 +96,13 @@ def record_mismatch(
     rollout_logprobs: torch.Tensor,
     is_fresh: torch.Tensor,
 ) -> None:
-    """Compare trainer and engine. On fresh (on-policy) tokens any difference is numerical."""
+    """Record how far the trainer's probabilities of the sampled tokens are from the engine's.
+
+    Where `is_fresh` is true, the present weights sampled the token, so any difference is numerical.
+    """
     gap = log_ratio(old_logprobs, rollout_logprobs).double()
-    old_prob, rollout_prob = old_logprobs.double().exp(), rollout_logprobs.double().exp()
+    old_prob = old_logprobs.double().exp()
+    rollout_prob = rollout_logprobs.double().exp()
     diff = (old_prob - rollout_prob).abs()
     metrics.add(is_fresh, fresh_probs_diff=diff)
     metrics.add(
@@ -95,10 +116,12 @@ def record_mismatch(
 
 
 def mismatch_metrics(stats: Stats) -> dict[str, float]:
-    """What `record_mismatch` and the importance weights left in `stats`, under verl's names."""
+    """Report the gap between trainer and engine, and the importance weights, by verl's names."""
     if "probs_diff" not in stats:
         return {}
-    diff, old, mu = stats["probs_diff"], stats["old_prob"], stats["rollout_prob"]
+    diff = stats["probs_diff"]
+    old = stats["old_prob"]
+    mu = stats["rollout_prob"]
     metrics = {
         "training/rollout_probs_diff_max": diff.max,
         "training/rollout_probs_diff_mean": diff.mean,
@@ -106,15 +129,18 @@ def mismatch_metrics(stats: Stats) -> dict[str, float]:
         "rollout_corr/kl": stats["rollout_kl"].mean,
         "rollout_corr/k3_kl": stats["rollout_k3_kl"].mean,
     }
-    if spread := math.sqrt(old.variance * mu.variance):
+    spread = math.sqrt(old.variance * mu.variance)
+    if spread:
         covariance = (stats["prob_product"].total - old.total * mu.mean) / max(old.count - 1, 1)
         metrics["training/rollout_actor_probs_pearson_corr"] = covariance / spread
-    if (fresh := stats["fresh_probs_diff"]).count:
+    fresh = stats["fresh_probs_diff"]
+    if fresh.count:
         metrics["training/fresh_probs_diff_max"] = fresh.max
         metrics["training/fresh_probs_diff_mean"] = fresh.mean
     if "rejected" in stats:
         metrics["rollout_corr/rollout_rs_masked_fraction"] = stats["rejected"].mean
-    if weight := stats.get("importance_weight"):
+    if "importance_weight" in stats:
+        weight = stats["importance_weight"]
         metrics["rollout_corr/rollout_is_mean"] = weight.mean
         metrics["rollout_corr/rollout_is_max"] = weight.max
         metrics["rollout_corr/rollout_is_eff_sample_size"] = (

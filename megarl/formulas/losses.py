@@ -1,5 +1,7 @@
-"""The built-in loss functions. They have the form that `Policy.forward_backward` takes from anyone:
-from log-probs and fields to one loss for each token, all [trained_tokens].
+"""The policy's and the critic's losses are here, in the form that `forward_backward` takes.
+
+Each gets a micro-batch's outputs and fields, and returns one loss for each token. All tensors are
+[trained_tokens].
 """
 
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from megarl.formulas.tokens import LossFields
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """The objective times the importance weight, less the entropy bonus, plus the KL penalty.
+    """The policy loss is an importance-weighted objective, less entropy bonus, plus KL penalty.
 
     It reads the fields `advantages` and `old_logprobs`, and where they apply `rollout_logprobs`,
     `is_fresh`, `ref_logprobs`, `weight_scale` and `penalty_weights`.
@@ -28,9 +30,12 @@ class PolicyLoss:
         return fields["advantages"]
 
     def __call__(self, logprobs: Tensor, fields: LossFields) -> Tensor:
-        config, metrics, entropy = self.config, fields.metrics, fields.entropy
+        config = self.config
+        metrics = fields.metrics
+        entropy = fields.entropy
         assert entropy is not None
-        old, rollout = fields[config.old_logprobs_field], fields.get("rollout_logprobs")
+        old = fields[config.old_logprobs_field]
+        rollout = fields.get("rollout_logprobs")
         advantages = self.advantages(fields, old)
         loss, is_clipped = self.objective(logprobs, old, advantages, fields.lengths, config)
         metrics.add(pg_clipfrac=is_clipped, ppo_kl=old - logprobs, entropy=entropy)
@@ -39,9 +44,13 @@ class PolicyLoss:
             record_mismatch(metrics, fields["old_logprobs"], rollout, fields["is_fresh"].bool())
         target = logprobs.detach() if config.corrects_by_current_policy else old
         if rollout is not None and config.correction in IMPORTANCE_WEIGHTS:
-            bounds = config.correction_floor, config.correction_cap
             weights = importance_weights(
-                target, rollout, fields.lengths, config.correction, *bounds
+                target,
+                rollout,
+                fields.lengths,
+                config.correction,
+                config.correction_floor,
+                config.correction_cap,
             )
             loss = loss * weights * fields.get("weight_scale", 1)
             metrics.add(importance_weight=weights)
@@ -49,7 +58,8 @@ class PolicyLoss:
         factor = fields.get("penalty_weights", fields.weights) / fields.weights
         if rollout is not None and config.rejection:
             is_rejected = rejected(target, rollout, fields.lengths, config.rejection)
-            loss, factor = loss * ~is_rejected, factor * ~is_rejected
+            loss = loss * ~is_rejected
+            factor = factor * ~is_rejected
             metrics.add(rejected=is_rejected)
         metrics.add(pg_loss=loss * fields.weights)
 
@@ -84,12 +94,12 @@ def sft_loss(logprobs: Tensor, fields: LossFields) -> Tensor:
 
 @dataclass(frozen=True)
 class ValueLoss:
-    """The critic's loss. It reads the fields `values` (before the step) and `returns`."""
+    """The critic's loss pulls its values to the field `returns`, within `clip` of `values`."""
 
     clip: float
 
     def __call__(self, values: Tensor, fields: LossFields) -> Tensor:
-        old, returns = fields["values"], fields["returns"]
-        loss, is_clipped = objectives.value_loss(values, old, returns, self.clip)
+        old = fields["values"]
+        loss, is_clipped = objectives.value_loss(values, old, fields["returns"], self.clip)
         fields.metrics.add(vf_loss=loss * fields.weights, vf_clipfrac=is_clipped)
         return loss

@@ -6,9 +6,12 @@ from megarl.config import ActorConfig
 
 
 def rate_factor(actor: ActorConfig, step: int, steps: int) -> float:
-    """The factor on the learning rate in `step` (from 1) of `steps`: warm-up, then the decay.
+    """Return the factor that warm-up and decay put on the learning rate in one step.
 
-    A decay would reach its end one step after the last.
+    Args:
+        actor: the section with the schedule's keys.
+        step: the number of the step, from 1.
+        steps: the length of the schedule. A decay would reach its end one step after the last.
     """
     warmup = actor.warmup_steps or int(actor.warmup_ratio * steps)
     if step <= warmup:

@@ -1,4 +1,4 @@
-"""Policy objectives, the value loss and KL estimators: each token's loss, before aggregation.
+"""The policy objectives, value loss and KL estimators here each give one loss for each token.
 
 All tensors are [trained_tokens], except `lengths`, which is [sequences]. r is pi / pi_old, and A
 the advantage.
@@ -29,7 +29,11 @@ def _pessimistic(plain: Tensor, clipped: Tensor) -> Losses:
 def clipped(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    """PPO's max(-A r, -A clip(r)) (Schulman et al., 2017), with the dual clip (Ye et al., 2020)."""
+    """Return PPO's clipped loss for each token, and where it was clipped (Schulman et al., 2017).
+
+    For the probability ratio r and the advantage A, the loss is max(-A r, -A clip(r)). Where A is
+    negative it is at most -A * clip_dual (Ye et al., 2020).
+    """
     ratio = log_ratio(logprobs, old).exp()
     loss, is_clipped = _pessimistic(-advantages * ratio, -advantages * _clip(ratio, config))
     capped = loss.minimum(-advantages * config.clip_dual)
@@ -39,7 +43,7 @@ def clipped(
 def gspo(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    """GSPO (Zheng et al., 2025): PPO's clip on the geometric mean of r over the sequence."""
+    """Return GSPO's loss, which clips a sequence's geometric mean ratio (Zheng et al., 2025)."""
     sums = sequence_sums(log_ratio(logprobs.detach(), old), lengths)
     mean = sums / lengths.repeat_interleave(lengths, output_size=len(sums))
     # The value is the sequence's ratio, and the gradient flows through this token alone.
@@ -50,7 +54,7 @@ def gspo(
 def cispo(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    """CISPO (MiniMax-M1, 2025): -clip(r) A log pi, with no gradient through clip(r)."""
+    """Return CISPO's loss: REINFORCE times a clipped ratio without gradient (MiniMax, 2025)."""
     ratio = log_ratio(logprobs.detach(), old).exp()
     weight = _clip(ratio, config)
     return -weight * advantages * logprobs, weight != ratio
@@ -59,7 +63,7 @@ def cispo(
 def reinforce(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, config: AlgorithmConfig
 ) -> Losses:
-    """REINFORCE (Williams, 1992): -A log pi."""
+    """Return REINFORCE's loss: minus the advantage times the log-prob (Williams, 1992)."""
     return -advantages * logprobs, torch.zeros_like(logprobs, dtype=torch.bool)
 
 
@@ -73,7 +77,7 @@ OBJECTIVES: dict[str, Objective] = {
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Losses:
-    """PPO's clipped squared error of the critic."""
+    """Return the critic's squared error with PPO's value clipping, and where it was clipped."""
     near = values.clamp(old_values - clip, old_values + clip)
     return _pessimistic((values - returns).square() / 2, (near - returns).square() / 2)
 
@@ -81,7 +85,14 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def kl(
     logprobs: Tensor, ref_logprobs: Tensor, estimator: str, kl_cap: float | None = None
 ) -> Tensor:
-    """Estimators of KL(pi, reference) (Schulman, 2020). One with a `+` has the gradient of k2."""
+    """Estimate the KL from the policy to the reference at each sampled token (Schulman, 2020).
+
+    Args:
+        logprobs: [trained_tokens], from the policy.
+        ref_logprobs: [trained_tokens], from the reference.
+        estimator: "k1", "k2", "k3" or "abs". With a "+" after it, the gradient is that of k2.
+        kl_cap: the largest value of k3.
+    """
     if estimator.endswith("+"):
         k2 = kl(logprobs, ref_logprobs, "k2")
         return kl(logprobs, ref_logprobs, estimator[:-1], kl_cap).detach() + (k2 - k2.detach())

@@ -1,17 +1,18 @@
-"""Each estimator and loss on an example small enough to work out on paper."""
+"""These tests check each estimator and loss on an example that can be worked out on paper."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megarl.algorithms.estimator import AdvantageEstimator
 from megarl.config import AlgorithmConfig, load_config
 from megarl.formulas import custom, objectives
 from megarl.formulas.advantages import gae
 from megarl.formulas.importance_sampling import importance_weights
-from megarl.learners.estimator import AdvantageEstimator
 from megarl.utils.errors import UserError
 from tests.support.batches import summary
 
@@ -28,16 +29,17 @@ LENGTHS = torch.tensor([2, 1])
 )
 def test_groups_are_found_by_id_and_a_constant_one_gives_exactly_zero(name, expected):
     scores = {7: [0.35] * 4, 2: [5.0, 1.0, 1.0, 1.0]}
-    rows = [summary(g, i, score=scores[g][i]) for i in (2, 0, 3, 1) for g in scores]
+    rows = [replace(summary(g, i), reward=scores[g][i]) for i in (2, 0, 3, 1) for g in scores]
     algorithm = load_config(None, [f"algorithm.name={name}"]).algorithm
-    estimator = AdvantageEstimator(None, algorithm, response_limit=9)
-    advantages = estimator.from_scores(rows).advantages
+    estimator = AdvantageEstimator(None, algorithm, lambda summary: True, ())
+    advantages = estimator.from_rewards(rows).advantages
     assert [advantages[7, i] for i in range(4)] == [0, 0, 0, 0]
     assert [advantages[2, i] for i in range(4)] == pytest.approx(expected, rel=1e-6)
 
 
 def test_gae_and_the_return_to_go():
-    rewards, values = torch.tensor([0.0, -1, 4]), torch.tensor([1.0, 2, 3])
+    rewards = torch.tensor([0.0, -1, 4])
+    values = torch.tensor([1.0, 2, 3])
     # The errors are 0, -1.5 and 1, and each counts 0.4 for the token before it.
     assert gae(rewards, values, 0.5, 0.8).tolist() == pytest.approx([-0.44, -1.1, 1])
     assert gae(rewards, torch.zeros(3), 0.5, 1).tolist() == [0.5, 1, 4]
@@ -51,7 +53,7 @@ def test_the_scan_equals_the_sum(rewards, gamma):
 
 
 def evaluate(name, ratios, advantages, **clips):
-    """The losses, where they were clipped, and their sum's gradient by the log-probs."""
+    """Return an objective's losses, where they were clipped, and their gradient."""
     old = torch.full([len(ratios)], -3.0)
     new = (old + torch.tensor(ratios).log()).requires_grad_()
     loss, clipped = objectives.OBJECTIVES[name](
@@ -61,7 +63,8 @@ def evaluate(name, ratios, advantages, **clips):
 
 
 def test_the_clipped_loss():
-    ratios, advantages = [1.0, 1.5, 0.5, 0.5, 2.0, 9.0], [2.0, 1, 1, -1, -1, -1]
+    ratios = [1.0, 1.5, 0.5, 0.5, 2.0, 9.0]
+    advantages = [2.0, 1, 1, -1, -1, -1]
     loss, clipped, gradient = evaluate("clipped", ratios, advantages, clip_low=0.1, clip_high=0.28)
     assert loss == pytest.approx([-2, -1.28, -0.5, 0.9, 2, 3])
     assert clipped == [False, True, False, True, False, False]
