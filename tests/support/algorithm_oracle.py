@@ -1,4 +1,4 @@
-"""Every algorithm from its definition, one token at a time. It shares no code with megarl."""
+"""This oracle computes each algorithm from its definition, and shares no code with megarl."""
 
 import torch
 
@@ -8,12 +8,12 @@ KL = {"k1": lambda g: g, "k2": lambda g: g * g / 2, "k3": lambda g: (-g).exp() +
 
 
 def _over_the_episode(sample, function):
-    """An episode may have further sequences, and counts as all of them end to end."""
+    """Apply a function to each sequence of an episode, and join the results end to end."""
     return torch.cat([function(part) for part in (sample, *sample.get("forks", ()))])
 
 
 def values(critic, sample):
-    """The critic is a language model whose head has one row."""
+    """Return an episode's values from a critic, which is a language model with one output."""
 
     def of(part):
         outputs = critic(torch.tensor([part["tokens"]])).logits[0, :-1, 0]
@@ -44,7 +44,9 @@ def advantages_and_returns(settings, samples, old, reference, old_critic):
 
 
 def _over_tokens(settings, samples, rewards, critic):
-    advantages, returns, gamma = [], [], settings["gamma"]
+    advantages = []
+    returns = []
+    gamma = settings["gamma"]
     for sample, own in zip(samples, rewards, strict=True):
         value = [*(values(critic, sample) if critic else torch.zeros(len(own))), 0]
         backwards = [0]
@@ -58,7 +60,8 @@ def _over_tokens(settings, samples, rewards, critic):
 
 
 def policy_loss(settings, samples, advantages, model, old_model, reference):
-    losses, (low, high) = [], settings.get("clip", (0.8, 1.2))
+    losses = []
+    low, high = settings.get("clip", (0.8, 1.2))
     for sample, a in zip(samples, advantages, strict=True):
         new = _log_probs(model, sample)
         mu = _over_the_episode(sample, lambda part: sampled_values(part, "logprobs"))
@@ -81,7 +84,8 @@ def policy_loss(settings, samples, advantages, model, old_model, reference):
 def value_loss(samples, returns, critic, old_critic, clip):
     losses = []
     for sample, target in zip(samples, returns, strict=True):
-        new, old = values(critic, sample), values(old_critic, sample).detach()
+        new = values(critic, sample)
+        old = values(old_critic, sample).detach()
         clipped = old + (new - old).clamp(-clip, clip)
         losses.append(torch.max((new - target) ** 2, (clipped - target) ** 2) / 2)
     return torch.cat(losses).mean()

@@ -127,7 +127,7 @@ def test_the_filter(keys, group, is_kept):
 
 
 def test_a_filter_metric_that_no_reward_gives_is_refused():
-    with pytest.raises(UserError, match="filter_metric=wno, but a sample has only: .*won"):
+    with pytest.raises(UserError, match=r"filter_metric=wno, but a sample has only: .*won"):
         grader("algorithm.name=dapo algorithm.filter_metric=wno")([scored(1, won=1), cut()])
 
 

@@ -1,4 +1,4 @@
-"""The keys under `algorithm`."""
+"""This file defines the keys under `algorithm`. Each algorithm lists those that it reads."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -113,7 +113,7 @@ class AlgorithmConfig:
 
     @property
     def reward_kl(self) -> tuple[float, str]:
-        """The coefficient and the estimator of the KL penalty in the reward."""
+        """Return the coefficient and the estimator of the KL penalty in the reward."""
         if self.kl_in == "reward":
             return self.kl_coef, self.kl_estimator
         return self.reward_kl_coef, self.reward_kl_estimator
@@ -124,12 +124,12 @@ class AlgorithmConfig:
 
     @property
     def corrects_by_current_policy(self) -> bool:
-        """Whether weights and rejection compare the engine with pi, since no ratio has pi_old."""
+        """Tell whether corrections compare the engine with the current policy, not the old one."""
         return self.correction == "bypass" or self.loss == "reinforce"
 
     @property
     def corrects_whole_step(self) -> bool:
-        """Whether the correction needs every sample's old log-probs before the first update."""
+        """Tell whether the correction needs all samples' old log-probs before the first update."""
         rejects_early = bool(self.rejection) and not self.corrects_by_current_policy
         return self.correction_normalize or rejects_early
 
@@ -144,7 +144,7 @@ class AlgorithmConfig:
 
     @property
     def reads_whole_episodes(self) -> bool:
-        """Whether a token's loss or advantage depends on its episode's other tokens."""
+        """Tell whether a token's loss or advantage depends on its episode's other tokens."""
         is_by_token = self.loss in ("clipped", "cispo", "reinforce") and not any(
             name.startswith("seq") for name in (self.correction, *self.rejection)
         )
@@ -156,5 +156,5 @@ class AlgorithmConfig:
 
     @property
     def old_logprobs_field(self) -> str:
-        """The ratio's denominator. Bypass mode takes the engine's policy for the old one."""
+        """Name the field with the denominator of PPO's ratio. Bypass mode takes the engine's."""
         return "rollout_logprobs" if self.correction == "bypass" else "old_logprobs"
