@@ -1,48 +1,68 @@
-"""The keys under `reward`."""
+"""The keys under `reward` say how episodes are scored."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from megarl.config.schema.fields import limited
+from pydantic import PositiveFloat, PositiveInt
+
+from megarl.config.schema.fields import WITH_VALIDATION, Condition, Share, UserCode
+from megarl.utils.errors import UserError
+
+REWARD_CODE = UserCode(built_in=("math",))
+WITH_MATH = Condition("the math reward", lambda config: "math" in config.reward.functions)
+ONLY_WITH_MATH = Condition(
+    "the math reward", WITH_MATH.is_met, refusal="is an option of the math reward alone"
+)
+WITH_OWN_FUNCTION = Condition(
+    "a reward.function of your own",
+    lambda config: config.reward.function != "math",
+    refusal="go with functions of your own. Set reward.function.",
+)
+WITH_ANY_OWN_FUNCTION = Condition(
+    "a reward.function of your own",
+    lambda config: set(config.reward.functions) - {"math"},
+    refusal="go to a function of your own. Set reward.function.",
+)
+WITH_OWN_REWARDS = Condition(
+    "rollout.environment or rollout.agent",
+    lambda config: config.rollout.environment or config.rollout.agent,
+)
+WITH_REWARD_MODEL = Condition("reward.model", lambda config: config.reward.model)
 
 
 @dataclass
 class RewardConfig:
-    function: Any = field(default="math", metadata={"built_in": ("math",), "type": str | list[str]})
+    function: Annotated[str | list[str], REWARD_CODE] = "math"
     """or `FILE.py:NAME`, or a list of these; see [rewards](rewards.md#rewards)"""
-    val_function: Any = field(
-        default=None, metadata={"built_in": ("math",), "type": str | list[str] | None}
-    )
+    val_function: Annotated[str | list[str] | None, REWARD_CODE, WITH_VALIDATION] = None
     """scores validation, in the same forms. Unset: `reward.function`"""
-    unscored: Any = field(
-        default="lowest", metadata={"type": Literal["lowest", "mask", "sum"] | float}
-    )
-    """what an episode [without a final score](rewards.md#episodes-without-a-score) is trained with:
-    the `lowest` value in its group, `mask` for nothing, the `sum` of its rewards, or a number"""
-    weights: list[float] = field(default_factory=list)
+    unscored: Literal["lowest", "mask", "sum"] | float = "lowest"
+    """what an episode [without a final score](algorithms.md#episodes-without-a-score) is trained
+    with: the `lowest` value in its group, `mask` for nothing, the `sum` of its rewards, or a number"""
+    weights: Annotated[list[float], WITH_OWN_FUNCTION] = field(default_factory=list)
     """one for each function. The score is the weighted sum. Unset: all 1"""
-    verl_scores: bool = False
+    verl_scores: Annotated[bool, WITH_MATH] = False
     """the math reward follows [verl's rule](verl.md#rewards) for each `data_source` that has one"""
-    strict: bool = False
+    strict: Annotated[bool, ONLY_WITH_MATH] = False
     """the math reward reads only a box, an `<answer>` tag or `####`, and no prose"""
-    add_math: bool = False
+    add_math: Annotated[bool, WITH_OWN_REWARDS] = False
     """add the math reward to that of an environment class or an agent. Naming
     `reward.function=math` turns this on"""
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: Annotated[dict[str, Any], WITH_ANY_OWN_FUNCTION] = field(default_factory=dict)
     """further keywords for your function, as in `reward.kwargs.weight=0.5`"""
     model: str | None = None
     """a Hugging Face [sequence classifier](rewards.md#a-reward-model), in place of the function"""
-    label: str | None = None
+    label: Annotated[str | None, WITH_REWARD_MODEL] = None
     """the label whose probability is the score. Unset: its last"""
-    device: str = limited("cpu", one_of=("cpu", "cuda"))
+    device: Annotated[Literal["cpu", "cuda"], WITH_REWARD_MODEL] = "cpu"
     """or `cuda`, the engine's first GPU, where it stays during training"""
-    workers: int = limited(2, at_least=1)
+    workers: PositiveInt = 2
     """reward processes for each engine"""
-    max_concurrent: int = limited(64, at_least=1)
+    max_concurrent: PositiveInt = 64
     """calls of an `async` reward that one process awaits at once"""
-    timeout_s: float = limited(30.0, above=0)
+    timeout_s: PositiveFloat = 30.0
     """for one call"""
-    max_failure_rate: float = limited(0.5, at_least=0, at_most=1)
+    max_failure_rate: Share = 0.5
     """the run ends if more than this share of one engine's latest samples (a step's worth, at least
     32) fail"""
 
@@ -56,3 +76,16 @@ class RewardConfig:
     @property
     def is_math(self) -> bool:
         return self.function == "math" and not self.model
+
+    def check(self) -> None:
+        """Refuse keys of this section that contradict each other."""
+        functions = self.function if isinstance(self.function, list) else [self.function]
+        if not functions:
+            raise UserError("reward.function is an empty list. Name a function, or drop the key.")
+        if self.model and self.function != "math":
+            raise UserError("reward.model and reward.function are both set. Drop one of them.")
+        if self.weights and len(self.weights) != len(functions):
+            raise UserError(
+                f"reward.weights has {len(self.weights)} numbers, and reward.function "
+                f"{len(functions)} entries"
+            )

@@ -74,6 +74,6 @@ def _is_same_quantity(answer: str, label: str) -> bool:
 
 
 def _is_same_formula(answer: str, label: str) -> bool:
-    if words_in(answer) != words_in(label):
+    if words_in(answer) != words_in(label) or is_denied(answer) != is_denied(label):
         return False
     return algebra.are_equal(without_e_notation(answer), without_e_notation(label))
