@@ -123,6 +123,8 @@ class Algorithm(ABC):
         needs = cls.needs(config)
         if key in ("algorithm.name", "rollout.max_total_length", "rollout.tools"):
             return True
+        if key == "algorithm.teacher":
+            return needs.teacher
         if key in GRADER_KEYS:
             return needs.rewards
         if key == "algorithm.mask_truncated" or key.startswith(_SAMPLING_KEYS):

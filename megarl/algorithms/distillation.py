@@ -39,7 +39,7 @@ class Distillation(OnPolicy):
     """
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {"distill": {}}
-    keys = (*OnPolicy.keys, "algorithm.teacher", "algorithm.teacher_gap_cap")
+    keys = (*OnPolicy.keys, "algorithm.teacher_gap_cap")
     validation_losses = ("reverse_kl",)
 
     @classmethod
