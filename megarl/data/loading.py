@@ -150,6 +150,7 @@ def make_prompts(
         fingerprints.extend(part)
 
     return Prompts(
+        key=key,
         all_rows=rows,
         renderer=renderer,
         limit=limit,

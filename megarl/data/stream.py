@@ -26,6 +26,7 @@ class Prompts:
     """These are the rows that a task uses, repeated without end, each epoch in its own order.
 
     Attributes:
+        key: the config key that names the files, for messages.
         all_rows: every row that was read, also those that are left out.
         limit: the most tokens of a prompt, or for SFT and DPO of a whole sequence.
         kept: the numbers of the rows in use, [len(self)].
@@ -39,6 +40,7 @@ class Prompts:
         truncation: "left", "right" or "middle", where longer prompts lose their surplus tokens.
     """
 
+    key: str
     all_rows: Rows
     renderer: "Renderer"
     limit: int

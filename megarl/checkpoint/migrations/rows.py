@@ -20,7 +20,7 @@ from megarl.data.store import Row
 from megarl.data.stream import Prompts
 from megarl.data.tokens import UNCOUNTED, count_tokens, prompt_lengths
 from megarl.renderers.messages import Messages, with_system_prompt
-from megarl.utils.errors import UserError
+from megarl.utils.errors import SharedUserError, UserError
 
 _LAST_OLD_FORMAT = 2
 # This ends the fingerprint in the later checkpoints of a run that still depends on this module.
@@ -168,7 +168,7 @@ def _with_stand_ins(prompts: Prompts, kept: np.ndarray, lengths: np.ndarray) -> 
         trained[places] = prompts.kept[np.searchsorted(prompts.kept, kept[places]) % len(prompts)]
         return trained
     if lengths.max() > prompts.limit and not prompts.truncation:
-        raise UserError(
+        raise SharedUserError(
             f"{rows[kept[lengths.argmax()]].where}: the stored run trains on this prompt, which "
             f"now has {lengths.max()} tokens. To go on, raise data.max_prompt_length to that."
         )
