@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_whole
 from megarl.checkpoint.manager import CheckpointManager, step_of
+from megarl.config import resolved_setting
 from megarl.config.schema.model import VisionConfig
 from megarl.models.adapter_export import why_no_adapter, write_adapter
 from megarl.models.adapters import merged_into_files
@@ -50,7 +51,7 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
 
     def write(folder: Path, tensors: NamedTensors) -> None:
         if as_adapter:
-            write_adapter(folder, spec, manifest.config["model.path"], tensors)
+            write_adapter(folder, spec, resolved_setting(manifest.config, "model.path"), tensors)
         else:
             write_model(folder, spec, stop_ids, tensors, base)
 
@@ -104,8 +105,8 @@ def _open_base_model(manifest: Manifest, spec: ModelSpec) -> WeightReader | None
     may_carry = type(spec.family).is_carried is not Family.is_carried or spec.family.tower
     if not (spec.lora_rank or spec.fixed_shapes() or may_carry):
         return None
-    path = manifest.config["model.path"]
-    overrides = manifest.config.get("model.overrides", {})
+    path = resolved_setting(manifest.config, "model.path")
+    overrides = resolved_setting(manifest.config, "model.overrides", {})
     with tempfile.TemporaryDirectory() as folder:  # the reader keeps its files open
         base = overridden(find_model(path), overrides, Path(folder))
         reader = WeightReader(replace(base, tower=spec.tower))
