@@ -1,4 +1,4 @@
-"""`megarl report`."""
+"""The command `megarl report` writes an HTML page with the curves and answers of runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +9,11 @@ from megarl.utils.errors import UserError
 
 
 def run(folders: Sequence[Path], output: Path | None) -> None:
-    page = render([Run.read(folder.expanduser()) for folder in folders])
+    """Write the report of these runs to `output`, or else to report.html in the first folder."""
     output = (output or folders[0] / "report.html").expanduser()
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output must end in .html, not {output}")
+    page = render([Run.read(folder.expanduser()) for folder in folders])
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8")

@@ -1,1 +1,1 @@
-"""Scoring of episodes: users' functions, the math reward and reward models."""
+"""This package scores episodes with users' functions, built-in rewards or a reward model."""

@@ -18,14 +18,19 @@ class Classifier:
         key: the config key that names the model, for messages.
         path: the model's folder, or its name on the Hub.
         label: the label whose probability is the score. None means the last one.
-        device: "cpu", or "cuda" for the rank's own GPU.
+        device: "cpu", "cuda" for the rank's own GPU, or "auto" for a GPU if there is one.
+        gives_logit: the score is the label's logit, and not its probability.
     """
 
     description = Requirements()
 
-    def __init__(self, key: str, path: str, label: str | None, device: str) -> None:
+    def __init__(
+        self, key: str, path: str, label: str | None, device: str, gives_logit: bool = False
+    ) -> None:
         torch.set_num_threads(1)  # the engine decodes on the other cores
         path = os.path.expanduser(path)
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(path)
             model, report = AutoModelForSequenceClassification.from_pretrained(
@@ -43,6 +48,7 @@ class Classifier:
             known = ", ".join(labels) if len(labels) > 1 else "a single score, which needs none"
             raise UserError(f"{key} has no reward.label={label}. It has: {known}")
         self._label = -1 if label is None else labels.index(label)
+        self._gives_logit = gives_logit or len(labels) == 1
         longest = self._tokenizer.model_max_length
         self._context = min(getattr(model.config, "max_position_embeddings", longest), longest)
 
@@ -66,7 +72,8 @@ class Classifier:
                 "rollout.max_response_length or data.max_prompt_length, or take another model."
             )
         (logits,) = self._model(**inputs.to(self._model.device)).logits.float()
-        numbers = named_numbers(logits[0] if len(logits) == 1 else logits.softmax(0)[self._label])
+        outputs = logits if self._gives_logit else logits.softmax(0)
+        numbers = named_numbers(outputs[self._label])
         if isinstance(numbers, str):
             return Outcome(failure=numbers)
         return Outcome(numbers["score"])

@@ -61,13 +61,15 @@ def load_functions(source: Source, other: Source | None = None) -> RewardFunctio
     return WeightedSum(terms)
 
 
-def load_model(key: str, path: str, label: str | None, device: str) -> RewardFunction:
+def load_model(
+    key: str, path: str, label: str | None, device: str, gives_logit: bool
+) -> RewardFunction:
     """Load a Hugging Face sequence classifier as the reward."""
     libraries.configure_libraries()
     with noise.quiet():
         from megarl.rewards.classifier import Classifier
 
-        return Classifier(key, path, label, device)
+        return Classifier(key, path, label, device, gives_logit)
 
 
 def _entries(source: Source) -> tuple[list[Any], bool]:

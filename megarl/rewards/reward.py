@@ -11,6 +11,7 @@ from megarl.rewards.function import Outcome, Requirements, RewardFunction
 from megarl.rewards.transcript import Problem, Transcript
 from megarl.types import Score
 from megarl.utils.errors import UserError
+from megarl.utils.secrets import hide_secrets
 from megarl.workers.failures import FailureRate
 from megarl.workers.pool import Workers
 
@@ -103,7 +104,7 @@ class Reward(Workers):
 
     def _problem(self, row: "Row") -> Problem:
         prompt = row.written[0]["content"] if row.is_text else row.written
-        columns = self._columns | _record(row) if self.passes_columns else {}
+        columns = self._columns | row.record if self.passes_columns else {}
         return Problem(
             row.data_source, row.ground_truth, row.extra_info, prompt, columns, self.steps
         )
@@ -160,7 +161,9 @@ def open_reward(
         load = functools.partial(loading.load_functions, validation, training)
     elif config.model:
         key = f"{section}.model"
-        load = functools.partial(loading.load_model, key, config.model, config.label, config.device)
+        load = functools.partial(
+            loading.load_model, key, config.model, config.label, config.device, config.logit
+        )
     else:
         key = training.key
         load = functools.partial(loading.load_functions, training, validation)
@@ -169,11 +172,7 @@ def open_reward(
 
 def _as_score(outcome: Outcome) -> Score:
     if outcome.failure is not None:
-        return Score(None, failure=outcome.failure)
+        return Score(None, failure=hide_secrets(outcome.failure))
     applies = outcome.score is not None
     passed = outcome.extras["acc"] >= 1 if "acc" in outcome.extras else outcome.passed
     return Score(outcome.score, outcome.extras, applies=applies, passed=passed)
-
-
-def _record(row: Any) -> dict[str, Any]:
-    return dict(row.record if hasattr(row, "record") else row.columns)

@@ -1,4 +1,4 @@
-"""Reads the numbers that a user's reward, environment or agent returns."""
+"""What a user's reward, environment or agent returns is read here as named numbers."""
 
 import math
 from collections.abc import Mapping
@@ -16,9 +16,15 @@ def _as_number(value: Any) -> float | None:
 
 
 def named_numbers(result: Any, main: str = "score") -> dict[str, float] | str:
-    """A dict's finite numbers, or a lone one under `main`. Text says why `main` is missing."""
+    """Read a number, or a dict of numbers, that user code has returned.
+
+    Returns:
+        The dict's finite numbers, or a lone number under the name `main`. If there is no such main
+        number, a text that says so.
+    """
     named = result if isinstance(result, Mapping) else {main: result}
-    numbers = {str(k): n for k, v in named.items() if (n := _as_number(v)) is not None}
+    read = {str(name): _as_number(value) for name, value in named.items()}
+    numbers = {name: number for name, number in read.items() if number is not None}
     if main not in numbers:
         return f"it returned {result!r:.200}, not a finite number or a dict with one under {main!r}"
     return numbers

@@ -1,4 +1,4 @@
-"""Loads a user's function, named as FILE.py:NAME or passed to `megarl.train` as an object."""
+"""A user's function is loaded here, whether a key names it as FILE.py:NAME or a script gives it."""
 
 import asyncio
 import functools
@@ -18,13 +18,14 @@ Reference = str | bytes  # FILE.py:NAME, or a pickled object
 
 
 def pickled(key: str, function: Any) -> bytes:
-    """For a worker process. cloudpickle also takes lambdas and a notebook's functions."""
+    """Pickle a user's function for a worker process, be it a lambda or a notebook's function."""
     import cloudpickle
 
-    is_list = key == "reward.function" and isinstance(function, list | tuple)
-    if not (
-        all(callable(f) or isinstance(f, str) for f in function) if is_list else callable(function)
-    ):
+    if key.endswith("reward.function") and isinstance(function, list | tuple):
+        is_valid = all(callable(entry) or isinstance(entry, str) for entry in function)
+    else:
+        is_valid = callable(function)
+    if not is_valid:
         raise UserError(f"{key} must be a function, not {function!r:.60}")
     try:
         return bytes(cloudpickle.dumps(function))
@@ -36,6 +37,7 @@ def pickled(key: str, function: Any) -> bytes:
 
 
 def locate(key: str, reference: str) -> tuple[Path, str]:
+    """Split FILE.py:NAME into the file's path and the name, and refuse a file that is missing."""
     if reference == GIVEN_OBJECT:
         raise UserError(f"{key} was an argument of megarl.train. Pass it again, or set the key.")
     file, _, name = reference.rpartition(":")
@@ -49,13 +51,15 @@ def locate(key: str, reference: str) -> tuple[Path, str]:
 def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.append(str(path.parent))  # for the helpers that lie beside it
     spec.loader.exec_module(module)
     return module
 
 
 def load_object(key: str, reference: Reference) -> Any:
+    """Import the object that FILE.py:NAME names, or unpickle one that a script has given."""
     if isinstance(reference, bytes):
         try:
             return pickle.loads(reference)
@@ -72,6 +76,7 @@ def load_object(key: str, reference: Reference) -> Any:
 
 
 def load_function(key: str, reference: Reference, keywords: Sequence[str]) -> Callable[..., Any]:
+    """Load a user's function, and refuse it if it cannot be called with these keywords."""
     name = reference if isinstance(reference, str) else "the function"
     return taking(key, name, load_object(key, reference), keywords)
 
@@ -79,7 +84,7 @@ def load_function(key: str, reference: Reference, keywords: Sequence[str]) -> Ca
 def taking(
     key: str, name: str, function: Callable[..., Any], keywords: Sequence[str]
 ) -> Callable[..., Any]:
-    """`function`, if it can be called with these keywords."""
+    """Return a user's function, or refuse it if it cannot be called with these keywords."""
     try:
         inspect.signature(function).bind(**dict.fromkeys(keywords))
     except TypeError as error:
@@ -90,13 +95,13 @@ def taking(
 
 
 def call(function: Callable[..., Any], /, **arguments: Any) -> Any:
-    """Plain or async. One event loop serves all calls, so that a client can outlive one."""
+    """Call a plain or async function. All calls share one event loop, so they can share clients."""
     result = function(**arguments)
     return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def then(result: Any, convert: Callable[[Any], Any]) -> Any:
-    """`convert(result)`, or for an async function's result a coroutine that gives it."""
+    """Convert a result at once, or return a coroutine that does so if it must be awaited first."""
 
     async def later() -> Any:
         return convert(await result)
@@ -116,4 +121,4 @@ def all_of(results: list[Any]) -> Any:
     return later() if any(map(inspect.isawaitable, results)) else results
 
 
-event_loop = functools.cache(asyncio.new_event_loop)  # a worker process's
+event_loop = functools.cache(asyncio.new_event_loop)  # the one loop of a worker process

@@ -1,1 +1,1 @@
-"""Worker processes, in which users' rewards, tools and agents run beside decoding."""
+"""Users' rewards, tools and agents run in worker processes, while their rank goes on decoding."""

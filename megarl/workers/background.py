@@ -1,4 +1,4 @@
-"""A rank's event loop. Its thread talks to users' code while the main thread decodes or trains."""
+"""Each rank has one event loop, whose thread talks to users' code while the main thread works."""
 
 import asyncio
 import functools
@@ -18,5 +18,5 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    """Start it on the loop, from the main thread."""
+    """Start a coroutine on the rank's background loop, and return a future for its result."""
     return asyncio.run_coroutine_threadsafe(coroutine, _loop())

@@ -1,4 +1,4 @@
-"""Decides when a reward or an environment fails too often to go on."""
+"""A run ends when a reward or an environment fails too often, with the causes in the message."""
 
 import sys
 from collections import Counter, deque
@@ -10,15 +10,32 @@ _MIN_WINDOW = 32  # so that one bad prompt is not most of what a small replica h
 
 
 class FailureRate:
-    """Over one replica's latest calls: a step's worth, or more."""
+    """This watches the share of failures among one engine replica's latest calls of user code.
+
+    Args:
+        key: the config key that names the code.
+        outcome: what a failure leads to, as the end of the sentence "KEY failed, which ...".
+        limit: the largest share of failures that the run goes on with.
+        limit_key: the config key of that limit.
+    """
 
     def __init__(self, key: str, outcome: str, limit: float, limit_key: str) -> None:
-        self._key, self._outcome, self._limit, self._limit_key = key, outcome, limit, limit_key
+        self._key = key
+        self._outcome = outcome
+        self._limit = limit
+        self._limit_key = limit_key
         self._latest: deque[str | None] = deque()  # each call's failure
         self._failures = 0
-        self._first, self._has_warned = "", False
+        self._first = ""
+        self._has_warned = False
 
     def record(self, failure: str | None, per_step: int) -> None:
+        """Count one call, and raise a UserError if failures now pass the limit.
+
+        Args:
+            failure: why the call failed, or None if it did not.
+            per_step: the calls in one step. The window holds that many, and at least 32.
+        """
         self._latest.append(failure)
         self._failures += failure is not None
         while len(self._latest) > max(per_step, _MIN_WINDOW):
@@ -34,12 +51,12 @@ class FailureRate:
             )
 
     def _causes(self) -> str:
-        """Those of the window alone, latest first among equals: earlier ones may be long over."""
+        """List the commonest causes among the latest calls. Earlier ones may be long over."""
         counts = Counter(filter(None, reversed(self._latest)))
         return "\n\n".join(f"{n} x {text}" for text, n in counts.most_common(_CAUSES_SHOWN))
 
     def warn_once(self) -> None:
-        """Call when a rollout has ended, so that failures below the limit are no mystery."""
+        """Print the run's first failure, once, so that failures below the limit are no mystery."""
         if self._first and not self._has_warned:
             self._has_warned = True
             print(

@@ -1,4 +1,4 @@
-"""The parent of a worker process. It ends all that users' code has started, however that ends.
+"""A keeper is the parent of a worker process, and ends every process that users' code starts.
 
 Its standard input is a pipe from the rank. A byte there kills the worker at once. The pipe's end,
 which also comes when the rank is killed, leaves the worker some seconds to finish.
@@ -19,13 +19,18 @@ _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
 def fork_worker(grace_s: float) -> None:
-    """Returns in the worker alone."""
+    """Fork into a keeper and a worker. The call returns only in the worker.
+
+    Args:
+        grace_s: how long the worker may still run after its rank has closed the pipe.
+    """
     # SLURM signals every process of a job, and the rank needs its rewards until it has saved.
     # Programs that the worker starts would inherit SIG_IGN, but not a handler.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even in a session of their own
-    if worker := os.fork():
+    worker = os.fork()
+    if worker:
         _keep(worker, grace_s)
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -53,6 +58,8 @@ def _obey_signals() -> None:
 
 
 def _keep(worker: int, grace_s: float) -> NoReturn:
+    """Wait until the worker ends, kill what it has left running, and exit with its exit code."""
+
     def kill_when_told() -> None:
         time.sleep(0 if os.read(0, 1) else grace_s)
         with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""A rank's end of one worker process. Every method runs on the background loop."""
+"""A rank talks to each worker process through a link, whose methods run on the background loop."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from megarl.utils.secrets import hide_secrets
+
 _COMMAND = [sys.executable, "-u", "-P", "-m", "megarl.workers.process"]
 _FRAME = struct.Struct("!i")  # a message's length, as multiprocessing's Connection writes it
 
 
 class WorkerLink:
-    """Starts the process, sends it calls, and passes on what it prints.
+    """A link starts one worker process, sends it calls, and passes on what it prints.
 
     Attributes:
         users: the calls or episodes that have been given to it.
@@ -28,8 +30,11 @@ class WorkerLink:
     def __init__(
         self, grace_s: float, on_output: Callable[[bytes], None], on_change: Callable[[], None]
     ) -> None:
-        self.users, self.is_blocked, self.is_retired = 0, True, False
-        self._on_output, self._on_change = on_output, on_change
+        self.users = 0
+        self.is_blocked = True
+        self.is_retired = False
+        self._on_output = on_output
+        self._on_change = on_change
         self._numbers = itertools.count(1)
         self._socket, theirs = socket.socketpair()
         self._process = subprocess.Popen(
@@ -49,41 +54,44 @@ class WorkerLink:
         assert self._process.stdout
         asyncio.get_running_loop().add_reader(self._process.stdout, self._read_output)
 
-    async def load(self, loader: Callable[[], Any], timeout_s: float) -> dict[str, Any] | str:
-        """The handler's description, or why it could not be loaded."""
+    async def load(self, loader: Callable[[], Any], timeout_s: float) -> Any:
+        """Have the process load its handler. Return its description, or a text on failure."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket, limit=2**22)
         self._reading = asyncio.create_task(self._read_answers(reader))
-        answer: dict[str, Any] | str = await self._ask(
-            0, loader, timeout_s, "the limit for loading"
-        )
-        return answer
+        return await self._ask(0, loader, timeout_s, "the limit for loading")
 
     async def call(
         self, arguments: dict[str, Any], timeout_s: float | None, name: str, may_queue: bool = False
     ) -> Any:
-        """The result, or as text the reason why there is none. `name` is the time limit's.
+        """Call the process's handler. Return its result, or a text that says why there is none.
 
-        With `may_queue` the time starts anew whenever an earlier call ends: async code that takes
-        a lock, or blocks, makes its calls wait for each other.
+        Args:
+            arguments: the handler's keywords.
+            timeout_s: the time limit, or None for no limit.
+            name: the config key of the time limit, for the message.
+            may_queue: start the time anew whenever an earlier call ends. Async code that takes a
+                lock, or blocks, makes its calls wait for each other.
         """
         number = next(self._numbers)
         earlier = list(self._calls.values()) if may_queue else []
         return await self._ask(number, (number, arguments), timeout_s, name, earlier)
 
     def release(self) -> None:
+        """Give the process back after a call or an episode. If retired and unused, it ends."""
         self.users -= 1
         if self.is_retired and not self.users:
             self.kill()
         self._on_change()
 
     def kill(self) -> None:
+        """End the process and all its children at once."""
         self.is_retired = True
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):  # it has ended already
             self._process.stdin.write(b"!")
 
     def close(self) -> None:
-        """Let the handler shut down, within the grace period."""
+        """Ask the process to shut down. It is killed if that takes longer than its grace period."""
         self.is_retired = True
         assert self._process.stdin
         (self._writer or self._socket).close()
@@ -97,7 +105,9 @@ class WorkerLink:
         name: str,
         earlier: Sequence[asyncio.Future[Any]] = (),
     ) -> Any:
-        answer = self._calls[number] = asyncio.get_running_loop().create_future()
+        """Send a message, and wait for its answer, the time limit or the end of the process."""
+        answer = asyncio.get_running_loop().create_future()
+        self._calls[number] = answer
         try:
             self._send(message)
             waited: set[asyncio.Future[Any]] = {answer, self.ended, *earlier}
@@ -114,7 +124,8 @@ class WorkerLink:
                 self.is_retired = True
                 self._send((number, None))
         if answer.done():
-            return answer.result()
+            result = answer.result()
+            return hide_secrets(result) if isinstance(result, str) else result
         if self.ended.done():
             return f"its process ended with exit code {self.ended.result()}"
         return f"it gave no answer within {timeout_s:g} s ({name})"
@@ -131,14 +142,16 @@ class WorkerLink:
                 number, is_final, result = pickle.loads(await reader.readexactly(size))
                 if number in self._calls:
                     # The latest call alone can block: none is sent before the last has waited.
-                    self.is_blocked &= number != max(self._calls)
+                    if number == max(self._calls):
+                        self.is_blocked = False
                     if is_final:
                         self._calls[number].set_result(result)
                     self._on_change()
 
     def _read_output(self) -> None:
         assert self._process.stdout
-        if data := self._process.stdout.read(2**16):
+        data = self._process.stdout.read(2**16)
+        if data:
             self._on_output(data)
             return
         # The keeper holds this pipe until the worker and all its descendants are gone.
@@ -156,6 +169,7 @@ class WorkerLink:
 def _environment() -> dict[str, str]:
     # A cluster's HTTP proxy cannot reach the agents' endpoint on this host.
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
+    if direct != "*":
+        direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
     paths = os.pathsep.join(sys.path)
     return os.environ | {"PYTHONPATH": paths, "no_proxy": direct, "NO_PROXY": direct}

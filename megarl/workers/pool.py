@@ -1,4 +1,4 @@
-"""Runs users' code beside decoding, in processes that can be killed."""
+"""A pool runs users' code beside decoding, in processes that can be killed."""
 
 import asyncio
 import contextlib
@@ -8,22 +8,30 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from megarl.utils.errors import UserError, printable
+from megarl.utils.secrets import hide_secrets
 from megarl.workers import background
 from megarl.workers.link import WorkerLink
 from megarl.workers.process import Handler
 
 T = TypeVar("T")
-_IMPORT_TIMEOUT_S, _ENDING_S = 600, 10
+_IMPORT_TIMEOUT_S = 600
+_ENDING_S = 10
 
 
 class Workers:
-    """Up to `count` processes, which start as calls need them and are replaced when lost.
+    """This pool starts worker processes as calls need them, and replaces those that are lost.
 
-    Each calls `load` once, which must be picklable. `key` is the config key for messages. The
-    async methods run on the background loop, and the others on the main thread.
+    The async methods run on the background loop, and the others on the main thread.
+
+    Args:
+        key: the config key that names the user's code, for messages.
+        load: a picklable function that each process calls once, to make its handler.
+        count: the most processes that take calls.
+        timeout_s: the time limit of one call.
+        timeout_key: the config key of that limit.
 
     Attributes:
         log: the file for what the processes print. Without one that goes to standard error.
@@ -36,35 +44,45 @@ class Workers:
     def __init__(
         self, key: str, load: Callable[[], Handler], count: int, timeout_s: float, timeout_key: str
     ) -> None:
-        self.key, self._load, self._count = key, load, count
+        self.key = key
+        self._load = load
+        self._count = count
         self.timeout = timeout_s, timeout_key
         self.log: Path | None = None
         self.seconds = 0.0
-        self._links: dict[WorkerLink, asyncio.Task[dict[str, Any] | str]] = {}  # with its loading
-        self._queue, self._changed, self._queued = asyncio.Lock(), asyncio.Event(), 0
+        self._links: dict[WorkerLink, asyncio.Task[Any]] = {}  # each with the task that loads it
+        self._queue = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._queued = 0
         self._failure: str | None = None  # why a process could not load
         self._is_used = False
 
     @functools.cached_property
     def description(self) -> Any:
-        """What the handler says of itself. Raises if the code cannot be loaded."""
+        """Return what the handler says of itself. This loads the user's code, and may raise."""
         return self._wait(self._start(1))
 
     def start_all(self) -> None:
-        """Load now in every process, for example before vLLM measures the GPU's free memory."""
+        """Start all processes now, for example before vLLM measures the GPU's free memory."""
         self._wait(self._start(self._count))
 
     def stop_processes(self) -> None:
-        """End them and all that they have started. A later call starts new ones."""
+        """End the worker processes and their children. A later call starts new ones."""
         if self._is_used:
             self._wait(self._stop())
 
     def close(self) -> None:
+        """End the worker processes for good."""
         self._failure = f"{self.key} has been closed"
         self.stop_processes()
 
     def submit_call(self, arguments: dict[str, Any], read: Callable[[Any], T]) -> Future[T]:
-        """`read` gets the result, or as text the reason why there is none."""
+        """Queue a call of the handler for the next free process, and return without waiting.
+
+        Args:
+            arguments: the handler's keywords.
+            read: makes the future's value from the result, or from a text that says why it failed.
+        """
 
         async def call() -> T:
             link = await self._free_link()
@@ -79,7 +97,7 @@ class Workers:
         return background.submit(call())
 
     async def lease(self, count: int) -> WorkerLink:
-        """The least used of up to `count` processes, for an episode. `release` it at the end."""
+        """Take the least used of up to `count` processes, for an episode to keep until it ends."""
         self._is_used = True
         self._raise_if_failed()
         if len(self._live()) < count and all(link.users for link in self._live()):
@@ -102,12 +120,12 @@ class Workers:
             raise UserError(self._failure)
 
     def _spawn(self) -> None:
-        async def load() -> dict[str, Any] | str:
+        async def load() -> Any:
             answer = await link.load(self._load, _IMPORT_TIMEOUT_S)
             if isinstance(answer, str):
                 link.kill()
-                named = answer.startswith(self.key.rpartition(".")[0] or self.key)
-                self._failure = answer if named else f"{self.key}: importing failed: {answer}"
+                names_key = answer.startswith((self.key.rpartition(".")[0] or self.key, "rollout."))
+                self._failure = answer if names_key else f"{self.key}: importing failed: {answer}"
             self._changed.set()
             return answer
 
@@ -115,12 +133,12 @@ class Workers:
         link.ended.add_done_callback(lambda _: self._links.pop(link))
         self._links[link] = asyncio.create_task(load())
 
-    async def _start(self, count: int) -> dict[str, Any]:
+    async def _start(self, count: int) -> Any:
         while len(self._live()) < count:
             self._spawn()
         answers = await asyncio.gather(*(self._links[link] for link in self._live()))
         self._raise_if_failed()
-        return cast(dict[str, Any], answers[0])
+        return answers[0]
 
     async def _stop(self) -> None:
         ends = [link.ended for link in self._links]
@@ -135,10 +153,12 @@ class Workers:
         return [link for link in self._live() if not link.is_blocked and link.users < limit]
 
     def _grow(self) -> None:
-        """A process for each queued call that no open or loading one will take."""
+        """Start a process for each queued call that no free or loading process will take."""
+        if self._failure:
+            return
         loading = sum(not self._links[link].done() for link in self._live())
         wanted = self._queued - loading - len(self._open_links())
-        for _ in range(0 if self._failure else min(wanted, self._count - len(self._live()))):
+        for _ in range(min(wanted, self._count - len(self._live()))):
             self._spawn()
 
     async def _free_link(self) -> WorkerLink:
@@ -146,24 +166,26 @@ class Workers:
         try:
             self._grow()
             async with self._queue:  # first come, first served
-                while not (links := self._open_links()):
+                while not self._open_links():
                     self._raise_if_failed()
                     self._grow()
                     self._changed.clear()
                     await self._changed.wait()
-                link = min(links, key=lambda link: link.users)
-                link.users, link.is_blocked = link.users + 1, True
+                link = min(self._open_links(), key=lambda link: link.users)
+                link.users += 1
+                link.is_blocked = True
                 return link
         finally:
             self._queued -= 1
 
     def _write_output(self, data: bytes) -> None:
+        text = hide_secrets(data.decode(errors="surrogateescape"))
         if self.log is None:
-            sys.stderr.write(printable(data.decode(errors="replace")))
+            sys.stderr.write(printable(text))
             return
         with contextlib.suppress(OSError):  # a full disk ends the run elsewhere, with a message
             if not self.log.exists():
                 self.log.parent.mkdir(exist_ok=True)
                 print(f"note: what {self.key} prints goes to {self.log}", file=sys.stderr)
             with self.log.open("ab") as file:
-                file.write(data)
+                file.write(text.encode(errors="surrogateescape"))

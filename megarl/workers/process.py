@@ -1,4 +1,4 @@
-"""The process in which users' code runs. It imports nothing heavy itself, so it starts at once.
+"""Users' code runs in this process, which imports nothing heavy itself and so starts at once.
 
 The rank first sends a function that loads a handler, and then pairs of a call's number and its
 arguments, or None to cancel it. Each answer is the number, whether it is final, and the result.
@@ -25,18 +25,26 @@ _TRACEBACK_CHARS = 4000
 
 
 def failure_text() -> str:
-    """The exception that is being handled. Its message may quote a whole reply."""
-    text, half = traceback.format_exc().rstrip(), _TRACEBACK_CHARS // 2
+    """Return the traceback of the exception that is being handled, without a long one's middle."""
+    text = traceback.format_exc().rstrip()
+    half = _TRACEBACK_CHARS // 2
     return text if len(text) <= _TRACEBACK_CHARS else f"{text[:half]} ... {text[-half:]}"
 
 
 class _Server:
+    """The server hands each of the rank's calls to the handler, and sends the result back."""
+
     def __init__(self, connection: Connection, handler: Handler) -> None:
-        self._connection, self._handler, self._loop = connection, handler, event_loop()
+        self._connection = connection
+        self._handler = handler
+        self._loop = event_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def run(self) -> None:
-        """Plain functions run outside the event loop, so they may use signals or asyncio.run."""
+        """Answer calls until the rank closes the connection.
+
+        Plain functions run outside the event loop, so they may use signals or asyncio.run.
+        """
         while True:
             self._loop.add_reader(self._connection.fileno(), self._loop.stop)
             self._loop.run_forever()
@@ -74,6 +82,7 @@ class _Server:
 
 
 def serve(connection: Connection, grace_s: float) -> None:
+    """Load the handler that the rank sends, answer the rank's calls, and then shut it down."""
     try:
         handler = connection.recv()()
     except UserError as error:

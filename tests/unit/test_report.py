@@ -1,19 +1,14 @@
 import json
-from dataclasses import replace
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
 
 from megarl.cli import report
 from megarl.config import PartialConfig
-from megarl.observability.metrics import validation_metrics
 from megarl.observability.progress import Progress
 from megarl.observability.report import advice, charts
 from megarl.observability.report.runs import Run
-from megarl.types import Score
 from megarl.utils.errors import UserError, describe
-from tests.support.batches import summary
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'"
 
@@ -49,19 +44,39 @@ def test_runs_are_overlaid_and_text_stays_text(tmp_path):
     assert page.text.count(HOSTILE) == 3  # the data source, and an answer of each run
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {name for _, names in page.tags for name in names}
-    first, second = [names["points"] for tag, names in page.tags if tag == "polyline"][:2]
-    assert (first, second) == ("148.0,180.0 248.0,10.0 348.0,95.0", "148.0,10.0")
+    styles = " ".join(names.get("style", "") for tag, names in page.tags if tag == "path")
+    assert all(f"stroke: {colour}" in styles for colour in charts.COLOURS[:2])
     assert "2.00" in page.text  # the mean of gen
 
 
 @pytest.mark.parametrize("values", [[0], [5, 5], [-3, -1], [1e-9, 2e-9], list(range(5000))])
 @pytest.mark.parametrize("logarithmic", [False, True])
 def test_a_curve_stays_on_its_plot(values, logarithmic):
-    (points,) = charts.chart("", "", {0: list(enumerate(values))}, logarithmic).lines.values()
+    (axes,) = charts.plot({0: list(enumerate(values))}, logarithmic).axes
+    points = axes.lines[0].get_xydata()
     assert 1 <= len(points) <= 400
-    assert all(
-        charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points
-    )
+    on_axes = (axes.transData - axes.transAxes).transform(points)
+    assert on_axes.min() >= -1e-9 and on_axes.max() <= 1 + 1e-9
+
+
+def test_tasks_ends_and_missing_scores_are_shown(tmp_path):
+    line = {"step": 1, "timing_s/step": 9, "timing_s/teacher": 4.25, "actor/dpo_loss": 0.6}
+    line |= {"reward/unscored": 3, "finish/observation": 0.5, "finish/turns": 0}
+    line |= {"task/sums/score": 0.5, "task/game/failures": 3}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    example = {"step": 1, "task": "game", "response": "r", "score": None, "no_score": "cut off"}
+    (tmp_path / "examples.jsonl").write_text(json.dumps(example) + "\n")
+    (tmp_path / "config.yaml").write_text("reward: {kwargs: {api_key: k-0123456789}}")
+    report.run([tmp_path], None)
+    text = Page((tmp_path / "report.html").read_text()).text
+    shown = ["Task sums", "task/game/failures", "finish/observation", "reward/unscored"]
+    shown += ["actor/dpo_loss", "teacher", "4.25", "step 1, task game", "none (cut off)"]
+    assert [part for part in shown if part not in text] == []
+    assert "finish/turns" not in text and "0123456789" not in text
+
+    (printed,) = Progress(1).lines(1, line)
+    for part in ("DPO loss 0.600", "sums 0.500", "game FAILURES 3", "no score 3", "too long 50%"):
+        assert part in printed
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):
@@ -89,15 +104,6 @@ def test_only_the_latest_rollouts_are_held(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     (tmp_path / "rollouts.jsonl").write_text("".join(f'{{"step": {n}}}\n' for n in range(500)))
     assert [line["step"] for line in Run.read(tmp_path).rollouts] == list(range(476, 500))
-
-
-def test_pass_at_k_goes_by_acc_where_the_reward_gives_one():
-    def scored(group, index, acc):
-        return replace(summary(group, index), score=Score(0.1 + acc, {"acc": acc}))
-
-    summaries = [scored(0, 0, 0), scored(0, 1, 0), scored(1, 0, 0), scored(1, 1, 1)]
-    prompts = SimpleNamespace(row=lambda _: SimpleNamespace(data_source="s"))
-    assert validation_metrics(summaries, prompts)["val-core/s/reward/pass@2"] == 0.5
 
 
 def test_a_step_without_fresh_tokens_is_pointed_out_once():

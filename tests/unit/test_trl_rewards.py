@@ -1,19 +1,20 @@
 """Rewards in TRL's form, several at once, and the functions that TRL ships."""
 
 import asyncio
-from types import SimpleNamespace
+import inspect
+from concurrent.futures import Future
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from megarl.config import DataConfig, RewardConfig, load_config
-from megarl.data.rows import read_rows
-from megarl.learners.estimator import AdvantageEstimator
-from megarl.rewards import handlers
-from megarl.rewards.scorer import Scorer
-from megarl.rollout import scoring
-from megarl.types import Episode, EpisodeSummary, Sequence
+from megarl.config import RewardConfig
+from megarl.rewards.reward import open_reward
+from megarl.rewards.transcript import Transcript
+from megarl.tasks.math import compute_score
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import pickled
+from tests.support.scoring import rows_of, transcript
 
 CHAT = [{"role": "user", "content": "Half of one?"}]
 ANSWERS = [
@@ -22,35 +23,31 @@ ANSWERS = [
     "<think>no</think>3",
     "x",
 ]
-CHARACTERS = SimpleNamespace(
-    decode=lambda tokens, *_: "".join(map(chr, tokens)),
-    opens_reasoning=lambda _: False,
-    reasoning=SimpleNamespace(split=lambda text, _: ("", text)),
-    without_control=str,
-)
+
+
+def reward_of(functions, **keys):
+    """Open a reward as a run does, but with its function in this process."""
+    reward = open_reward(RewardConfig("given", **keys), pickled("reward.function", functions))
+    function = reward._load()
+    reward.description = function.description
+
+    def submit_call(arguments, read):
+        reply = function(**arguments)
+        future = Future()
+        future.set_result(read(asyncio.run(reply) if inspect.isawaitable(reply) else reply))
+        return future
+
+    reward.submit_call = submit_call
+    return reward
 
 
 def scores(functions, record, answers=ANSWERS, columns=(), **keys):
-    """As a run scores one group, but with the handler in this process."""
-    config = RewardConfig("given", **keys)
-    handler = handlers._weighted_sum(functions, config.weights, config.kwargs)
-    scorer = Scorer(config)
-    scorer.description = handler.description
-
-    def submit_call(arguments, _):
-        reply = asyncio.run(handler(**arguments))
-        done = SimpleNamespace(exception=lambda: None, result=lambda: reply)
-        return SimpleNamespace(add_done_callback=lambda then: then(done))
-
-    scorer.submit_call = submit_call
-    (row,) = rows = read_rows("data.train_files", [], DataConfig(), "prompt", [record], True)
-    scorer.expect_columns([*rows.columns, *columns])
-    samples = []
-    for text in answers:
-        episode = Episode([Sequence([0, *map(ord, text)], [0] + [1] * len(text))], text=text)
-        context = scoring.context(row, episode, CHARACTERS, step=3)
-        samples.append(scoring.arguments(row, episode, CHARACTERS, False) | {"context": context})
-    return [future.result() for future in scorer.submit_group(samples)]
+    """Score one group. `columns` are those that only another row has."""
+    reward = reward_of(functions, **keys)
+    rows = rows_of(record, record | dict.fromkeys(columns, 1))
+    reward.expect_rows(rows)
+    transcripts = [each if isinstance(each, Transcript) else transcript(each) for each in answers]
+    return [future.result() for future in reward.submit(rows[0], transcripts)]
 
 
 @pytest.mark.parametrize("solution", ["$\\frac{1}{2}$", "nothing to parse"])
@@ -107,17 +104,33 @@ def test_every_form_in_one_sum():
     assert "lambda: it returned '1'" in failed.failure
 
 
-def test_a_sample_that_nothing_applies_to_is_left_out_of_its_group():
-    found = scores([lambda completions: [1, None, 3, float("nan")]], {"prompt": CHAT})
-    summaries = [
-        EpisodeSummary(0, i, 0, 1, 2, 1, 0, 0, True, "stop", s) for i, s in enumerate(found)
-    ]
-    estimator = AdvantageEstimator(None, load_config().resolved_algorithm, 8)
-    advantages = list(estimator.from_scores(summaries).advantages.values())
-    assert advantages == pytest.approx([-(0.5**0.5), 0, 0.5**0.5, 0], abs=1e-5)
-    assert not any(score.failure for score in found)
+@pytest.mark.parametrize("nothing", [None, float("nan"), np.float32("nan")])
+def test_a_sample_that_nothing_applies_to_has_no_score(nothing):
+    given, other = scores(lambda completions: [0, nothing], {"prompt": CHAT}, ["a", "b"])
+    assert (given.value, given.applies) == (0, True)
+    assert (other.value, other.applies, other.failure) == (None, False, None)
 
 
-def test_a_list_of_objects_reaches_a_worker():
-    reference = pickled("reward.function", [lambda completions: [], "math"])
-    assert handlers.for_function(reference, {}).description["takes_columns"]
+@pytest.mark.parametrize("math", ["math", compute_score])
+def test_math_in_a_list_keeps_its_needs_its_verdict_and_the_models_own_words(math):
+    def bonus(data_source, solution_str, ground_truth, extra_info):
+        return 2 / len(solution_str)
+
+    reward = reward_of([bonus, math])
+    assert reward.needs_label and reward.why_unfit("n/a") and not reward.takes_groups
+    quoted = replace(transcript("?"), text="? #### 2")
+    right, wrong, failed = scores([bonus, math], {"prompt": "?", "answer": 2}, ["2", quoted, ""])
+    assert (right.value, right.passed) == (3, True)
+    assert (wrong.value, wrong.passed) == (0.25, False)
+    assert failed.value is None and "ZeroDivisionError" in failed.failure
+
+
+def test_a_prompt_that_an_agent_wrote_arrives_with_the_whole_conversation():
+    turns = [{"role": role, "content": "x"} for role in ("assistant", "tool", "assistant")]
+
+    def reads(prompts, completions, level=0):
+        return [prompts == [CHAT] and completions == [turns]]
+
+    agents = Transcript(CHAT, turns, "x x x", "x x", [], 0, is_rows_prompt=False)
+    assert scores(reads, {"prompt": "the row's own text"}, [agents])[0].value == 1
+    assert reward_of(reads).named_columns == {"level"}

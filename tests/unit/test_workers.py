@@ -10,8 +10,9 @@ import pytest
 
 from megarl.config import RewardConfig, RolloutConfig
 from megarl.envs.environment import Environment
-from megarl.rewards.scorer import Scorer
+from megarl.rewards.reward import open_reward
 from tests.support.runs import has_ended, wait_until
+from tests.support.scoring import scores_of
 from tests.support.worlds import ROOT
 
 CODE = """
@@ -80,17 +81,19 @@ def floods(messages, extra_info):
 
 
 @pytest.fixture
-def scorer_of(tmp_path):
+def reward_of(tmp_path):
     (tmp_path / "mine.py").write_text(CODE)
-    scorers = []
+    rewards = []
 
     def make(name, **settings):
-        scorers.append(Scorer(RewardConfig(f"{tmp_path}/mine.py:{name}", workers=1, **settings)))
-        return scorers[-1]
+        rewards.append(
+            open_reward(RewardConfig(f"{tmp_path}/mine.py:{name}", workers=1, **settings))
+        )
+        return rewards[-1]
 
     yield make
-    for scorer in scorers:
-        scorer.close()
+    for reward in rewards:
+        reward.close()
 
 
 def is_gone(file):
@@ -100,30 +103,30 @@ def is_gone(file):
 @pytest.mark.parametrize(
     ("name", "value"), [("terminates", 1), ("pools", 3), ("outlasts_the_launchers_signals", 1)]
 )
-def test_signals_reach_a_rewards_children_and_spare_the_reward(scorer_of, name, value):
-    score = scorer_of(name).submit().result()
+def test_signals_reach_a_rewards_children_and_spare_the_reward(reward_of, name, value):
+    score = scores_of(reward_of(name), [""])[0]
     assert (score.value, score.failure) == (value, None)
 
 
 @pytest.mark.parametrize("name", ["hangs", "hangs_later"])
-def test_a_time_out_ends_the_rewards_children(scorer_of, tmp_path, name):
-    score = scorer_of(name, timeout_s=1).submit(solution_str=str(tmp_path / "pid")).result()
+def test_a_time_out_ends_the_rewards_children(reward_of, tmp_path, name):
+    score = scores_of(reward_of(name, timeout_s=1), [str(tmp_path / "pid")])[0]
     assert "no answer within 1 s" in score.failure
     wait_until(lambda: is_gone(tmp_path / "pid"), timeout=10)
 
 
-def test_a_time_out_ends_an_environments_children(scorer_of, tmp_path):
+def test_a_time_out_ends_an_environments_children(reward_of, tmp_path):
     config = RolloutConfig(environment=f"{tmp_path}/mine.py:hangs", tool_timeout_s=1)
     assert Environment(config).ask_function(str(tmp_path / "pid"), None).result().failure
     wait_until(lambda: is_gone(tmp_path / "pid"), timeout=10)
 
 
-def test_a_killed_rank_takes_the_rewards_children_along(scorer_of, tmp_path):
+def test_a_killed_rank_takes_the_rewards_children_along(reward_of, tmp_path):
     program = (
-        "import functools; from megarl.rewards import handlers\n"
-        "from megarl.workers import pool as workers\n"
-        f"load = functools.partial(handlers.for_function, '{tmp_path}/mine.py:hangs', {{}})\n"
-        "reward = workers.Workers('reward', load, 1, 600, '')\n"
+        "import functools; from megarl.utils.user_code import load_object\n"
+        "from megarl.workers.pool import Workers\n"
+        f"load = functools.partial(load_object, 'reward', '{tmp_path}/mine.py:hangs')\n"
+        "reward = Workers('reward', load, 1, 600, '')\n"
         f"reward.submit_call({{'solution_str': '{tmp_path}/pid'}}, str).result()"
     )
     rank = subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, start_new_session=True)
@@ -133,25 +136,25 @@ def test_a_killed_rank_takes_the_rewards_children_along(scorer_of, tmp_path):
     wait_until(lambda: is_gone(tmp_path / "pid"), timeout=10)
 
 
-def test_one_process_awaits_64_calls_at_once(scorer_of):
-    scorer = scorer_of("meets")
-    assert [f.result().value for f in [scorer.submit() for _ in range(64)]] == [1] * 64
+def test_one_process_awaits_64_calls_at_once(reward_of):
+    reward = reward_of("meets")
+    assert [score.value for score in scores_of(reward, [""] * 64)] == [1] * 64
 
 
 @pytest.mark.parametrize("name", ["blocks", "queues"])
-def test_async_calls_that_wait_for_each_other_have_a_time_limit_each(scorer_of, name):
-    scorer = scorer_of(name, timeout_s=1.5)
-    assert [f.result().failure for f in [scorer.submit() for _ in range(8)]] == [None] * 8
+def test_async_calls_that_wait_for_each_other_have_a_time_limit_each(reward_of, name):
+    reward = reward_of(name, timeout_s=1.5)
+    assert [score.failure for score in scores_of(reward, [""] * 8)] == [None] * 8
 
 
-def test_what_a_reward_prints_is_logged_even_if_it_dies(scorer_of, tmp_path):
-    scorer = scorer_of("prints")
-    scorer.log = tmp_path / "logs" / "reward.log"
-    assert "exit code 1" in scorer.submit().result().failure
-    assert scorer.log.read_text() == "to stdout\nto stderr\n"
+def test_what_a_reward_prints_is_logged_even_if_it_dies(reward_of, tmp_path):
+    reward = reward_of("prints")
+    reward.log = tmp_path / "logs" / "reward.log"
+    assert "exit code 1" in scores_of(reward, [""])[0].failure
+    assert reward.log.read_text() == "to stdout\nto stderr\n"
 
 
-def test_the_runs_end_waits_for_reset_before_it_closes(scorer_of, tmp_path):
+def test_the_runs_end_waits_for_reset_before_it_closes(reward_of, tmp_path):
     environment = Environment(RolloutConfig(environment=f"{tmp_path}/mine.py:SlowToStart"))
     assert environment.is_class
     environment.instance().reset({"file": str(tmp_path / "closed")}, 9)
@@ -160,7 +163,7 @@ def test_the_runs_end_waits_for_reset_before_it_closes(scorer_of, tmp_path):
     assert (tmp_path / "closed").exists()
 
 
-def test_a_huge_reply_never_reaches_the_step_loop(scorer_of, tmp_path):
+def test_a_huge_reply_never_reaches_the_step_loop(reward_of, tmp_path):
     environment = Environment(RolloutConfig(environment=f"{tmp_path}/mine.py:floods"))
     reply = environment.ask_function([], None).result()
     environment.close()

@@ -37,8 +37,9 @@ class RewardConfig:
     val_function: Annotated[str | list[str] | None, REWARD_CODE, WITH_VALIDATION] = None
     """scores validation, in the same forms. Unset: `reward.function`"""
     unscored: Literal["lowest", "mask", "sum"] | float = "lowest"
-    """what an episode [without a final score](algorithms.md#episodes-without-a-score) is trained
-    with: the `lowest` value in its group, `mask` for nothing, the `sum` of its rewards, or a number"""
+    """what an episode [without a final score](algorithms.md#episodes-without-a-score) is
+    trained with: the `lowest` value in its group, `mask` for nothing, the `sum` of its rewards, or
+    a number"""
     weights: Annotated[list[float], WITH_OWN_FUNCTION] = field(default_factory=list)
     """one for each function. The score is the weighted sum. Unset: all 1"""
     verl_scores: Annotated[bool, WITH_MATH] = False
@@ -54,8 +55,11 @@ class RewardConfig:
     """a Hugging Face [sequence classifier](rewards.md#a-reward-model), in place of the function"""
     label: Annotated[str | None, WITH_REWARD_MODEL] = None
     """the label whose probability is the score. Unset: its last"""
-    device: Annotated[Literal["cpu", "cuda"], WITH_REWARD_MODEL] = "cpu"
-    """or `cuda`, the engine's first GPU, where it stays during training"""
+    logit: Annotated[bool, WITH_REWARD_MODEL] = False
+    """the score is that label's logit, as in verl, and not its probability"""
+    device: Annotated[Literal["cpu", "cuda", "auto"], WITH_REWARD_MODEL] = "cpu"
+    """or `cuda`, the engine's first GPU, where it stays during training; or `auto`, which is `cuda`
+    if there is a GPU"""
     workers: PositiveInt = 2
     """reward processes for each engine"""
     max_concurrent: PositiveInt = 64

@@ -1,1 +1,1 @@
-"""`megarl report`: one self-contained HTML page that compares the curves of runs."""
+"""The command `megarl report` writes one self-contained HTML page that compares runs."""

@@ -1,4 +1,4 @@
-"""Reads a run's output folder for the report. The run may still be going, or have been killed."""
+"""A run's output folder is read here for the report, even if the run is going on or was killed."""
 
 import json
 import math
@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.config import scrubbed_yaml
 from megarl.utils.errors import UserError
 
-EXAMPLES, ROLLOUTS = "examples.jsonl", "rollouts.jsonl"
+EXAMPLES = "examples.jsonl"
+ROLLOUTS = "rollouts.jsonl"
 RECENT_STEPS = 24
 
 
 @dataclass
 class Run:
-    """The contents of one `trainer.output_dir`. docs/output.md describes its files."""
+    """A run holds what the report shows of one `trainer.output_dir` (see docs/output.md)."""
 
     name: str
     curves: dict[str, list[tuple[int, float]]]  # steps and values, by metric
@@ -26,7 +28,9 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        if not (file := folder / "metrics.jsonl").is_file():
+        """Read a run's folder. Secrets that an earlier release stored in its config are hidden."""
+        file = folder / "metrics.jsonl"
+        if not file.is_file():
             raise UserError(f"{folder} has no metrics.jsonl. Give a run's trainer.output_dir.")
         curves: dict[str, list[tuple[int, float]]] = {}
         for line in read_records(file):
@@ -38,15 +42,15 @@ class Run:
         latest = deque(_whole_lines(folder / ROLLOUTS), RECENT_STEPS)  # all may be gigabytes
         rollouts = [_record(folder / ROLLOUTS, *numbered) for numbered in latest]
         examples = list(read_records(folder / EXAMPLES))
-        return cls(str(folder), curves, examples, rollouts, text)
+        return cls(str(folder), curves, examples, rollouts, scrubbed_yaml(text))
 
     def last(self, name: str) -> float | None:
-        """The latest value of a metric, or None if the run never logged it."""
+        """Return the latest value of a metric, or None if the run never logged it."""
         return self.curves[name][-1][1] if name in self.curves else None
 
 
 def read_records(file: Path) -> Iterator[dict[str, Any]]:
-    """The records of a JSONL log, if it exists. A last line that is not complete is left out."""
+    """Yield the records of a JSONL log, if it exists, without a last line that is incomplete."""
     for number, line in _whole_lines(file):
         yield _record(file, number, line)
 
