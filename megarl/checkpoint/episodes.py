@@ -1,4 +1,7 @@
-"""Carried episodes in a checkpoint. The names here are the format's, and outlive the code's."""
+"""A checkpoint stores the episodes that partial rollout carries, as one JSON file for each replica.
+
+The names in these files are the format's, and outlive the code's.
+"""
 
 import base64
 import json
@@ -8,81 +11,85 @@ from typing import Any
 import numpy as np
 
 from megarl.checkpoint.format import POOL
+from megarl.checkpoint.migrations.episodes import upgraded
 from megarl.types import NOT_SAMPLED, Episode, Group, PlacedImage, Score, Sequence
+
+Record = dict[str, Any]
+# Fields that are stored as they are, under their own names.
+_EPISODE_FIELDS = (
+    *("finish", "failure", "is_cut", "cache_version", "fingerprint"),
+    *("opening", "messages", "last_message", "tools"),
+    *("rewards", "final_reward", "extras"),
+)
+_SCORE_FIELDS = ("value", "extras", "failure", "applies", "is_cut", "so_far", "passed")
 
 
 def write_groups(folder: Path, part: int, groups: list[Group]) -> None:
-    records = [{"id": g.id, "samples": list(map(_encode, g.episodes))} for g in groups]
+    """Write one replica's carried groups into a checkpoint's folder."""
+    records = [{"id": g.id, "samples": list(map(_episode_record, g.episodes))} for g in groups]
     (folder / POOL).mkdir(exist_ok=True)
     (folder / POOL / f"part_{part}.json").write_text(json.dumps(records))
 
 
 def read_groups(folder: Path, part: int) -> list[Group]:
+    """Read the groups that one replica has written into a checkpoint of any format."""
     records = json.loads((folder / POOL / f"part_{part}.json").read_bytes())
-    return [Group(record["id"], list(map(_decode, record["samples"]))) for record in records]
+    return [
+        Group(record["id"], [_episode(upgraded(sample)) for sample in record["samples"]])
+        for record in records
+    ]
 
 
-def _encode(episode: Episode) -> dict[str, Any]:
-    first, *forks = (
-        {"tokens": s.tokens, "logprobs": s.logprobs, "versions": s.versions}
-        | _encoded_routes(s.routes)
-        | ({"images": list(map(_encoded_image, s.images))} if s.images else {})
-        for s in episode.sequences
-    )
-    score, state = episode.score, episode.environment
-    return first | {
-        "finish": episode.finish,
-        "score": score and {"value": score.value, "extras": score.extras, "failure": score.failure},
-        "cache_version": episode.cache_version,
-        "messages": episode.messages,
-        # From format 2 on.
-        "forks": forks,
-        "opening": episode.opening,
-        "tools": episode.tools,
-        "rewards": episode.rewards,
-        "extras": episode.extras,
-        "environment": state and base64.b64encode(state).decode(),
+def _episode_record(episode: Episode) -> Record:
+    first, *forks = map(_sequence_record, episode.sequences)
+    record = first | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
+    record |= {"forks": forks, "score": None, "environment": None}
+    if episode.score:
+        record["score"] = {name: getattr(episode.score, name) for name in _SCORE_FIELDS}
+    if episode.environment:
+        record["environment"] = base64.b64encode(episode.environment).decode()
+    return record
+
+
+def _sequence_record(sequence: Sequence) -> Record:
+    record: Record = {
+        "tokens": sequence.tokens,
+        "logprobs": sequence.logprobs,
+        "versions": sequence.versions,
     }
+    if sequence.routes is not None:
+        data = base64.b64encode(sequence.routes.astype("<i2").tobytes()).decode()
+        record["routes"] = {"shape": sequence.routes.shape, "int16": data}
+    if sequence.images:
+        record["images"] = list(map(_image_record, sequence.images))
+    return record
 
 
-def _encoded_image(image: PlacedImage) -> dict[str, Any]:
-    """One of the data's has no source here: the resumed run finds it by its digest."""
+def _image_record(image: PlacedImage) -> Record:
+    # An image of the data is stored without its source. The resumed run finds it by its digest.
     place = {"start": image.start, "length": image.length, "grid": image.grid}
     return place | {"digest": image.digest, "source": "" if image.is_data else image.source}
 
 
-def _encoded_routes(routes: np.ndarray | None) -> dict[str, Any]:
-    if routes is None:
-        return {}
-    data = base64.b64encode(routes.astype("<i2").tobytes()).decode()
-    return {"routes": {"shape": routes.shape, "int16": data}}
+def _episode(record: Record) -> Episode:
+    sequences = [_sequence(each) for each in (record, *record["forks"])]
+    episode = Episode(sequences, **{name: record[name] for name in _EPISODE_FIELDS})
+    if record["score"]:
+        episode.score = Score(**record["score"])
+    if record["environment"]:
+        episode.environment = base64.b64decode(record["environment"])
+    return episode
 
 
-def _sequence(record: dict[str, Any]) -> Sequence:
+def _sequence(record: Record) -> Sequence:
     loss_mask = [int(version != NOT_SAMPLED) for version in record["versions"]]
     sequence = Sequence(record["tokens"], loss_mask, {}, record["logprobs"], record["versions"])
     sequence.images = [
         PlacedImage(i["start"], i["length"], tuple(i["grid"]), i["digest"], i["source"])
         for i in record.get("images", ())
     ]
-    if routes := record.get("routes"):
-        sequence.routes = np.frombuffer(base64.b64decode(routes["int16"]), "<i2").reshape(
-            routes["shape"]
-        )
+    routes = record.get("routes")
+    if routes:
+        data = base64.b64decode(routes["int16"])
+        sequence.routes = np.frombuffer(data, "<i2").reshape(routes["shape"])
     return sequence
-
-
-def _decode(record: dict[str, Any]) -> Episode:
-    score, state = record["score"], record.get("environment")
-    return Episode(
-        list(map(_sequence, [record, *record.get("forks", [])])),
-        finish=record["finish"],
-        score=score and Score(score["value"], score["extras"], score["failure"]),
-        cache_version=record["cache_version"],
-        messages=record.get("messages", []),
-        opening=record.get("opening", []),
-        tools=record.get("tools"),
-        rewards=record.get("rewards", []),
-        extras=record.get("extras", {}),
-        environment=state and base64.b64decode(state),
-    )

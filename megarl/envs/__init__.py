@@ -1,1 +1,1 @@
-"""What answers the model between its turns: environments and tools."""
+"""Environments answer the model between its turns: tools, functions, classes and agents."""

@@ -1,4 +1,4 @@
-"""A calculator tool. It walks the syntax tree of an expression, and runs none of it as code."""
+"""The built-in calculator walks an expression's syntax tree, and runs none of it as code."""
 
 import ast
 import math
@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-_MAX_CHARACTERS, _MAX_DIGITS = 500, 100
+_MAX_CHARACTERS = 500
+_MAX_DIGITS = 100
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -40,7 +41,8 @@ def _value(node: ast.expr) -> int | float:
     elif isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
         value = _OPERATORS[type(node.op)](_value(node.operand))
     elif isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        left, right = _value(node.left), _value(node.right)
+        left = _value(node.left)
+        right = _value(node.right)
         is_huge = isinstance(node.op, ast.Pow) and right * math.log10(abs(left) or 1) > _MAX_DIGITS
         value = math.inf if is_huge else _OPERATORS[type(node.op)](left, right)
     if isinstance(value, bool) or not isinstance(value, int | float):

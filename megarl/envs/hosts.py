@@ -1,4 +1,4 @@
-"""Runs many environment instances, or many agents, side by side in one worker process.
+"""One worker process runs many environment instances, or many agents, side by side.
 
 Async code shares the process's event loop. Plain code gets a thread for each episode, always the
 same one, since objects such as database connections belong to the thread that made them.
@@ -13,15 +13,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from megarl.envs import tools
-from megarl.envs.replies import Reply, checked_messages
+from megarl.envs.replies import Reply, checked_messages, sendable
 from megarl.renderers.messages import tool_schemas
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
 from megarl.workers.process import failure_text
 
+_STEP_KEYS = ("messages", "reward", "done")
+# Other libraries' names for two of those keys, such as Gym's.
+_OTHER_NAMES = {
+    "messages": ("observation", "observations", "obs", "next_observation", "message"),
+    "done": ("terminated", "truncated", "terminal", "is_done", "episode_done"),
+    "reward": ("rewards",),
+}
+
 
 class _Caller:
-    """Calls one episode's code."""
+    """This calls one episode's code: async code on the event loop, plain code in its own thread."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -44,11 +52,12 @@ def _in_thread(function: Callable[..., Any], /, *arguments: Any, **named: Any) -
         raise RuntimeError("it raised StopIteration") from error
 
 
-def _require(key: str, what: str, function: Any, *arguments: Any) -> None:
+def _require_arguments(complaint: str, function: Any, count: int) -> None:
+    """Raise a UserError with this complaint unless a function takes so many arguments."""
     try:
-        inspect.signature(function).bind(*arguments)
+        inspect.signature(function).bind(*[None] * count)
     except TypeError as error:
-        raise UserError(f"{key}: {what}: {error}") from None
+        raise UserError(f"{complaint}: {error}") from None
 
 
 def _keep_until_done(tasks: set[asyncio.Task[Any]]) -> None:
@@ -59,20 +68,31 @@ def _keep_until_done(tasks: set[asyncio.Task[Any]]) -> None:
 
 
 class InstanceHost:
-    """The instances of an environment class. Each `action` is one of the methods below."""
+    """This keeps the instances of a user's environment class. A call names one of its methods."""
 
-    def __init__(self, kind: type) -> None:
-        key, name = "rollout.environment", kind.__name__
-        _require(key, f"{name}() must work without arguments", kind)
+    def __init__(self, key: str, kind: type, fingerprint: str) -> None:
+        name = kind.__name__
+        _require_arguments(f"{key}: {name}() must work without arguments", kind, 0)
         for method, argument in (("reset", "row"), ("step", "message")):
             found = inspect.getattr_static(kind, method, None)
             if inspect.isfunction(found) or found is None:
-                _require(key, f"{name} needs a method {method}(self, {argument})", found, 0, 0)
+                complaint = f"{key}: {name} needs a method {method}(self, {argument})"
+                _require_arguments(complaint, found, 2)
+        self._key = key
         self._kind: Any = kind
-        self.description = {"is_class": True, "has_tools": bool(getattr(kind, "tools", None))}
+        # A pickle may name a folder or a container that `close` has since removed. Only the
+        # class's author knows, and says so by defining __getstate__.
+        self._is_saved = any("__getstate__" in vars(base) for base in kind.__mro__[:-1])
+        self.description = {
+            "has_instances": True,
+            "has_tools": bool(getattr(kind, "tools", None)),
+            "is_saved": self._is_saved,
+            "fingerprint": fingerprint,
+        }
         self._callers: dict[int, _Caller] = {}
         self._instances: dict[int, Any] = {}
         self._running: set[asyncio.Task[Any]] = set()
+        self._unread_keys: set[str] = set()
 
     async def __call__(self, action: str, episode: int, **arguments: Any) -> Any:
         _keep_until_done(self._running)
@@ -87,34 +107,49 @@ class InstanceHost:
     async def reset(self, episode: int, row: dict[str, Any], most_chars: int) -> Reply | str:
         instance = await self._make(episode, self._kind)
         result = await self._callers[episode](instance.reset, row)
-        own = getattr(instance, "tools", None)
-        if isinstance(own, list | tuple):
-            own = [tools.schema(tool) if inspect.isroutine(tool) else tool for tool in own]
-        # A class may keep something else under that name, such as a dict of its functions.
-        schemas = tool_schemas(own) if isinstance(own, list | str) else None
+        schemas = self._tool_schemas(instance)
         if result is None:
             return Reply([], tools=schemas)
         try:
-            return Reply.of(checked_messages(result), most_chars, tools=schemas)
+            return Reply(sendable(checked_messages(result), most_chars), tools=schemas)
         except ValueError as error:
             return f"reset returned {result!r:.200}, not None or a list of messages: {error}"
 
+    def _tool_schemas(self, instance: Any) -> list[dict[str, Any]] | None:
+        own = getattr(instance, "tools", None)
+        if isinstance(own, list | tuple):
+            own = [tools.schema(t, self._key) if inspect.isroutine(t) else t for t in own]
+        # A class may keep something else under that name, such as a dict of its functions.
+        return tool_schemas(own) if isinstance(own, list | str) else None
+
     async def step(self, episode: int, message: dict[str, Any], most_chars: int) -> Reply | str:
         result = await self._callers[episode](self._instances[episode].step, message)
-        wrong = f"step returned {result!r:.200}"
-        if not isinstance(result, Mapping) or not {"messages", "reward", "done"} & set(result):
-            return f"{wrong}, not a dict with messages, reward and done"
+        returned = f"step returned {result!r:.200}"
+        mistake = _misnamed_keys(result) if isinstance(result, Mapping) else None
+        if mistake:
+            return Reply(mistake=mistake)
+        if not isinstance(result, Mapping) or not any(key in result for key in _STEP_KEYS):
+            return f"{returned}, not a dict with messages, reward and done"
+
         given = {key: value for key, value in result.items() if value is not None}
-        if isinstance(numbers := named_numbers({"reward": 0} | given, "reward"), str):
-            return f"{wrong}, whose reward is no finite number"
+        numbers = named_numbers({"reward": 0} | given, "reward")
+        if isinstance(numbers, str):
+            return f"{returned}, whose reward is no finite number"
+        self._name_unread({str(key) for key in given} - {*numbers, *_STEP_KEYS})
         numbers.pop("done", None)
-        scored: Any = {"reward": numbers.pop("reward"), "extras": numbers}
+        reward = numbers.pop("reward")
         if given.get("done"):
-            return Reply(None, **scored)
+            return Reply(is_done=True, reward=reward, extras=numbers)
         try:
-            return Reply.of(checked_messages(given.get("messages", [])), most_chars, **scored)
+            messages = checked_messages(given.get("messages", []))
         except ValueError as error:
-            return f"{wrong}: {error}"
+            return f"{returned}: {error}"
+        return Reply(sendable(messages, most_chars), reward=reward, extras=numbers)
+
+    def _name_unread(self, keys: set[str]) -> None:
+        for key in sorted(keys - self._unread_keys):
+            print(f"note: step's {key!r} is not read, since it is no number", file=sys.stderr)
+        self._unread_keys |= keys
 
     async def save(self, episode: int) -> bytes:
         import cloudpickle
@@ -122,18 +157,25 @@ class InstanceHost:
         return bytes(await self._callers[episode](cloudpickle.dumps, self._instances[episode]))
 
     async def restore(self, episode: int, state: bytes) -> None:
-        if type(await self._make(episode, lambda: pickle.loads(state))).__name__ != (
-            self._kind.__name__
-        ):
+        """Load an instance from a checkpoint's pickle, or raise if it may no longer be valid."""
+        instance = await self._make(episode, lambda: pickle.loads(state))
+        if type(instance).__name__ != self._kind.__name__:
             raise TypeError("the saved environment is of another class")
+        if self._is_saved:
+            return
+        # Checkpoints of format 2 hold pickles of any class. Mere numbers name no folder.
+        if not all(isinstance(value, int | float | None) for value in vars(instance).values()):
+            del self._instances[episode]  # the run that saved it has closed it
+            raise TypeError("the saved environment's class has no __getstate__")
 
     async def close(self, episode: int) -> None:
-        instance, caller = self._instances.pop(episode, None), self._callers.pop(episode, None)
+        instance = self._instances.pop(episode, None)
+        caller = self._callers.pop(episode, None)
         if caller and hasattr(instance, "close"):
             await caller(instance.close)
 
     async def shut_down(self, grace_s: float) -> None:
-        """The run is over, or the rank has died."""
+        """Close every open instance, since the run is over or the rank has died."""
 
         async def close(episode: int) -> None:
             try:
@@ -149,10 +191,29 @@ class InstanceHost:
             await asyncio.wait(self._running, timeout=grace_s / 4)
 
 
+def _misnamed_keys(result: Mapping[Any, Any]) -> str | None:
+    """Explain which keys of a step's dict stand in the place of ones that megarl reads, if any."""
+    found = []
+    for key, others in _OTHER_NAMES.items():
+        is_needed = key not in result and not (key == "messages" and result.get("done"))
+        if is_needed:
+            found += [f"{other!r} in place of {key!r}" for other in others if other in result]
+    if not found:
+        return None
+    return (
+        f"step returned {', and '.join(found)}. Return a dict such as "
+        '{"messages": [{"role": "user", "content": "..."}], "reward": 0.0, "done": False}.'
+    )
+
+
 class AgentHost:
-    def __init__(self, agent: Callable[..., Any]) -> None:
-        _require("rollout.agent", "it must be a function agent(row, base_url)", agent, 0, 0)
-        self._agent, self._running = agent, set[asyncio.Task[Any]]()
+    """This runs a user's agent once for each call, and checks the reward that it returns."""
+
+    def __init__(self, key: str, agent: Callable[..., Any], fingerprint: str) -> None:
+        _require_arguments(f"{key}: it must be a function agent(row, base_url)", agent, 2)
+        self.description = {"fingerprint": fingerprint}
+        self._agent = agent
+        self._running: set[asyncio.Task[Any]] = set()
         self._by_name = {"row", "base_url"} <= set(inspect.signature(agent).parameters)
 
     async def __call__(self, row: dict[str, Any], base_url: str) -> Reply | str:
@@ -161,12 +222,13 @@ class AgentHost:
             result = await _Caller()(self._agent, row=row, base_url=base_url)
         else:
             result = await _Caller()(self._agent, row, base_url)
-        if isinstance(numbers := named_numbers(result), str):
+        numbers = named_numbers(result)
+        if isinstance(numbers, str):
             return numbers
-        return Reply(None, reward=numbers.pop("score"), extras=numbers)
+        return Reply(is_done=True, reward=numbers.pop("score"), extras=numbers)
 
     async def shut_down(self, grace_s: float) -> None:
-        """Cancelling runs the async agents' `finally` blocks."""
+        """Cancel the running agents, which lets async ones run their `finally` blocks."""
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -1,48 +1,59 @@
-"""Loads `rollout.environment`, `rollout.agent` or the tools inside a worker process."""
+"""A worker process loads `rollout.environment`, `rollout.agent` or the tools through this module.
+
+Each loader first takes the config key, for its messages.
+"""
 
 import inspect
 from typing import Any
 
 from megarl.envs import tools
+from megarl.envs.fingerprint import code_fingerprint
 from megarl.envs.hosts import AgentHost, InstanceHost
-from megarl.envs.replies import Reply, checked_messages
+from megarl.envs.replies import Reply, checked_messages, sendable
 from megarl.utils.user_code import Reference, call, load_function, load_object
 from megarl.workers.process import Handler
 
 
-def for_environment(reference: Reference) -> Handler:
-    found = load_object("rollout.environment", reference)
+def for_environment(key: str, reference: Reference) -> Handler:
+    """Load a user's environment class or function, and return what answers the rank's calls."""
+    found = load_object(key, reference)
     if inspect.isclass(found):
-        return InstanceHost(found)
-    function = load_function("rollout.environment", reference, ("messages", "extra_info"))
+        return InstanceHost(key, found, code_fingerprint(found))
+    function = load_function(key, reference, ("messages", "extra_info"))
 
     def handle(most_chars: int, **arguments: Any) -> Reply | str:
-        if (result := call(function, **arguments)) is None:
-            return Reply(None)
+        result = call(function, **arguments)
+        if result is None:
+            return Reply(is_done=True)
         try:
-            return Reply.of(checked_messages(result), most_chars)
+            return Reply(sendable(checked_messages(result), most_chars))
         except ValueError as error:
             return f"it returned {result!r:.200}, not None or a list of messages: {error}"
 
     return handle
 
 
-def for_agent(reference: Reference) -> Handler:
-    return AgentHost(load_object("rollout.agent", reference))
+def for_agent(key: str, reference: Reference) -> Handler:
+    """Load a user's agent, and return what runs it once for each of the rank's calls."""
+    agent = load_object(key, reference)
+    return AgentHost(key, agent, code_fingerprint(agent))
 
 
 class ToolHost:
-    """Runs the calls of one turn."""
+    """This holds a worker process's tools and MCP connections, and runs the calls of one turn."""
 
-    def __init__(self, references: list[str], servers: list[str]) -> None:
-        self._tools, self.description = tools.load(references), {"schemas": list[Any]()}
+    def __init__(self, key: str, references: list[str], servers: list[str]) -> None:
+        self._tools = tools.load(references, key)
+        schemas = []
         if servers:
             from megarl.envs import mcp
 
-            self._connections, self.description["schemas"] = call(
-                mcp.connect, commands=servers, tools=self._tools
+            servers_key = f"{key.rpartition('.')[0]}.mcp_servers"
+            self._connections, schemas = call(
+                mcp.connect, key=servers_key, commands=servers, tools=self._tools
             )
+        self.description = {"schemas": schemas}
 
     def __call__(self, calls: list[dict[str, Any]], example: str, most_chars: int) -> Reply:
         messages, errors = tools.answer(self._tools, calls, example)
-        return Reply.of(messages, most_chars, errors=errors)
+        return Reply(sendable(messages, most_chars), errors=errors)

@@ -1,12 +1,14 @@
-"""Tools from MCP servers over stdio. Each worker process starts its own copy of each server."""
+"""Tools can come from MCP servers over stdio. Each worker process starts its own copy of each."""
 
 import asyncio
 import functools
+import json
 import os
 import shlex
 from typing import Any
 
 from mcp import Client, StdioServerParameters
+from mcp.shared.exceptions import ConnectionClosedError
 
 from megarl.envs.tools import BadCall, Tools
 from megarl.utils.errors import UserError
@@ -14,21 +16,29 @@ from megarl.utils.errors import UserError
 _START_TIMEOUT_S = 120
 
 
-async def connect(commands: list[str], tools: Tools) -> tuple[list[Any], list[dict[str, Any]]]:
-    """Add the servers' tools to `tools`. Returns the connections' tasks, and the schemas."""
-    tasks, schemas = [], []
+async def connect(
+    key: str, commands: list[str], tools: Tools
+) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Start MCP servers, and add their tools to a dict of tools by name.
+
+    Returns:
+        The tasks that hold the connections, which the caller must keep, and the tools' schemas.
+    """
+    tasks = []
+    schemas = []
     for command in commands:
         ready: asyncio.Future[tuple[Any, list[Any]]] = asyncio.Future()
-        tasks.append(task := asyncio.create_task(_hold(command, ready)))
+        task = asyncio.create_task(_hold(command, ready))
+        tasks.append(task)
         either: list[asyncio.Future[Any]] = [task, ready]
         await asyncio.wait(either, timeout=_START_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
             cause = _innermost(task.exception()) if task.done() else "it does not answer"
-            raise UserError(f"rollout.mcp_servers: cannot start {command!r}: {cause}")
+            raise UserError(f"{key}: cannot start {command!r}: {cause}")
         client, listed = ready.result()
         for tool in listed:
             if tool.name in tools:
-                raise UserError(f"rollout.mcp_servers: two tools are named {tool.name}")
+                raise UserError(f"{key}: two tools are named {tool.name}")
             tools[tool.name] = functools.partial(_call, client, task, tool.name)
             described = {"description": tool.description or "", "parameters": tool.input_schema}
             schemas.append({"type": "function", "function": {"name": tool.name} | described})
@@ -36,7 +46,7 @@ async def connect(commands: list[str], tools: Tools) -> tuple[list[Any], list[di
 
 
 async def _hold(command: str, ready: asyncio.Future[tuple[Any, list[Any]]]) -> None:
-    """A client must be opened and closed by one task, so this one lasts as long as the process."""
+    """Keep a connection to a server open for ever, since one task must both open and close it."""
     program, *arguments = shlex.split(command)
     server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
     async with Client(server) as client:
@@ -51,21 +61,42 @@ async def _call(client: Any, task: asyncio.Task[None], name: str, /, **arguments
     try:
         result = await client.call_tool(name, arguments)
     except Exception as error:
-        if task.done() or "Connection closed" in str(error):
+        if task.done() or isinstance(error, ConnectionClosedError):
             os._exit(1)  # the server has died, and the next worker process starts a new one
         raise
-    text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+    parts = [_shown(part) for part in result.content]
+    has_text = any(part.type == "text" and part.text for part in result.content)
+    if result.structured_content is not None and not has_text:
+        parts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    texts = [part for part in parts if isinstance(part, str)]
     if result.is_error:
-        raise BadCall(text)
-    if any(part.type == "image" for part in result.content):
-        return [piece for part in result.content for piece in ("\n", _as_part(part))][1:]
-    return text
+        raise BadCall("\n".join(texts))
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [piece for part in parts for piece in ("\n", part)][1:]
 
 
-def _as_part(part: Any) -> Any:
+def _shown(part: Any) -> str | dict[str, str]:
+    """Turn one part of an MCP result into text, or into an image, for the model."""
+    if part.type == "text":
+        return str(part.text)
     if part.type == "image":
-        return {"type": "image", "url": f"data:{part.mime_type};base64,{part.data}"}
-    return getattr(part, "text", f"[{part.type}]")
+        return _image(part.mime_type, part.data)
+    if part.type == "resource_link":
+        link = f"{part.name}: {part.uri}"
+        return f"{link} ({part.description})" if part.description else link
+    if part.type != "resource":
+        return f"[{part.type}]"
+    resource = part.resource
+    if hasattr(resource, "text"):
+        return str(resource.text)
+    if (resource.mime_type or "").startswith("image/"):
+        return _image(resource.mime_type, resource.blob)
+    return f"[binary resource: {resource.uri}]"
+
+
+def _image(mime_type: str, base64: str) -> dict[str, str]:
+    return {"type": "image", "url": f"data:{mime_type};base64,{base64}"}
 
 
 def _innermost(error: BaseException | None) -> BaseException | None:

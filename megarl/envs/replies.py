@@ -1,4 +1,4 @@
-"""What an environment, a tool or an agent's end sends back to the rank."""
+"""A worker process sends the rank a `Reply` for each call of a tool, an environment or an agent."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,21 +10,41 @@ from megarl.renderers.messages import Messages, normalised
 
 @dataclass(frozen=True)
 class Reply:
-    messages: Messages | None  # None ends the episode
-    errors: int = 0  # tool calls that were malformed or raised
-    failure: str | None = None
-    is_too_long: bool = False  # so long that the messages were not even sent
-    reward: float = 0.0
-    extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
-    tools: list[dict[str, Any]] | None = None  # after `reset`: the instance's own schemas
+    """This holds what the user's code answered, once it has been checked.
 
-    @classmethod
-    def of(cls, messages: Messages, most_chars: int, **rest: Any) -> "Reply":
-        if sum(len(message["content"]) for message in messages) > most_chars:
-            return cls([], is_too_long=True, **rest)
-        return cls(json.loads(json.dumps(messages)), **rest)  # as a checkpoint would give it back
+    Attributes:
+        messages: for the model. None if there are none, or if they were too long to be sent.
+        is_done: the episode is over.
+        errors: the number of tool calls that were malformed or raised.
+        failure: why the code gave no answer.
+        mistake: what is wrong with code that can never work, which ends the run.
+        extras: further numbers, for the metrics.
+        tools: after `reset`, the instance's own tool schemas.
+    """
+
+    messages: Messages | None = None
+    is_done: bool = False
+    errors: int = 0
+    failure: str | None = None
+    mistake: str | None = None
+    reward: float = 0.0
+    extras: dict[str, float] = field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None
+
+
+def as_reply(result: Reply | str) -> Reply:
+    """Turn a worker's result, where text is the cause of a failure, into a `Reply`."""
+    return Reply(failure=result) if isinstance(result, str) else result
+
+
+def sendable(messages: Messages, most_chars: int) -> Messages | None:
+    """Return messages as a checkpoint would give them back, or None if their text is too long."""
+    if sum(len(message["content"]) for message in messages) > most_chars:
+        return None
+    plain: Messages = json.loads(json.dumps(messages))
+    return plain
 
 
 def checked_messages(result: Any) -> Messages:
-    """Raises a ValueError that says what is wrong."""
+    """Read what the user's code returned as a list of messages, or raise a ValueError."""
     return normalised(list(result) if isinstance(result, tuple) else result, images.copy_of)

@@ -1,4 +1,4 @@
-"""Plain functions as tools: their schemas, and the running of their calls."""
+"""Plain functions can be tools. This module makes their schemas and runs the model's calls."""
 
 import inspect
 import json
@@ -15,24 +15,24 @@ Tools = dict[str, Callable[..., Any]]
 
 
 class BadCall(Exception):
-    """Says to the model what was wrong."""
+    """A tool call has gone wrong in a way that the message explains to the model."""
 
 
-def load(references: Sequence[str]) -> Tools:
-    """Each reference names a function, or a list of them."""
+def load(references: Sequence[str], key: str = "rollout.tools") -> Tools:
+    """Import the tools that the config names. Each name is of a function or a list of them."""
     tools: Tools = {}
     for reference in references:
-        found = calculator if reference == "calculator" else load_object("rollout.tools", reference)
+        found = calculator if reference == "calculator" else load_object(key, reference)
         for function in found if isinstance(found, list | tuple) and found else [found]:
             if not inspect.isroutine(function):
-                raise UserError(f"rollout.tools: {reference} is no function or list of functions")
+                raise UserError(f"{key}: {reference} is no function or list of functions")
             if tools.setdefault(function.__name__, function) is not function:
-                raise UserError(f"rollout.tools: two tools are named {function.__name__}")
+                raise UserError(f"{key}: two tools are named {function.__name__}")
     return tools
 
 
-def schema(function: Callable[..., Any]) -> dict[str, Any]:
-    """From the signature, and from a docstring that may have Google's `Args:` section."""
+def schema(function: Callable[..., Any], key: str = "rollout.tools") -> dict[str, Any]:
+    """Build a function's OpenAI tool schema from its signature and its Google-style docstring."""
     # These are slow to import, and the processes that run the tools need neither.
     from pydantic import PydanticUserError, TypeAdapter
     from transformers.utils.chat_template_utils import parse_google_format_docstring
@@ -42,9 +42,9 @@ def schema(function: Callable[..., Any]) -> dict[str, Any]:
         parameters = TypeAdapter(cast(Any, function)).json_schema()
     except (PydanticUserError, NameError) as error:
         reason = str(error).splitlines()[0]
-        raise UserError(f"rollout.tools: {name} has types that JSON lacks: {reason}") from None
+        raise UserError(f"{key}: {name} has types that JSON lacks: {reason}") from None
     if parameters["type"] != "object":
-        raise UserError(f"rollout.tools: {name} must take all its arguments by keyword")
+        raise UserError(f"{key}: {name} must take all its arguments by keyword")
     description, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
     parameters.pop("additionalProperties", None)
     for argument, entry in parameters["properties"].items():
@@ -56,14 +56,16 @@ def schema(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def answer(tools: Tools, calls: list[dict[str, Any]], example: str) -> tuple[list[Message], int]:
-    """A message for each of a turn's calls, and how many went wrong."""
-    messages, errors = [], 0
+    """Run a turn's tool calls, and return a message for each and the number that went wrong."""
+    messages = []
+    errors = 0
     for each in calls:
         try:
             content = _run(tools, **each["function"], example=example)
         except Exception as error:
             kind = "" if isinstance(error, BadCall) else f"{type(error).__name__}: "
-            content, errors = {"content": f"Error: {kind}{error!s:.300}"}, errors + 1
+            content = {"content": f"Error: {kind}{error!s:.300}"}
+            errors += 1
         messages.append({"role": "tool"} | content)
     return messages, errors
 
@@ -82,7 +84,7 @@ def _run(tools: Tools, name: str, arguments: dict[str, Any] | None, example: str
 
 
 def _is_image(part: Any) -> bool:
-    """A tool's own JSON may well say "type": "image", so a part must hold the image itself."""
+    """Tell whether part of a tool's result holds an image. Its JSON may merely mention one."""
     if not isinstance(part, dict) or not is_image_part(part):
         return images.is_picture(part)
     try:

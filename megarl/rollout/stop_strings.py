@@ -1,4 +1,7 @@
-"""`rollout.stop`. vLLM would miss a string that an update cuts in two, as it sees one request."""
+"""This module finds the strings of `rollout.stop` at the end of a turn.
+
+vLLM sees one request at a time, so it would miss a string that an update splits in two.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +10,7 @@ _SPARE_TOKENS = 8  # some ids have no text
 
 
 class StopStrings:
-    """Watches the end of one turn, of which `so_far` has been sampled."""
+    """This watches the latest tokens of one turn for stop strings, starting from those so far."""
 
     def __init__(self, strings: tuple[str, ...], so_far: list[int]) -> None:
         self._strings = strings

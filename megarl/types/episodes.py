@@ -1,4 +1,4 @@
-"""Episodes with their scores, the groups that they form, and the summaries of them."""
+"""A rollout produces episodes with their scores, in groups, and a summary of each episode."""
 
 import itertools
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ DEFAULT_TASK = "default"  # the one task of a run without `tasks`
 
 @dataclass
 class Score:
-    """What the rewards and the environment said of an episode, before any penalty.
+    """A score holds what the rewards and the environment said of an episode, before any penalty.
 
     `value` is None unless a reward gave a final score. There is none if a reward, an environment or
     an agent failed, if a limit cut the episode off, or if no reward applies to it.
@@ -30,7 +30,7 @@ class Score:
 
 @dataclass
 class Episode:
-    """One attempt at a prompt: the model's turns, any observations between them, and its score."""
+    """An episode is one attempt at a prompt: the model's turns, any replies, and its score."""
 
     sequences: list[Sequence]
     finish: str | None = None  # "stop", "length" or another limit; None while it is unfinished
@@ -43,12 +43,19 @@ class Episode:
     # With an environment: the turns that it has answered, and its replies.
     messages: list[dict[str, Any]] = field(default_factory=list)
     text: str = field(default="", compare=False)  # all after the prompt, without special tokens
+    # How it has ended, beyond `finish`.
+    failure: str | None = None  # why its environment or agent failed
+    is_cut: bool = False  # a limit ended it before its environment or agent was done
     # What an environment class or an agent adds.
     opening: list[dict[str, Any]] = field(default_factory=list)  # in place of the row's messages
     tools: list[dict[str, Any]] | None = None  # in place of the row's
-    rewards: list[float] = field(default_factory=list)  # of each step, or the agent's one
+    rewards: list[float] = field(default_factory=list)  # one for each turn that was answered
+    final_reward: float | None = None  # for the episode as a whole, as an agent returns it
+    # The model's last turn as an agent received it. If unset, it is decoded from the tokens.
+    last_message: dict[str, Any] | None = None
     extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
     environment: bytes | None = None  # the instance's pickle at the latest save
+    fingerprint: str | None = field(default=None, compare=False)  # of the code that rewards it
 
     @classmethod
     def from_prompt(cls, prompt: list[int], images: Iterable[PlacedImage] = ()) -> "Episode":
@@ -56,39 +63,48 @@ class Episode:
 
     @property
     def sequence(self) -> Sequence:
-        """The sequence that the next token extends."""
+        """Return the sequence that the next sampled token extends."""
         return self.sequences[-1]
 
     @property
     def is_agents(self) -> bool:
-        """Whether it is an agent's, whose `messages` end with the model's last turn."""
-        return bool(self.messages) and bool(self.messages[-1].get(LAST_TURN))
+        return self.last_message is not None
+
+    @property
+    def turn_rewards(self) -> list[float | None]:
+        """Return the environment's reward for each of the model's turns, or None for none."""
+        rewards: list[float | None] = list(self.rewards)
+        rewards += [None] * (self.turns - len(rewards))
+        if rewards and self.final_reward is not None:
+            rewards[-1] = (rewards[-1] or 0.0) + self.final_reward
+        return rewards
 
     @property
     def sampled(self) -> int:
-        """The number of sampled tokens: the response length."""
+        """Count the tokens that the model sampled, which is the response length."""
         return sum(sequence.loss_mask.count(1) for sequence in self.sequences)
 
     @property
     def turns(self) -> int:
-        """The number of the model's turns."""
+        """Count the model's turns over all of the episode's sequences."""
         return sum(a < b for s in self.sequences for a, b in itertools.pairwise(s.loss_mask))
 
 
 @dataclass
 class Group:
-    """One prompt and its episodes, which GRPO compares with each other."""
+    """A group is one prompt with its episodes, which GRPO compares with each other."""
 
     id: int  # its position in the prompt stream, so unique in a run
     episodes: list[Episode]
     row: int = field(default=-1, compare=False)  # which prompt or data row it answers
     task: str = field(default=DEFAULT_TASK, compare=False)
     data: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the row itself
+    is_kept: bool | None = field(default=None, compare=False)  # by the filter; None until graded
 
 
 @dataclass(frozen=True)
 class EpisodeSummary:
-    """The few numbers about a finished episode that every rank knows."""
+    """A summary holds the few numbers about a finished episode that every rank knows."""
 
     group: int
     index: int
@@ -100,7 +116,7 @@ class EpisodeSummary:
     age: int  # how many versions its first token lies behind
     fresh_cache: bool  # its latest tokens attended to no KV cache from older weights
     finish: str
-    score: Score
+    score: Score | None  # None for the given answers of SFT and DPO
     turns: int = 1
     reward: float | None = None  # as `Episode.reward`
     task: str = DEFAULT_TASK
@@ -114,13 +130,14 @@ class EpisodeSummary:
         version: int,
         task: str = DEFAULT_TASK,
     ) -> "EpisodeSummary":
-        assert episode.finish is not None and episode.score is not None
-        first, sampled = episode.sequences[0], episode.sampled
+        """Summarize a finished episode, as seen from the policy of this version."""
+        assert episode.finish is not None
+        sampled = episode.sampled
         starts = [s.versions[s.prompt_length] for s in episode.sequences if 1 in s.loss_mask]
         return cls(
             *id,
             owner_rank=owner_rank,
-            prompt_length=first.prompt_length,
+            prompt_length=episode.sequences[0].prompt_length,
             length=sum(len(sequence.tokens) for sequence in episode.sequences),
             sampled=sampled,
             stale=sampled - sum(sequence.versions.count(version) for sequence in episode.sequences),
@@ -139,7 +156,7 @@ class EpisodeSummary:
 
 
 def by_group(summaries: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
-    """The summaries of each group, oldest group first."""
+    """Sort episodes' summaries into one list for each group, the oldest group first."""
     ordered = sorted(summaries, key=lambda summary: summary.id)
     return [list(group) for _, group in itertools.groupby(ordered, lambda summary: summary.group)]
 

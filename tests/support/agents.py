@@ -1,6 +1,7 @@
 """What a user might write: environment classes, and agents on OpenAI's own client."""
 
 import asyncio
+import functools
 import json
 import os
 import socket
@@ -11,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 
 def note(row, *words):
@@ -183,3 +185,61 @@ async def impatient(row, base_url):
     return variety(
         (await client.chat.completions.create(model="m", **HELLO)).choices[0].message.content
     )
+
+
+_SANDBOX = threading.Lock()
+
+
+def ask(base_url, *messages, **options):
+    """Returns the reply's choice, and raises on an error as a client would."""
+    status, body = post(base_url, {"messages": list(messages) or HELLO["messages"]} | options)
+    if status != 200:
+        raise RuntimeError(body["error"]["message"])
+    return body["choices"][0]
+
+
+def said(text, role="user"):
+    return {"role": role, "content": text}
+
+
+def by_habit(row, base_url):
+    """Behaves as the row says."""
+    call = functools.partial(ask, base_url)
+    match row["habit"]:
+        case "loses":
+            call()
+            return -1
+        case "never_ends":
+            while True:
+                call()
+        case "retries" | "waits_and_retries":
+            while True:
+                post(base_url, HELLO)
+                time.sleep(0.1 if row["habit"] == "waits_and_retries" else 0)
+        case "gives_up":
+            while post(base_url, HELLO)[0] == 200:
+                pass
+            return -2
+        case "parses":
+            return json.loads(call(said("ramble"))["message"]["content"])
+        case "brief":
+            call(max_tokens=1)
+        case "fans_out":
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda number: call(said(f"part {number}")), range(8)))
+        case "ends_with_assistant":
+            messages = [said("hello"), said("mine", "assistant")]
+            call(*messages, call(*messages)["message"])
+        case "counts_calls":
+            tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+            parallel = call(tools=tools)["message"]["tool_calls"]
+            single = call(tools=tools, parallel_tool_calls=False)["message"]["tool_calls"]
+            return {"score": 0, "parallel": len(parallel), "single": len(single)}
+        case "branches":
+            start = [said("hello"), call()["message"]]
+            call(*start, said("left"))
+            call(*start, said("right"))
+        case "holds_the_sandbox":
+            with _SANDBOX:
+                call()
+    return 1

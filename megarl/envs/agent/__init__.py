@@ -1,4 +1,4 @@
-"""`rollout.agent`: an OpenAI-compatible endpoint through which a user's program calls the policy.
+"""With `rollout.agent`, a user's program calls the policy through an OpenAI-compatible endpoint.
 
-It runs on the background loop of each replica's leader. rollout/agents.py serves its calls.
+The endpoint runs on the background loop of each replica's leader, and hands calls to the step loop.
 """

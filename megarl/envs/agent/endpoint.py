@@ -1,4 +1,7 @@
-"""The HTTP server. It listens on loopback, and each episode's URL is a secret that dies with it."""
+"""Agents reach the policy through this HTTP server.
+
+It listens on loopback, and each episode's URL holds a secret that dies with the episode.
+"""
 
 import asyncio
 import json
@@ -6,52 +9,51 @@ import logging
 import secrets
 import sys
 from collections import deque
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from concurrent.futures import Future
 
 from aiohttp import web
 
-from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest
-from megarl.envs.agent.session import Call, Limits, Outcome, Session
-from megarl.envs.environment import Environment
-from megarl.renderers.messages import with_system_prompt
-from megarl.renderers.observations import ObservationEncoder
-from megarl.renderers.turns import TurnParser
+from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest, model_list
+from megarl.envs.agent.session import Call, Session
+from megarl.envs.replies import Reply
 from megarl.utils.errors import printable
 from megarl.workers import background
+from megarl.workers.link import WorkerLink
 
 MOST_BODY_BYTES = 16 * 2**20
 HEARTBEAT_S = 4.0  # under httpx's default time-out for a read
+_MOST_NOTED_SETTINGS = 64
 
 
 class Endpoint:
-    """One replica's. It starts with the first episode. `speaks` lets it print a note."""
+    """This is the server for one task's agents on one replica. It starts with the first episode.
+
+    Args:
+        model_name: the name under which it lists the policy.
+        speaks: it may print a note on settings that it ignores.
+        late_events: gets an entry for each call that comes after its episode's end.
+
+    Attributes:
+        calls: the number of calls admitted so far, over all episodes.
+    """
 
     def __init__(
-        self,
-        environment: Environment,
-        parser: TurnParser,
-        encoder: ObservationEncoder,
-        model: str,
-        system_prompt: str | None,
-        speaks: bool,
+        self, model_name: str, speaks: bool, late_events: deque[tuple[str, str | None]]
     ) -> None:
-        self.environment, self._parser, self._encoder = environment, parser, encoder
-        self._model, self._system_prompt, self._speaks = model, system_prompt, speaks
-        self.late_calls: deque[int] = deque()  # a 1 for each, until the step loop takes it
-        self._sessions: dict[str, Session] = {}
+        self.calls = 0
+        self._model_name = model_name
+        self._speaks = speaks
+        self._late_events = late_events
+        self._sessions: dict[str, Session] = {}  # by secret
         self._server: web.ServerRunner | None = None
-        self._port, self._noted = 0, set[str]()
+        self._port = 0
+        self._noted: set[str] = set()
 
-    def open(self, row: dict[str, Any], limits: Limits, wake: Callable[[], None]) -> Session:
-        """Start an agent on this row."""
+    def run(self, session: Session, link: WorkerLink) -> Future[Reply]:
+        """Start a session's agent in a worker process, and serve its calls until it ends."""
         if self._server is None:
             background.submit(self._start()).result()
-        session = Session(self._parser, self._encoder, limits, wake)
-        session.outcome = background.submit(self._run(session, row))
-        session.outcome.add_done_callback(lambda _: wake())
-        return session
+        return background.submit(self._run(session, link))
 
     def close(self) -> None:
         if self._server:
@@ -59,19 +61,19 @@ class Endpoint:
             self._server = None
 
     async def _start(self) -> None:
-        # Cancelling a handler whose client has gone is how a lost reply is noticed.
         quiet = logging.Logger("megarl.endpoint", logging.CRITICAL)  # of clients' broken requests
+        # Cancelling a handler whose client has gone is how a lost reply is noticed.
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=quiet)
         self._server = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._server.setup()
         await web.TCPSite(self._server, "127.0.0.1", 0, backlog=4096).start()
         self._port = self._server.addresses[0][1]
 
-    async def _run(self, session: Session, row: dict[str, Any]) -> Outcome:
-        self._sessions[secret := secrets.token_urlsafe(24)] = session
+    async def _run(self, session: Session, link: WorkerLink) -> Reply:
+        secret = secrets.token_urlsafe(24)
+        self._sessions[secret] = session
         try:
-            url = f"http://127.0.0.1:{self._port}/{secret}/v1"
-            return await session.run(self.environment, row, url)
+            return await session.run_agent(link, f"http://127.0.0.1:{self._port}/{secret}/v1")
         finally:
             del self._sessions[secret]
 
@@ -81,16 +83,11 @@ class Endpoint:
             session = self._session(secret)
             match request.method, route.replace("//", "/").rstrip("/"):
                 case "POST", "v1/chat/completions":
-                    body = await _body(request)
+                    body = await _read_body(request)
+                    # The episode may have ended while the body was arriving.
                     return await self._complete(request, self._session(secret), body)
                 case "GET", "v1/models":
-                    model = {
-                        "id": self._model,
-                        "object": "model",
-                        "created": 0,
-                        "owned_by": "megarl",
-                    }
-                    return web.json_response({"object": "list", "data": [model]})
+                    return web.json_response(model_list(self._model_name))
             text = "Only POST /v1/chat/completions and GET /v1/models are served."
             raise ApiError(404, text, "unknown_url")
         except ApiError as error:
@@ -100,7 +97,7 @@ class Endpoint:
 
     def _session(self, secret: str) -> Session:
         if secret not in self._sessions:
-            self.late_calls.append(1)
+            self._late_events.append(("agent/late_calls", None))
             raise ApiError(404, "This episode has ended, or the URL is wrong.", "episode_ended")
         return self._sessions[secret]
 
@@ -108,24 +105,29 @@ class Endpoint:
         self, request: web.BaseRequest, session: Session, body: bytes
     ) -> web.StreamResponse:
         chat = ChatRequest.read(body)
-        chat = replace(chat, messages=with_system_prompt(chat.messages, self._system_prompt))
         self._note_overruled(chat.overruled)
         call = session.admit(chat)
-        kind = "text/event-stream" if chat.streams else "application/json"
-        response = web.StreamResponse(headers={"Content-Type": kind})
+        self.calls += 1
+        content_type = "text/event-stream" if chat.streams else "application/json"
+        response = web.StreamResponse(headers={"Content-Type": content_type})
         try:
-            await self._wait_for(call, request, response)
-            if session.is_open(call):
-                data = self._written(chat, answer := session.answer(call))
-            elif response.prepared:
-                data = b""
-            else:
-                raise ApiError(404, "This episode has ended.", "episode_ended")
-            rest = data
+            await _wait_for_turn(call, request, response)
+            try:
+                answer = _answer(session, call)
+            except ApiError as error:
+                if not response.prepared:
+                    raise
+                # A heartbeat has sent the status already, so only the body can tell.
+                await response.write_eof(_framed(chat, [json.dumps(error.body)]))
+                return response
+
+            rest = self._written(chat, answer)
             if not response.prepared:  # one write, since each hands the GIL to the step loop
-                response, rest = web.Response(body=data, content_type=kind), b""
+                response = web.Response(body=rest, content_type=content_type)
+                rest = b""
             await response.prepare(request)
-            if data and request.transport and not request.transport.is_closing():
+            is_connected = request.transport and not request.transport.is_closing()
+            if is_connected and session.is_open(call):
                 session.deliver(call, answer)  # first, since the client's next call extends it
             await response.write_eof(rest)
         except ConnectionError:
@@ -134,30 +136,48 @@ class Endpoint:
             session.abandon(call)
         return response
 
-    @staticmethod
-    async def _wait_for(call: Call, request: web.BaseRequest, response: web.StreamResponse) -> None:
-        """An update may come in mid-call. Padding meanwhile keeps a client from timing out."""
-        done = asyncio.wrap_future(call.done)
-        while not (await asyncio.wait([done], timeout=HEARTBEAT_S))[0]:
-            await response.prepare(request)
-            await response.write(b": waiting\n\n" if call.request.streams else b" ")
-
     def _written(self, chat: ChatRequest, answer: Answer) -> bytes:
-        model = chat.model if isinstance(chat.model, str) else self._model
-        if not chat.streams:
-            return json.dumps(answer.completion(model)).encode()
-        events = [*map(json.dumps, answer.chunks(model, chat.wants_usage)), "[DONE]"]
-        return "".join(f"data: {event}\n\n" for event in events).encode()
+        model = chat.model if isinstance(chat.model, str) else self._model_name
+        if chat.streams:
+            return _framed(chat, [*answer.chunks(model, chat.wants_usage), "[DONE]"])
+        return _framed(chat, [answer.completion(model)])
 
     def _note_overruled(self, names: list[str]) -> None:
-        if self._speaks and len(self._noted) < 64 and (new := set(names) - self._noted):
+        new = set(names) - self._noted
+        if self._speaks and new and len(self._noted) < _MOST_NOTED_SETTINGS:
             self._noted |= new
             listed = printable(f"{', '.join(sorted(new)):.300}")
             text = f"note: the agent's {listed} is ignored: the run's sampling settings win"
             print(text, file=sys.stderr)
 
 
-async def _body(request: web.BaseRequest) -> bytes:
+async def _wait_for_turn(
+    call: Call, request: web.BaseRequest, response: web.StreamResponse
+) -> None:
+    """Wait for the model's turn, sending padding so that no update times the client out."""
+    done = asyncio.wrap_future(call.turn.done)
+    while True:
+        await asyncio.wait([done], timeout=HEARTBEAT_S)
+        if done.done():
+            return
+        await response.prepare(request)
+        await response.write(b": waiting\n\n" if call.request.streams else b" ")
+
+
+def _answer(session: Session, call: Call) -> Answer:
+    if not session.is_open(call):
+        raise ApiError(404, "This episode has ended.", "episode_ended")
+    return session.answer(call)
+
+
+def _framed(chat: ChatRequest, texts: list[str]) -> bytes:
+    """Join pieces of JSON into a body: as server-sent events for a stream, or else as they are."""
+    if chat.streams:
+        texts = [f"data: {text}\n\n" for text in texts]
+    return "".join(texts).encode()
+
+
+async def _read_body(request: web.BaseRequest) -> bytes:
     try:
         return await request.clone(client_max_size=MOST_BODY_BYTES).read()
     except web.HTTPRequestEntityTooLarge:

@@ -1,168 +1,185 @@
-"""One episode of an agent, from its start to its reward. All of it runs on the background loop."""
+"""A session is one episode of an agent: its calls, their limits and the replies it received.
+
+Its methods run on the background loop.
+"""
 
 import asyncio
 import itertools
-from collections import Counter, deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
 
-from megarl.envs.agent.history import Exchange, History
+from megarl.envs.agent.history import History
 from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest
-from megarl.envs.environment import Environment, as_reply
-from megarl.envs.replies import Reply
+from megarl.envs.base import Setup
+from megarl.envs.play import Play, TurnRequest
+from megarl.envs.replies import Reply, as_reply
 from megarl.images import BadImage
-from megarl.renderers.observations import ObservationEncoder
-from megarl.renderers.turns import TurnParser
+from megarl.renderers.messages import with_system_prompt
 from megarl.types import Episode
 from megarl.utils.errors import UserError
+from megarl.workers.link import WorkerLink
 
 _LOST_REPLIES_PER_TURN = 8
-
-
-class Limits(NamedTuple):
-    calls: int
-    response: int  # sampled tokens, over all calls
-    total: int  # the tokens of one call, with its context
+_MOST_RETRIES = 64  # of a call that a limit refuses, before the agent is stopped
 
 
 @dataclass(eq=False)
 class Call:
-    """The step loop extends `turn`, and then gives `done` the reason why it ended."""
+    """This is one of the agent's requests, from its admission until its reply is delivered."""
 
     number: int
     request: ChatRequest
-    turn: Episode
-    max_tokens: int
-    done: Future[str] = field(default_factory=Future)
-
-
-class Outcome(NamedTuple):
-    episode: Episode
-    failure: str | None
-    counts: Counter[str]
+    turn: TurnRequest
 
 
 class Session:
-    """`wake` tells the step loop that `inbox`, a call's `done` or `outcome` has changed."""
+    """A session admits one agent's calls within the episode's limits, and records their replies.
 
-    outcome: Future[Outcome]
+    Attributes:
+        limit_met: the name of the limit that has refused or cut a call, unless the agent has
+            found a way on since.
+        has_cut_reply: some reply was ended by a limit, the agent's own `max_tokens` included.
+        counts: metrics by name, which are added to the step's when the agent has ended.
+    """
 
-    def __init__(
-        self,
-        parser: TurnParser,
-        encoder: ObservationEncoder,
-        limits: Limits,
-        wake: Callable[[], None],
-    ) -> None:
-        self.inbox: deque[Call] = deque()
-        self._parser, self._encoder, self._limits, self.wake = parser, encoder, limits, wake
-        self._history, self._numbers = History(encoder), itertools.count()
+    def __init__(self, play: Play, setup: Setup) -> None:
+        self.history = History(play.encoder, play.row.template_kwargs)
+        self.limit_met: str | None = None
+        self.has_cut_reply = False
+        self.has_called = False
+        self.counts: Counter[str] = Counter()
+        self._play = play
+        self._parser = play.parser
+        self._sampling = play.task.sampling
+        self._setup = setup
+        self._numbers = itertools.count()
         self._open: set[Call] = set()
         self._agent: asyncio.Task[Any] | None = None
-        self._limit_met: str | None = None
-        self.counts: Counter[str] = Counter()
+        self._retries = 0
 
-    async def run(self, environment: Environment, row: dict[str, Any], url: str) -> Outcome:
-        link = await environment.process_for_episode()
-        self._agent = asyncio.create_task(link.call({"row": row, "base_url": url}, None, ""))
+    async def run_agent(self, link: WorkerLink, url: str) -> Reply:
+        """Run the agent in a leased worker process, and return its reward or its failure."""
+        arguments = {"row": self._play.row.record, "base_url": url}
+        self._agent = asyncio.create_task(link.call(arguments, None, ""))
         await asyncio.wait([self._agent])
         link.release()
         for call in list(self._open):
             self.abandon(call)
         if not self._agent.cancelled():
-            return self._outcome(as_reply(self._agent.result()), self._limit_met)
-        text = "it neither called the model nor ended in {:g} s ({})".format(*environment.timeout)
-        return self._outcome(as_reply(text), None)
+            return as_reply(self._agent.result())
+        seconds = self._setup.config.tool_timeout_s
+        key = self._setup.key("tool_timeout_s")
+        return Reply(failure=f"it neither called the model nor ended in {seconds:g} s ({key})")
 
-    @property
-    def has_started(self) -> bool:
-        return self._agent is not None
-
-    async def time_out(self) -> None:
+    async def stop_agent(self) -> None:
         if self._agent:
             self._agent.cancel()
 
-    def _outcome(self, reply: Reply, limit: str | None) -> Outcome:
-        episode, failure = self._history.episode(), reply.failure
-        if failure and limit and episode.sequences:
-            failure = None  # the client raised the limit's error, which is no fault of the agent
-        elif not failure and not episode.sequences:
-            failure = "it ended without having received a reply from the model"
-        is_cut = episode.sampled >= self._limits.response
-        episode.finish = "failure" if failure else limit or ("length" if is_cut else "stop")
-        episode.rewards, episode.extras = [0.0 if failure else reply.reward], reply.extras
-        return Outcome(episode, failure, self.counts)
+    # One call.
 
     def admit(self, request: ChatRequest) -> Call:
         """Hand a call to the step loop, or raise the ApiError that refuses it."""
-        try:
-            turn, allowed = self._context(request)
-        except ApiError as error:
-            self._limit_met = error.limit or self._limit_met
-            raise
-        max_tokens = min(allowed, request.max_tokens or allowed)
-        call = Call(next(self._numbers), request, turn, max_tokens)
+        system_prompt = self._play.task.renderer.data.system_prompt
+        request = replace(request, messages=with_system_prompt(request.messages, system_prompt))
+        self._check_limits()
+        context = self._context(request)
+        number = next(self._numbers)
+        sampling = replace(
+            self._sampling,
+            stop=(*self._sampling.stop, *request.stop),
+            seed=hash((self._sampling.seed, number)),  # or a retry would sample the same answer
+        )
+        call = Call(number, request, TurnRequest(context, sampling, request.max_tokens))
         self._open.add(call)
-        self.inbox.append(call)
-        self.wake()
+        self.has_called = True
+        self.limit_met = None
+        self._retries = 0
+        self._play.ask(call.turn)
         return call
 
-    def _context(self, request: ChatRequest) -> tuple[Episode, int]:
-        limits, exchanges = self._limits, self._history.exchanges
+    def _check_limits(self) -> None:
         # A client that hangs up on every call must come to an end too.
         lost = self.counts["agent/undelivered_replies"] // _LOST_REPLIES_PER_TURN
-        if len(exchanges) + len(self._open) + lost >= limits.calls:
-            text = f"This episode has made its {limits.calls} calls (rollout.max_turns)."
-            raise ApiError(400, text, "episode_limit_reached", "turns")
-        if (left := limits.response - sum(each.turn.sampled for each in exchanges)) <= 0:
-            text = (
-                f"This episode has used its {limits.response} tokens (rollout.max_response_length)."
-            )
-            raise ApiError(400, text, "episode_limit_reached", "length")
-        messages, tokens = request.messages, None
-        if not self._encoder.exceeds(messages, limits.total):
+        most_calls = self._sampling.max_turns
+        if self.history.exchanges + len(self._open) + lost >= most_calls:
+            text = f"This episode has made its {most_calls} calls ({self._setup.key('max_turns')})."
+            raise self._refusal("turns", text)
+        if self._play.sampled >= self._sampling.response_limit:
+            raise self._out_of_tokens()
+
+    def _context(self, request: ChatRequest) -> Episode:
+        limit = self._sampling.total_limit
+        if not self.history.encoder.exceeds(request.messages, limit):
             try:
-                tokens, images = self._history.context(messages, request.tools)
+                tokens, images = self.history.context(request.messages, request.tools)
             except (UserError, BadImage) as error:
                 raise ApiError(400, str(error), "invalid_value") from None
-        if tokens is None or len(tokens) >= limits.total:
-            text = (
-                f"This model's maximum context length is {limits.total} tokens "
-                "(rollout.max_total_length), and the messages leave no room for an answer."
-            )
-            raise ApiError(400, text, "context_length_exceeded", "length")
-        if not tokens:
-            raise ApiError(400, "The messages have no text.", "invalid_value")
-        return Episode.from_prompt(tokens, images), min(left, limits.total - len(tokens))
+            if not tokens:
+                raise ApiError(400, "The messages have no text.", "invalid_value")
+            if len(tokens) < limit:
+                return Episode.from_prompt(tokens, images)
+        key = self._setup.key("max_total_length")
+        text = (
+            f"This model's maximum context length is {limit} tokens ({key}), and the messages "
+            "leave no room for an answer."
+        )
+        raise self._refusal("length", text, "context_length_exceeded")
+
+    def _out_of_tokens(self) -> ApiError:
+        key = self._setup.key("max_response_length")
+        text = f"This episode has used its {self._sampling.response_limit} tokens ({key})."
+        return self._refusal("length", text)
+
+    def _refusal(self, limit: str, text: str, code: str = "episode_limit_reached") -> ApiError:
+        """Note that a limit has refused a call, and stop an agent that only keeps retrying."""
+        self.limit_met = limit
+        if not self._open:
+            self._retries += 1
+        if self._retries > _MOST_RETRIES and self._agent:
+            self._agent.cancel()
+        return ApiError(400, text, code)
 
     def answer(self, call: Call) -> Answer:
-        """Of a call that the step loop has finished. As in OpenAI's API, a stop string is cut."""
-        sequence, request = call.turn.sequence, call.request
-        context, text = (
-            sequence.tokens[: sequence.prompt_length],
-            self._parser.text(sequence.last_turn),
-        )
-        text = text[: min((text.index(s) for s in request.stop if s in text), default=None)]
+        """Read the reply to a call whose turn the step loop has finished.
+
+        Raises:
+            ApiError: the episode's other calls have used up its tokens.
+        """
+        request = call.request
+        sequence = call.turn.episode.sequence
+        turn = sequence.last_turn
+        if not turn:
+            self._open.remove(call)
+            raise self._out_of_tokens()
+        context = sequence.tokens[: -len(turn)]
+        text = self._parser.text(turn)
+        # As in OpenAI's API, the text ends before the first stop string.
+        stops = [text.index(stop) for stop in request.stop if stop in text]
+        text = text[: min(stops, default=None)]
         tools = request.tools if request.reads_calls else None
         message = self._parser.parse(context, text, tools, salt=call.number).message
-        return Answer(message, call.done.result(), len(context), call.turn.sampled)
+        if "tool_calls" in message and not request.allows_parallel_calls:
+            message["tool_calls"] = message["tool_calls"][:1]
+        return Answer(message, call.turn.done.result(), len(context), len(turn))
 
     def deliver(self, call: Call, answer: Answer) -> None:
-        """The client has been sent the answer, so its tokens will be trained."""
-        exchange = Exchange([*call.request.messages, answer.message], call.request.tools, call.turn)
-        self._history.exchanges.append(exchange)
+        """Record that the client has been sent this answer, so that its tokens will be trained."""
+        request = call.request
+        self.history.add(request.messages, request.tools, answer.message, call.turn.episode)
         self._open.remove(call)
-        self._limit_met = None  # the agent has found a way on
+        if answer.finish == "length":
+            self.has_cut_reply = True
+            if answer.completion_tokens != request.max_tokens:  # so it was one of the run's limits
+                self.limit_met = self.limit_met or "length"
 
     def is_open(self, call: Call) -> bool:
         return call in self._open
 
     def abandon(self, call: Call) -> None:
-        """Unless it has been delivered."""
+        """Withdraw a call whose reply has not been delivered. Its tokens will not be trained."""
         if call in self._open:
             self._open.remove(call)
             self.counts["agent/undelivered_replies"] += 1
-            call.done.cancel()
-            self.wake()
+            call.turn.done.cancel()
+            self._play.wake()

@@ -1,0 +1,50 @@
+"""Carried episodes of checkpoint formats 1 and 2 are brought into today's form here.
+
+Those formats gave a failed or cut-off episode a score of 0, which must not come back as a score.
+"""
+
+from typing import Any
+
+_LAST_TURN = "is_last_turn"  # the key that marked the last message of an agent's episode
+
+
+def upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored episode as the current format would have stored it."""
+    if "is_cut" in old:
+        return old
+    since_format_2 = {"forks": [], "opening": [], "tools": None, "rewards": [], "extras": {}}
+    since_format_3 = {"fingerprint": None, "last_message": None, "final_reward": None}
+    record = {"messages": [], "environment": None} | since_format_2 | since_format_3 | old
+    has_own_rewards = bool(record["rewards"] or record["opening"])
+    record["is_cut"] = record["finish"] in ("length", "observation")
+    record["failure"] = None
+    if record["finish"] == "failure":
+        record["failure"] = "it failed before the checkpoint was saved"
+
+    if record["messages"] and record["messages"][-1].get(_LAST_TURN):
+        _upgrade_agents_episode(record)
+
+    score = record["score"]
+    if score and (record["failure"] or score["failure"]):
+        record["score"] = score | {"value": None, "failure": record["failure"] or score["failure"]}
+    elif score and record["is_cut"] and has_own_rewards:
+        record["score"] = score | {"value": None, "is_cut": True, "so_far": score["value"]}
+    return record
+
+
+def _upgrade_agents_episode(record: dict[str, Any]) -> None:
+    last_message = dict(record["messages"][-1])
+    del last_message[_LAST_TURN]
+    (reward,) = record["rewards"]
+    # An agent that raised at a limit was given 0, which cannot be told from a 0 of its own.
+    record["is_cut"] = record["finish"] in ("length", "turns") and reward == 0
+    has_reward = not (record["is_cut"] or record["failure"])
+
+    # All but the last reply was stored as the opening.
+    roles = [message["role"] for message in record["opening"]]
+    first_turn = roles.index("assistant") if "assistant" in roles else len(roles)
+    record["messages"] = record["opening"][first_turn:]
+    record["opening"] = record["opening"][:first_turn]
+    record["last_message"] = last_message
+    record["rewards"] = []
+    record["final_reward"] = reward if has_reward else None

@@ -1,0 +1,96 @@
+"""A resumed run compares digests of a user's class or agent to see whether it has been edited.
+
+Their rewards cannot be computed again from an episode's tokens, so a group that was begun under
+other code has to start again.
+"""
+
+import functools
+import hashlib
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any
+
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def code_fingerprint(code: Any) -> str:
+    """Return a digest of a loaded class or function and of the user's modules that are imported.
+
+    It is the same in every process that loads the same code, wherever the files lie.
+    """
+    digest = hashlib.blake2b(digest_size=12)
+    for _, module in sorted(sys.modules.items(), key=lambda entry: entry[0]):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and _is_users(Path(file)):
+            digest.update(Path(file).read_bytes())
+    digest.update(_described(code, {}).encode())
+    return digest.hexdigest()
+
+
+def _is_users(file: Path) -> bool:
+    if file.suffix != ".py" or _LIBRARY_FOLDERS & set(file.parts):
+        return False
+    ours = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    return not any(file.is_relative_to(folder) for folder in ours) and file.is_file()
+
+
+def _described(value: Any, seen: dict[int, Any]) -> str:
+    """Spell out an object without addresses or hash order, down to a script's own bytecode.
+
+    What a script passes to `megarl.train` arrives pickled, with no file that could be read.
+    """
+    if isinstance(value, str | bytes | int | float | None):
+        return ascii(value)
+    if isinstance(value, set | frozenset):
+        return str(sorted(_described(item, {}) for item in value))
+    if id(value) in seen:
+        return "..."
+    seen[id(value)] = value  # the reference keeps its id from being used again
+    parts = (_described(part, seen) for part in _parts(value))
+    return f"{type(value).__name__}({','.join(parts)})"
+
+
+def _parts(value: Any) -> list[Any]:
+    """List what decides how an object behaves."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, types.ModuleType):
+        return [value.__name__]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, type | types.FunctionType) and _is_importable(value):
+        return [value.__qualname__]
+    if isinstance(value, types.FunctionType):
+        captured = [
+            cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()
+        ]
+        used = _without_dunders(value.__globals__)  # a pickle holds only the globals that it uses
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, captured, used]
+    if isinstance(value, type):
+        return [value.__bases__, sorted(vars(value).items(), key=lambda entry: entry[0])]
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    return [type(value), getattr(value, "__dict__", None)]
+
+
+def _is_importable(value: Any) -> bool:
+    """Tell whether a class or function comes from a module's file, and not from a script."""
+    module = sys.modules.get(value.__module__)
+    outermost = value.__qualname__.partition(".")[0]
+    is_nested = "<locals>" in value.__qualname__
+    is_builtin = value.__module__ == "builtins"
+    return is_builtin or (
+        value.__module__ != "__main__" and hasattr(module, outermost) and not is_nested
+    )
+
+
+def _without_dunders(names: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, names[name]) for name in sorted(names) if not name.startswith("__")]

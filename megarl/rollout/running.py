@@ -1,0 +1,87 @@
+"""The step loop runs each unfinished episode as a coroutine, which it resumes by hand."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from megarl.envs.play import Play, TurnRequest, Wait
+
+
+@dataclass(eq=False)
+class OpenTurn:
+    """This is the step loop's record of a turn that an environment has asked for.
+
+    Attributes:
+        engine_id: the id of the engine request that is extending it, if there is one now.
+        granted: the tokens that this request may still sample.
+        prefill: the length of a continuation's prompt, until its first tokens arrive.
+    """
+
+    request: TurnRequest
+    engine_id: str | None = None
+    granted: int = 0
+    prefill: int = 0
+
+
+class RunningEpisode:
+    """This holds an unfinished episode's coroutine, and the turns that it is waiting for.
+
+    Attributes:
+        wait: what the coroutine is suspended on. None before its start and after its end.
+        idle_s: the time in rollouts since it last had an open turn.
+        sampled_by_version: its numbers of sampled tokens, by policy version.
+    """
+
+    def __init__(self, play: Play) -> None:
+        self.play = play
+        self.wait: Wait | None = None
+        self.turns: list[OpenTurn] = []
+        self.idle_s = 0.0
+        self.sampled_by_version = Counter(play.episode.sequence.versions if play.sampled else ())
+        self._coroutine = play.task.environment.run(play)
+
+    def go_on(self) -> None:
+        """Run the environment's code for this episode until it next waits, or to its end."""
+        self.idle_s = 0.0
+        try:
+            wait = self._coroutine.send(None)
+        except StopIteration:
+            self.wait = None
+            return
+        if not isinstance(wait, Wait):
+            raise TypeError("Environment.play may await only the methods of its Play")
+        self.wait = wait
+        if not wait.is_turn:
+            wake = self.play.wake
+            wait.future.add_done_callback(lambda _: wake())
+
+    def close(self) -> None:
+        """Give the episode up, and let the environment's `finally` blocks run."""
+        self._coroutine.close()
+
+    @property
+    def awaits_turn(self) -> bool:
+        """Tell whether the coroutine is suspended in `Play.turn`."""
+        return self.wait is not None and self.wait.is_turn
+
+    @property
+    def awaits_worker(self) -> bool:
+        """Tell whether the coroutine is waiting for code outside the step loop."""
+        return self.wait is not None and not self.wait.is_turn
+
+    @property
+    def can_go_on(self) -> bool:
+        """Tell whether what the coroutine waits for has come, or has been idle for too long."""
+        if self.wait is None:
+            return False
+        limit = self.wait.idle_limit_s
+        return self.wait.future.done() or (limit is not None and self.idle_s > limit)
+
+    @property
+    def is_thinking(self) -> bool:
+        """Tell whether the user's code is at work, with nothing for the step loop to do yet."""
+        return self.awaits_worker and not (self.turns or self.play.inbox or self.can_go_on)
+
+    @property
+    def is_paused(self) -> bool:
+        """Tell whether the episode wants tokens, but may not have any in this rollout."""
+        return bool(self.turns) and not any(turn.engine_id for turn in self.turns)

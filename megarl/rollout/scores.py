@@ -1,0 +1,79 @@
+"""A finished episode is shown to the reward as a transcript, and gets its `Score` here."""
+
+import math
+
+from megarl.data.store import Row
+from megarl.renderers.chat import Renderer
+from megarl.renderers.pictures import tagged
+from megarl.rewards.transcript import Transcript
+from megarl.types import Episode, Score
+
+
+def response_text(episode: Episode, renderer: Renderer) -> str:
+    """Decode all that follows an episode's prompt, observations too, as verl's `solution_str`."""
+    texts = (renderer.decode(s.tokens[s.prompt_length :]) for s in episode.sequences)
+    return "\n\n".join(texts)
+
+
+def own_words(row: Row, episode: Episode, renderer: Renderer) -> str:
+    """Decode the model's own turns without their reasoning.
+
+    The math reward reads only these, since an environment may quote any answer.
+    """
+    begun = ""  # the start of the first turn, if the prompt ends inside it
+    opening = episode.opening or row.messages
+    if opening and opening[-1]["role"] == "assistant" and episode.last_message is None:
+        begun = opening[-1]["content"]
+    answers = []
+    for sequence in episode.sequences:
+        for start, end in sequence.turn_spans:
+            text = begun + renderer.decode(sequence.tokens[start:end], False)
+            is_reasoning = renderer.opens_reasoning(sequence.tokens[:start])
+            _, answer = renderer.reasoning.split(text, is_reasoning)
+            answers.append(renderer.without_control(answer))
+            begun = ""
+    return "\n\n".join(answers)
+
+
+def transcript(row: Row, episode: Episode, renderer: Renderer, step: int) -> Transcript:
+    """Gather the whole conversation of a finished episode, whoever has written its prompt."""
+    last_message = episode.last_message
+    if last_message is None:
+        last_turn = renderer.decode(episode.sequence.last_turn)
+        last_message = {"role": "assistant", "content": last_turn}
+    return Transcript(
+        prompt=[tagged(message) for message in episode.opening or row.messages],
+        completion=[tagged(message) for message in (*episode.messages, last_message)],
+        text=episode.text,
+        own_words=own_words(row, episode, renderer),
+        completion_ids=[t for s in episode.sequences for t in s.tokens[s.prompt_length :]],
+        step=step,
+        is_rows_prompt=not episode.opening,
+    )
+
+
+def final_score(episode: Episode, judged: Score | None, has_own_rewards: bool) -> Score:
+    """Combine what the environment and the reward function have said of a finished episode.
+
+    The result has a value only if nothing has failed, and nothing that gives rewards was cut off.
+
+    Args:
+        judged: the reward function's score. None if there is no such function, or if the episode
+            has failed and was not shown to it.
+        has_own_rewards: the environment gives rewards itself.
+    """
+    if judged and not has_own_rewards:
+        return judged
+    judged = judged or Score(None)
+    parts = [*episode.rewards, episode.final_reward, judged.value]
+    total = math.fsum(part for part in parts if part is not None)
+    extras = episode.extras | judged.extras
+    failure = episode.failure or judged.failure
+    if failure:
+        return Score(None, extras, failure, so_far=total)
+    if not has_own_rewards:
+        return judged
+    if episode.is_cut:
+        return Score(None, extras, is_cut=True, so_far=total)
+    passed = extras["acc"] >= 1 if "acc" in extras else judged.passed
+    return Score(total, extras, passed=passed)
