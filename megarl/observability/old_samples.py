@@ -55,9 +55,7 @@ def _thumbnails(sequence: Sequence, start: int, end: int) -> Record:
 
 def _conversations(episode: Episode, renderer: Renderer) -> list[list[Record]]:
     """Each sequence as what the model read and wrote in alternation, with its turn's reward."""
-    # An agent has one reward, which comes after its last turn.
-    unrewarded = episode.turns - len(episode.rewards) if episode.is_agents else 0
-    rewards = iter([None] * unrewarded + episode.rewards)
+    rewards = iter(episode.turn_rewards)
     conversations = []
     for sequence in episode.sequences:
         parts: list[Record] = []
@@ -105,7 +103,7 @@ class SampleLog:
                 "score": episode.score.value,
                 "finish": episode.finish,
             }
-            if episode.turns > 1 or episode.rewards:
+            if episode.turns > 1 or any(reward is not None for reward in episode.turn_rewards):
                 record["conversations"] = _conversations(episode, self.renderer)
             elif not records:  # the group shares its prompt
                 record |= _thumbnails(first, 0, first.prompt_length)

@@ -175,7 +175,7 @@ def _examples(group: Group, renderer: Renderer) -> Iterator[Record]:
             "no_score": _why_no_score(episode.score),
             "finish": episode.finish,
         }
-        if episode.turns > 1 or episode.rewards:
+        if episode.turns > 1 or any(reward is not None for reward in episode.turn_rewards):
             record["conversations"] = _conversations(episode, renderer)
         elif index == 0:  # the group shares its prompt
             record |= _thumbnails(first, 0, first.prompt_length)
@@ -208,9 +208,7 @@ def _thumbnails(sequence: types.Sequence, start: int, end: int) -> Record:
 
 def _conversations(episode: Episode, renderer: Renderer) -> list[list[Record]]:
     """Split each sequence into what the model read and what it wrote, with each turn's reward."""
-    # An agent has one reward, which comes after its last turn.
-    unrewarded = episode.turns - len(episode.rewards) if episode.is_agents else 0
-    rewards = iter([None] * unrewarded + episode.rewards)
+    rewards = iter(episode.turn_rewards)
     conversations = []
     for sequence in episode.sequences:
         parts: list[Record] = []

@@ -30,8 +30,9 @@ class Transcript:
 
     @property
     def conversation(self) -> Messages:
-        """Return all messages. A first turn that the prompt has begun becomes one message."""
-        if not (self.prompt and self.completion and self.prompt[-1]["role"] == "assistant"):
+        """Return all messages. A first turn that the row has begun becomes one message."""
+        is_begun = self.is_rows_prompt and self.prompt and self.prompt[-1]["role"] == "assistant"
+        if not (is_begun and self.completion):
             return [*self.prompt, *self.completion]
         first, *rest = self.completion
         joined = first | {"content": self.prompt[-1]["content"] + first["content"]}

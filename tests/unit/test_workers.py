@@ -9,7 +9,8 @@ import time
 import pytest
 
 from megarl.config import RewardConfig, RolloutConfig
-from megarl.envs.environment import Environment
+from megarl.envs.instances import Instance
+from megarl.envs.registry import open_environment
 from megarl.rewards.reward import open_reward
 from tests.support.runs import has_ended, wait_until
 from tests.support.scoring import scores_of
@@ -117,7 +118,7 @@ def test_a_time_out_ends_the_rewards_children(reward_of, tmp_path, name):
 
 def test_a_time_out_ends_an_environments_children(reward_of, tmp_path):
     config = RolloutConfig(environment=f"{tmp_path}/mine.py:hangs", tool_timeout_s=1)
-    assert Environment(config).ask_function(str(tmp_path / "pid"), None).result().failure
+    assert open_environment(config).ask(str(tmp_path / "pid"), None).result().failure
     wait_until(lambda: is_gone(tmp_path / "pid"), timeout=10)
 
 
@@ -155,16 +156,15 @@ def test_what_a_reward_prints_is_logged_even_if_it_dies(reward_of, tmp_path):
 
 
 def test_the_runs_end_waits_for_reset_before_it_closes(reward_of, tmp_path):
-    environment = Environment(RolloutConfig(environment=f"{tmp_path}/mine.py:SlowToStart"))
-    assert environment.is_class
-    environment.instance().reset({"file": str(tmp_path / "closed")}, 9)
+    environment = open_environment(RolloutConfig(environment=f"{tmp_path}/mine.py:SlowToStart"))
+    Instance(environment).reset({"file": str(tmp_path / "closed")}, 9)
     time.sleep(0.1)
     environment.close()
     assert (tmp_path / "closed").exists()
 
 
 def test_a_huge_reply_never_reaches_the_step_loop(reward_of, tmp_path):
-    environment = Environment(RolloutConfig(environment=f"{tmp_path}/mine.py:floods"))
-    reply = environment.ask_function([], None).result()
+    environment = open_environment(RolloutConfig(environment=f"{tmp_path}/mine.py:floods"))
+    reply = environment.ask([], None).result()
     environment.close()
-    assert reply.is_too_long and reply.messages == [] and not reply.failure
+    assert reply.messages is None and not reply.failure

@@ -63,6 +63,8 @@ def plot(curves: dict[int, Points], logarithmic: bool = False) -> Figure:
     else:
         axes.update_datalim([(0, 0)])
         axes.autoscale_view()
+        if axes.dataLim.height == 0:  # all values are zero
+            axes.set_ylim(0, 1)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.set_xlim(0, max(1, *(curve[-1][0] for curve in curves.values())))
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))

@@ -149,8 +149,8 @@ def _in_plural(phrase: str) -> str:
 
 def _units(phrase: str, takes_letters: bool) -> frozenset[str]:
     """Return the units that a phrase names. It names none if any word could change the value."""
-    measures = set()
-    nouns = set()
+    measures: set[str] = set()
+    nouns: set[str] = set()
     is_spaced = phrase.startswith(" ")
     for token in re.split(r"[ /(),]+|\\cdot", phrase.strip(" .")):
         is_text = token.startswith(_IN_TEXT)
