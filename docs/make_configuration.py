@@ -8,14 +8,15 @@ import operator
 from pathlib import Path
 
 from megarl.config import Config
-from megarl.config.loading import flatten
+from megarl.config.keys import FIELDS, flatten
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- The rest is written by make_configuration.py, from megarl/config/schema/. -->\n"
+HEADER = ("| key | default | per task | meaning |", "|---|---|---|---|")
 
 
 def meanings(section: object) -> dict[str, str]:
-    """The text that follows each field."""
+    """Return the text that follows each field of a section's dataclass, by the field's name."""
     (definition,) = ast.parse(inspect.getsource(type(section))).body
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(text.value).split())
@@ -25,14 +26,17 @@ def meanings(section: object) -> dict[str, str]:
 
 
 def page() -> str:
-    lines, defaults = [], flatten(Config())
+    """Return configuration.md with its own introduction, and a table for each section."""
+    lines = []
+    defaults = flatten(Config())
     for section, keys in itertools.groupby(defaults, lambda key: key.rpartition(".")[0]):
         texts = meanings(operator.attrgetter(section)(Config()))
-        lines += ["", f"## {section}", "", "| key | default | meaning |", "|---|---|---|"]
+        lines += ["", f"## {section}", "", *HEADER]
         for key in keys:
             value = json.dumps(defaults[key]).strip('"')
             default = "" if value in ("", "null", "[]", "{}") else f"`{value}`"
-            lines.append(f"| `{key}` | {default} | {texts[key.rpartition('.')[2]]} |")
+            per_task = "yes" if FIELDS[key].is_per_task else ""
+            lines.append(f"| `{key}` | {default} | {per_task} | {texts[key.rpartition('.')[2]]} |")
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -12,7 +12,7 @@ import pydantic
 from pydantic_core import ErrorDetails
 
 from megarl.config.schema import Config, TaskConfig
-from megarl.config.schema.fields import PER_RUN, PER_TASK, VERBATIM, UserCode, one_of
+from megarl.config.schema.fields import PER_RUN, PER_TASK, UserCode
 from megarl.utils.errors import UserError
 
 T = TypeVar("T")
@@ -138,21 +138,7 @@ def _declared(section: Any, prefix: str, outer: tuple[Any, ...]) -> Iterator[tup
         if dataclasses.is_dataclass(kind):
             yield from _declared(kind, f"{prefix}{field.name}.", markers)
         elif prefix:
-            yield prefix + field.name, _earlier_form(prefix + field.name, field, kind, markers)
-
-
-def _earlier_form(name: str, field: Any, kind: Any, markers: tuple[Any, ...]) -> Key:
-    limits = field.metadata
-    bounds = {"at_least": "ge", "above": "gt", "at_most": "le"}
-    given = {bounds[rule]: limits[rule] for rule in limits if rule in bounds}
-    kind = limits.get("type", kind)
-    if "or_word" in limits:
-        return Key(typing.Literal["auto"] | Annotated[float, pydantic.Field(ge=1)], markers)
-    markers += (pydantic.Field(**given),) if given else ()
-    markers += (one_of(limits["one_of"]),) if "one_of" in limits else ()
-    markers += (UserCode(limits["built_in"]),) if "built_in" in limits else ()
-    markers += (VERBATIM,) if "verbatim" in limits else ()
-    return Key(kind, markers)
+            yield prefix + field.name, Key(kind, markers)
 
 
 # The run's own keys, by their dotted names, in the order of the schema.

@@ -1,4 +1,4 @@
-"""The length limits that follow from the keys and the model's context."""
+"""Works out the limits on a sequence's length from the keys and the model's context."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ DEFAULT_RESPONSE_LIMIT = 512
 
 
 class LengthLimits(NamedTuple):
-    """In tokens."""
+    """These are the most tokens in a whole sequence, in its sampled part and in its prompt."""
 
     total: int
     response: int
@@ -19,6 +19,13 @@ class LengthLimits(NamedTuple):
 def length_limits(
     rollout: RolloutConfig, prompt_limit: int | None, context: int, default: int
 ) -> LengthLimits:
+    """Return the limits with each unset one filled in, or refuse limits that leave no room.
+
+    Args:
+        prompt_limit: `data.max_prompt_length`.
+        context: the most tokens that the model can read.
+        default: the total limit if `rollout.max_total_length` is unset.
+    """
     total = rollout.max_total_length or default
     if total > context:
         raise UserError(

@@ -16,6 +16,7 @@ from megarl.config.schema import Config
 from megarl.config.schema.fields import PUBLIC, UserCode
 from megarl.config.sources import Settings, is_task_section, read_arguments, read_file, recipes
 from megarl.config.stored import all_settings
+from megarl.config.tasks import task_configs
 from megarl.config.validation import collected, is_own_key, refuse, validated
 from megarl.utils.errors import UserError, printable
 from megarl.utils.secrets import hide_secrets, masked, remember_secret, secrets_in
@@ -66,8 +67,7 @@ def load_config(
     from_file: Settings = {}
     with collected(mistakes):
         from_file = read_file(os.fspath(file)) if file else {}
-    given = from_file | arguments
-    given = verl.translate(given, list(filter(is_own_key, given)), arguments, note, mistakes)
+    given = verl.translate(from_file, arguments, is_own_key, _advantage_of, note, mistakes)
     if mistakes:
         # A secret may stand in the very argument that was not understood.
         for secret in secrets_in(" ".join(overrides)):
@@ -79,10 +79,20 @@ def load_config(
         config = _built(Config(), resolved(tree))
     except UserError as error:
         refuse([*mistakes, str(error)])
+    config.env_references = _env_references(config, tree)
+    config = validated(config, mistakes)
     if _names_math_beside_episodes(config, given, arguments):
         config.reward.add_math = True
-    config.env_references = _env_references(config, tree)
-    return validated(config, mistakes)
+    return config
+
+
+def _preset(name: Any) -> Settings:
+    """Return the defaults that an algorithm's name selects. `validated` refuses an unknown name."""
+    return preset(name) if isinstance(name, str) and name in algorithms() else {}
+
+
+def _advantage_of(name: str | None) -> str:
+    return str(_preset(name).get("advantage", Config().algorithm.advantage))
 
 
 def _merged(given: Settings, mistakes: list[str]) -> DictConfig:
@@ -111,9 +121,7 @@ def _apply_preset(
 ) -> None:
     """Set the keys that `algorithm.name` selects, unless the user has set them."""
     name = str(resolved(tree)["algorithm"]["name"])
-    if name not in algorithms():
-        return  # `validated` refuses it, beside any other mistakes
-    for inner, value in preset(name).items():
+    for inner, value in _preset(name).items():
         key = f"algorithm.{inner}"
         if key not in given:
             tree.algorithm[inner] = value
@@ -135,8 +143,13 @@ def _names_math_beside_episodes(config: Config, given: Settings, arguments: Sett
 
     A stored config names every key, so there `reward.add_math` decides, unless an argument asks.
     """
-    has_own_rewards = config.rollout.environment or config.rollout.agent
-    if not has_own_rewards or config.reward.function != "math":
+
+    def has_own_rewards(each: Config) -> bool:
+        return bool(each.rollout.environment or each.rollout.agent)
+
+    # If some task has single turns, the run's math reward is meant for that task.
+    is_beside = has_own_rewards(config) or all(map(has_own_rewards, task_configs(config).values()))
+    if not is_beside or config.reward.function != "math":
         return False
     return any(
         "reward.function" in source and "reward.add_math" not in source

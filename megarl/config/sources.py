@@ -88,13 +88,16 @@ def read_arguments(
     given: Settings = {}
     remaining = iter(texts)
     for text in remaining:
-        flag = text.partition("=")[0]
-        if flag in verl.HYDRA_FLAGS:
-            argument = text if "=" in text else f"{flag} {next(remaining, '')}"
-            note(f"ignored {argument}: no Hydra")
-        else:
-            with collected(mistakes):
-                given.update(_read_argument(text))
+        flag, equals, value = text.partition("=")
+        with collected(mistakes):
+            if flag in verl.HYDRA_FLAGS:
+                value = value if equals else next(remaining, "")
+                verl.check_hydra_flag(flag, value)
+                note(f"ignored {flag} {value}: no Hydra")
+            else:
+                for key, parsed in _read_argument(text).items():
+                    given.pop(key, None)  # a repeated key takes effect at its last place
+                    given[key] = parsed
     return given
 
 

@@ -24,7 +24,7 @@ _ALTERNATIVES = (
 # Where the run sets a key on the left, those on the right describe that value. A task that
 # replaces the value does not inherit them.
 _COMPANIONS = {
-    "data.train_files": ("data.train_weights", "data.val_files"),
+    "data.train_files": ("data.train_weights", "data.train_sources", "data.val_files"),
     "reward.function": ("reward.weights", "reward.val_function"),
     "reward.model": ("reward.label", "reward.val_function"),
     "rollout.environment": ("reward.add_math",),
@@ -136,6 +136,8 @@ def _task_config(config: Config, name: str) -> Config:
     for key, value in own.items():
         if FIELDS[key].is_mapping and value:
             value = run[key] | value
+        elif key == "reward.function" and value is None:
+            value = defaults[key]
         assign(task, key, copy.deepcopy(value))
     if own.get("reward.function") == "math" and "reward.add_math" not in own:
         task.reward.add_math = bool(task.rollout.environment or task.rollout.agent)
@@ -155,6 +157,8 @@ def _not_inherited(run: dict[str, Any], own: dict[str, Any], defaults: dict[str,
         taken = [way for way in ways if any(own.get(key) for key in way)]
         if taken:
             dropped.update(key for way in ways if way not in taken for key in way)
+    if "reward.function" in own:
+        dropped.add("reward.model")
     for key, companions in _COMPANIONS.items():
         is_replaced = key in dropped or own.get(key, run[key]) != run[key]
         if run[key] != defaults[key] and is_replaced:

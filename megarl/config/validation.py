@@ -92,6 +92,8 @@ def _validated_task(name: str, settings: dict[str, Any], mistakes: list[str]) ->
             require_known(key)
             if inner == "weight":
                 task.weight = TASK_WEIGHT.converted(key, value)
+            elif inner == "reward.function" and value is None:
+                task.reward.function = None  # the task takes none of the run's functions
             elif inner in FIELDS:
                 section, attribute = inner.split(".")
                 setattr(getattr(task, section), attribute, FIELDS[inner].converted(key, value))
@@ -133,7 +135,7 @@ def check_task_name(name: Any) -> None:
 
 def is_own_key(key: str) -> bool:
     """Tell whether a dotted name is spelled as megarl's keys are, and not as one of verl's."""
-    return key.startswith("tasks.") or key in FIELDS or mapping_of(key) is not None
+    return key.partition(".")[0] == "tasks" or key in FIELDS or mapping_of(key) is not None
 
 
 def keys_under(section: str) -> list[str]:

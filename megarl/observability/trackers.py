@@ -2,13 +2,14 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from megarl.config import TrainerConfig
+from megarl.config import TrainerConfig, scrubbed_settings
+from megarl.config.loading import print_note
 from megarl.types import Metrics
 from megarl.utils.errors import UserError
+from megarl.utils.secrets import hide_secrets
 
 RUN_IDS = "trackers.json"
 _WANDB_AXIS = "training/global_step"
@@ -17,27 +18,34 @@ Settings = dict[str, int | float | str]
 
 
 class Trackers:
-    """The trackers of `trainer.trackers`, on rank 0. A resumed job continues their runs.
+    """This sends a run's metrics to each tracker of `trainer.trackers`, from the first rank.
 
-    A job counts as resumed if `folder` still has a metrics.jsonl: a new run has set that aside.
+    A resumed job continues its runs in the trackers. A job counts as resumed if its folder still
+    has a metrics.jsonl, which a new run has set aside.
+
+    Args:
+        keys: the run's `stored_settings`, which the trackers show as its hyperparameters.
+        folder: the run's folder.
     """
 
     def __init__(self, config: TrainerConfig, keys: dict[str, Any], folder: Path) -> None:
-        """`keys` are all of the run's, which the trackers show as its hyperparameters."""
-        project, file = config.project, folder / RUN_IDS
+        ids_file = folder / RUN_IDS
         if not (folder / "metrics.jsonl").exists():
-            file.unlink(missing_ok=True)
-        plain = (int, float, str)
-        settings = {k: v if isinstance(v, plain) else str(v) for k, v in keys.items()}
+            ids_file.unlink(missing_ok=True)
+        settings = {
+            key: value if isinstance(value, int | float | str) else str(value)
+            for key, value in scrubbed_settings(keys).items()
+        }
         self._trackers: list[_Tracker] = []
         for name in config.trackers:
-            run_ids, key = _read_run_ids(file), f"{name}/{project}"
-            tracker = _TRACKERS[name](project, folder, settings, run_ids.get(key))
+            run_ids = _read_run_ids(ids_file)
+            entry = f"{name}/{hide_secrets(config.project)}"
+            tracker = _TRACKERS[name](config.project, folder, settings, run_ids.get(entry))
             self._trackers.append(tracker)
             if tracker.run_id:
-                draft = file.with_suffix(".draft")
-                draft.write_text(json.dumps(run_ids | {key: tracker.run_id}) + "\n")
-                draft.replace(file)
+                draft = ids_file.with_suffix(".draft")
+                draft.write_text(json.dumps(run_ids | {entry: tracker.run_id}) + "\n")
+                draft.replace(ids_file)
 
     def log(self, step: int, metrics: Metrics) -> None:
         for tracker in self._trackers:
@@ -56,12 +64,17 @@ def _read_run_ids(file: Path) -> dict[str, str]:
 
 
 class _Tracker:
-    """One of accelerate's trackers. `run_id` names its run, if it has runs."""
+    """This wraps one of accelerate's trackers. `run_id` names its run, if the service has runs."""
 
     run_id: str | None = None
 
     def _start(self, kind: str, *arguments: Any, resume: Settings, **options: Any) -> None:
-        """`resume` holds the further options that continue a run, and is empty for a new one."""
+        """Start accelerate's tracker for a service, and begin a new run if none can be continued.
+
+        Args:
+            kind: the service's name in accelerate, such as "WandB".
+            resume: the further options that continue a run. It is empty for a new run.
+        """
         from accelerate import PartialState, tracking
 
         PartialState()  # its logger asks for this; it finds the process group and changes nothing
@@ -71,7 +84,7 @@ class _Tracker:
         except Exception as error:  # say, the run was deleted; that must not stop a requeued job
             if not resume:
                 raise
-            print(f"note: {kind} starts a new run: {error}", file=sys.stderr)
+            print_note(f"{kind} starts a new run: {error}")
             self._start(kind, *arguments, resume={}, **options)
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -86,19 +99,26 @@ class _TensorBoard(_Tracker):
 
 class _WandB(_Tracker):
     def __init__(self, project: str, folder: Path, settings: Settings, run_id: str | None) -> None:
-        run_id = run_id and os.environ.get("WANDB_RUN_ID", run_id)
-        resume: Settings = {"id": run_id, "resume": "allow"} if run_id else {}
-        options = {"name": folder.resolve().name, "dir": str(folder)}
+        resume: Settings = {}
+        if run_id:
+            resume = {"id": os.environ.get("WANDB_RUN_ID", run_id), "resume": "allow"}
+        options = {
+            "name": folder.resolve().name,
+            "dir": str(folder),
+            # W&B's metadata holds the command line, and with it any secret in an argument.
+            "settings": {"x_disable_meta": True},
+        }
         try:
             self._start("WandB", project, resume=resume, **options)
         except Exception as error:  # no login or no network, as on most compute nodes
             reason = str(error).strip().partition("\n")[0]
-            print(f"note: W&B logs offline, for `wandb sync`: {reason}", file=sys.stderr)
+            print_note(f"W&B logs offline, for `wandb sync`: {reason}")
             self._start("WandB", project, resume={}, mode="offline", **options)
         self.backend.store_init_configuration(settings)
         run = self.backend.run
         run.define_metric("*", step_metric=_WANDB_AXIS)
-        self.run_id, self._next_row = run.id, run.step if run.resumed else 0
+        self.run_id = run.id
+        self._next_row = run.step if run.resumed else 0
 
     def log(self, step: int, metrics: Metrics) -> None:
         # W&B drops a step that it has seen, and a resumed job repeats those after its checkpoint.
@@ -120,10 +140,17 @@ class _MLflow(_Tracker):
                 f"trainer.trackers: MLflow cannot start: {error}\nCheck MLFLOW_TRACKING_URI."
             ) from None
         run = self.backend.active_run
-        self.run_id, first = run.info.run_id, run.data.params
+        self.run_id = run.info.run_id
         # MLflow refuses to change a parameter, so a key that a resume has changed becomes a tag.
-        self.backend.store_init_configuration({k: v for k, v in settings.items() if k not in first})
-        if changed := {k: v for k, v in settings.items() if first.get(k, str(v)) != str(v)}:
+        stored = run.data.params
+        new = {key: value for key, value in settings.items() if key not in stored}
+        changed = {
+            key: value
+            for key, value in settings.items()
+            if key in stored and stored[key] != str(value)
+        }
+        self.backend.store_init_configuration(new)
+        if changed:
             mlflow.set_tags(changed)
 
     def log(self, step: int, metrics: Metrics) -> None:

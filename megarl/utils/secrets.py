@@ -25,7 +25,7 @@ _NO_SECRETS = ("", "none", "null", "true", "false", "empty", HIDDEN)
 
 _VALUE = r"""(?:(?:Bearer|Basic|Token)\s+)?(?P<secret>(?<=")[^"]+|(?<=')[^']+|[^\s"'&,;}\]]+)"""
 _IN_ANY_TEXT = (
-    re.compile(r"""://[^\s/:@"']*:(?!\d+[/?#])(?P<secret>[^\s"']+?)@(?![^\s/"']*@)"""),
+    re.compile(r"""://[^\s/:@"']*:(?!\d+[/?#])(?P<secret>[^\s"']{1,512})@"""),
     re.compile(r"""https?://(?P<secret>[^\s/:@"']+):?@"""),
     re.compile(r"https?://(?P<secret>[\w-]{20,}):[^\s/@]*@"),  # a token in place of the user
     re.compile(r"""[?&](?P<name>[\w-]{1,64})=(?P<secret>[^\s"'&#]+)"""),

@@ -1,7 +1,7 @@
-"""verl's keys that cannot change the result here, by the reason. A `*` matches any text.
+"""Lists the keys of verl's that cannot change the result here, under the reason why.
 
-They count only for keys that verl_keys.py lacks. So where that refuses to switch a feature on, the
-rest of the feature's section can be ignored.
+A `*` matches any text. A pattern counts only for keys that keys.py lacks, so where that file
+refuses to switch a feature on, the rest of the feature's section can be ignored.
 """
 
 from megarl.verl.keys import ACTOR, FSDP, MEGATRON, MODEL, ROLLOUT, TRANSFORMER, under
@@ -22,16 +22,17 @@ IGNORED = {
         "actor_rollout_ref.ref.*",
         *under("critic.", "megatron.* fsdp.* model.fsdp_config.* ulysses_* nccl_timeout"),
         *under("critic.model.", "enable_gradient_checkpointing lora*"),
-        *under("distillation.teacher_models.teacher_model.", "inference.* num_replicas key"),
-        "distillation.teacher_key",
+        *under("distillation.teacher_models.*.", "inference.* num_replicas"),
     ],
+    "a reward model runs whole in each of the reward.workers": under(
+        "reward_model.", "model.* rollout.* enable_resource_pool megatron.* max_length ulysses_*"
+    ),
     "it belongs to a feature that is off": [
         *under("*.", "qat qat.* mtp mtp.* router_replay.* optim.muon_* optim.lr_wsd_*"),
         *under(ACTOR, "tau_* policy_loss.*_cov_* policy_loss.ppo_kl_coef policy_loss.dro_beta"),
         *under(ROLLOUT, "multi_turn.* skip_dump_dir"),
         *under("algorithm.", "pf_ppo.* kl_ctrl.horizon kl_ctrl.target_kl"),
-        *under("reward_model.", "model.* model_path rollout.* enable_resource_pool megatron.*"),
-        *under("reward_model.", "manager.module.* reward_loop_* max_length ulysses_*"),
+        *under("reward_model.", "manager.module.* reward_loop_*"),
         *("sandbox_fusion.*", "skip.*", "trainer.v1.*", "*.data_loader_seed"),
     ],
     "the model's own processor reads any number of images, and the engine gets its pixels": [
@@ -85,7 +86,7 @@ IGNORED = {
         *under(MODEL + "lora.", "merge a2a_experimental dropout_position"),
     ],
     "adapters start as in PEFT, with no effect on the model": [MODEL + "lora.lora_A_init_method"],
-    "the rate follows from the step, and warm-up begins above 0": under(
+    "the learning rate follows from the step, and warm-up begins above 0": under(
         "*.optim.", "zero_indexed_step use_checkpoint_opt_param_scheduler"
     ),
     "validation samples at val_kwargs.temperature, as in verl": [ROLLOUT + "val_kwargs.do_sample"],

@@ -1,14 +1,31 @@
-"""The table of verl's keys that can change the result. A `*` matches any text."""
+"""Lists the keys of verl's that can change the result, with what each becomes in megarl.
+
+A `*` in a key matches any text.
+"""
 
 from typing import Any
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor.", "actor_rollout_ref.rollout."
-MODEL, MEGATRON, FSDP = "actor_rollout_ref.model.", ACTOR + "megatron.", ACTOR + "fsdp_config."
-OPTIM, TRANSFORMER = ACTOR + "optim.", MEGATRON + "override_transformer_config."
+ACTOR = "actor_rollout_ref.actor."
+ROLLOUT = "actor_rollout_ref.rollout."
+MODEL = "actor_rollout_ref.model."
+MEGATRON = ACTOR + "megatron."
+FSDP = ACTOR + "fsdp_config."
+OPTIM = ACTOR + "optim."
+TRANSFORMER = MEGATRON + "override_transformer_config."
 OVERLONG = "reward_model.reward_kwargs.overlong_buffer_cfg."
 RECIPE_OVERLONG = "reward_model.overlong_buffer."  # of the DAPO recipe's own trainer
-CORRECTION, FILTER = "algorithm.rollout_correction.", "algorithm.filter_groups."
-DISTILL, TEACHER = "distillation.distillation_loss.", "distillation.teacher_models.teacher_model."
+CORRECTION = "algorithm.rollout_correction."
+FILTER = "algorithm.filter_groups."
+DISTILL = "distillation.distillation_loss."
+TEACHERS = "distillation.teacher_models."
+TEACHER = TEACHERS + "teacher_model."
+REWARD_MODEL_PATHS = ("reward_model.model_path", "reward_model.model.path")
+
+# verl and megarl spell these alike, so they do not show that a file is a recipe of megarl's.
+SAME_IN_BOTH = (
+    *("data.train_files", "data.val_files", "data.prompt_key", "data.image_key", "data.shuffle"),
+    *("data.max_prompt_length", "algorithm.gamma", "algorithm.lam", "critic.grad_clip"),
+)
 
 # Other releases' names for a key or a section, with the one that the tables use.
 SPELLINGS = {
@@ -27,6 +44,7 @@ SPELLINGS = {
     "distillation.teacher_model.": TEACHER,
 }
 
+# Each of these has a key of megarl's with the same meaning.
 RENAMED = {
     MODEL + "path": "model.path",
     MODEL + "enable_gradient_checkpointing": "actor.recompute",
@@ -67,8 +85,8 @@ RENAMED = {
     OPTIM + "override_optimizer_config.adam_eps": "actor.adam_eps",
     OPTIM + "betas": "actor.adam_betas",
     **{
-        f"{theirs}{name}": f"{ours}.lr_schedule"
-        for theirs, ours in ((OPTIM, "actor"), ("critic.optim.", "critic"))
+        f"{prefix}{name}": f"{section}.lr_schedule"
+        for prefix, section in ((OPTIM, "actor"), ("critic.optim.", "critic"))
         for name in ("lr_decay_style", "lr_scheduler_type", "warmup_style")
     },
     ACTOR + "grad_clip": "actor.grad_clip",
@@ -81,7 +99,6 @@ RENAMED = {
     "critic.optim.weight_decay": "critic.weight_decay",
     "critic.optim.clip_grad": "critic.grad_clip",
     "critic.cliprange_value": "critic.clip_value",
-    "trainer.critic_warmup": "critic.warmup_steps",
     "trainer.total_training_steps": "trainer.steps",
     "trainer.val_before_train": "trainer.eval_at_start",
     "trainer.default_local_dir": "trainer.output_dir",
@@ -154,10 +171,11 @@ SHARED_BY_CRITIC = {
 
 
 def under(section: str, names: str) -> list[str]:
+    """Return the keys of a section, from their names separated by spaces."""
     return [section + name for name in names.split()]
 
 
-# They act together with other keys; verl_rules.py has a rule for each group.
+# They act together with other keys; rules/ has a rule for each group.
 JOINT = (
     *DTYPES,
     *OFFLOADS,
@@ -181,7 +199,11 @@ JOINT = (
     *under(ROLLOUT, "partial_rollout_max_split partial_rollout_mode rollout_threshold_rate"),
     "algorithm.partial_rollout_max_split",
     *under("distillation.", "enabled distillation_loss.*"),
-    TEACHER + "model_path",
+    *under(TEACHERS, "*.model_path *.key"),
+    "distillation.teacher_key",
+    "reward_model.enable",
+    *REWARD_MODEL_PATHS,
+    "trainer.critic_warmup",
     "critic.enable",
     *under("trainer.", "logger experiment_name total_epochs resume_mode resume_from_path"),
 )
@@ -238,7 +260,6 @@ ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(under("data.", "custom_cls.* sampler.* datagen.* *tool*_path"), _UNSET),
     "algorithm.kl_ctrl.type": ("fixed",),
     "algorithm.use_pf_ppo": _OFF,
-    "reward_model.enable": _OFF,
     "reward_model.manager.source": ("register",),
     "reward_model.reward_loop_source": ("register",),
     "sandbox_fusion.url": _UNSET,
@@ -248,22 +269,23 @@ ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(under("trainer.", "default_hdfs_dir checkpoint_callback_class"), _UNSET),
     "trainer.v1.sampler.custom_sampler.*": _UNSET,
 }
+# The refusal of each of these adds what megarl offers.
 INSTEAD = {
     ROLLOUT + "multi_turn.enable": "megarl has rollout.tools; see docs/tools.md.",
     "*.megatron.use_dist_checkpointing": "Without it, megarl reads model.path's own weights.",
-    "reward_model.enable": "megarl has reward.model for a sequence classifier.",
     "trainer.val_only": "`megarl generate` samples and scores without training.",
     "trainer.v1.trainer_mode": "megarl has rollout.partial.mode.",
 }
 
 # What a verl job relies on where it says nothing, and megarl's default differs.
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "algorithm.advantage": "gae",
     "rollout.n": 1,
     "data.batch_size": 1024,
     "data.max_prompt_length": 512,
     "data.overlong_prompts": "error",
     "rollout.max_response_length": 512,
+    "actor.recompute": True,
     "trainer.epochs": 30,
     "trainer.save_every": 0,
     "trainer.keep_checkpoints": 0,

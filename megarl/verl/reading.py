@@ -10,19 +10,37 @@ T = TypeVar("T")
 Settings = dict[str, Any]
 
 
-class Theirs:
-    """`given` has each key in the table's spelling, and `written` the user's for it."""
+def in_section(section: str, settings: Settings) -> Settings:
+    """Put a section's name, such as `algorithm`, in front of each key."""
+    return {f"{section}.{key}": value for key, value in settings.items()}
 
-    def __init__(self, given: Settings, written: dict[str, str]) -> None:
+
+class VerlKeys:
+    """The keys that the user wrote in verl's spelling are read through this record.
+
+    It knows which of them no rule has read, so that each key is translated, reported or refused.
+
+    Args:
+        given: each key's value, by the spelling of megarl's tables.
+        written: the user's own spelling of each key, for messages.
+        is_job: the run is a script of verl's and no recipe of megarl's, so verl's defaults hold.
+        default_advantage: the run's `algorithm.advantage` unless a key names another.
+    """
+
+    def __init__(
+        self, given: Settings, written: dict[str, str], is_job: bool, default_advantage: str
+    ) -> None:
         self.values = {key: value for key, value in given.items() if value is not None}
-        self.nulls, self.written = given.keys() - self.values.keys(), written
-        self.is_job = False  # the whole command line is verl's, so its defaults hold
-        self.unread: list[str] = []  # keys that a rule may yet read
+        self.nulls = given.keys() - self.values.keys()
+        self.written = written
+        self.is_job = is_job
+        self.default_advantage = default_advantage
+        self.unread: list[str] = []  # the keys that a rule may yet read
         self.ignored: dict[str, list[str]] = {}  # by the reason
         self.refusals: list[str] = []
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A value of the default's kind."""
+        """Return a key's value, which must be of the default's type, and count the key as read."""
         self.unread = [other for other in self.unread if other != key]
         value = self.values.get(key, default)
         kind = (int, float) if isinstance(default, float) else type(default)
@@ -30,29 +48,34 @@ class Theirs:
             raise UserError(f"{self.written[key]} must be a value like {default!r}, not {value!r}")
         return value
 
-    def choose(self, key: str, options: Mapping[Any, T], default: Any) -> T:
-        if (value := self.get(key, default)) not in list(options):
-            raise self.refuse(key, options, value)
+    def choose(self, key: str, options: Mapping[Any, T], default: Any = None) -> T:
+        """Return what `options` has for a key's value, and refuse a value that it lacks."""
+        value = self.get(key, default)
+        if value not in list(options):  # a list, since the value may be unhashable
+            raise self.unsupported(key, options, value)
         return options[value]
 
-    def refuse(self, key: str, supported: Iterable[Any], default: Any = None) -> UserError:
+    def unsupported(self, key: str, supported: Iterable[Any], default: Any = None) -> UserError:
+        """Return the error for a value that megarl cannot follow, with the values that it can."""
         return UserError(
             f"{self.written.get(key, key)}={self.values.get(key, default)} would change the "
             f"result, and is not supported. Supported: {', '.join(map(str, supported))}."
         )
 
     def require(self, key: str, default: Any, *supported: Any) -> None:
-        """A refusal here lets the rule go on, so that its others are found too."""
+        """Record a refusal unless a key's value, or verl's default for it, is a supported one."""
         with self.collecting():
             if self.get(key) is None and default in supported:
                 return
             self.choose(key, dict.fromkeys(supported), default)
 
     def ignore(self, key: str, reason: str) -> None:
+        """Record that a key has no effect here, for a note that gives the reason."""
         self.ignored.setdefault(reason, []).append(self.written.get(key, key))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
+        """Record a UserError as a refusal and go on, so that one message can name them all."""
         try:
             yield
         except UserError as error:

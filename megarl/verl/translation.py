@@ -1,9 +1,8 @@
-"""Translates verl's keys into megarl's, by verl_keys.py, verl_ignored.py and verl_rules.py."""
+"""Translates verl's keys into megarl's, by the tables in keys.py and ignored.py and by rules/."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from megarl.utils.errors import UserError
 from megarl.verl.ignored import IGNORED
@@ -19,9 +18,10 @@ from megarl.verl.keys import (
     ONLY,
     PASSED_ON,
     RENAMED,
+    SAME_IN_BOTH,
     SPELLINGS,
 )
-from megarl.verl.reading import Settings, Theirs
+from megarl.verl.reading import Settings, VerlKeys
 from megarl.verl.rules import RULES
 
 # These are verl's alone, so no key of megarl's is suggested for an unknown one in them.
@@ -31,107 +31,164 @@ SECTIONS = (
     *("critic.model.", "critic.optim.", "data.custom_cls.", "reward.reward_", "reward.custom_"),
 )
 HYDRA_FLAGS = ("--config-path", "--config-name")
+# The tables know the defaults of these files of verl's. Any other may hold settings of the user's.
+_STOCK_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer", "dapo_trainer", "dapo_megatron_trainer")
 _REASONS = {pattern: reason for reason, patterns in IGNORED.items() for pattern in patterns}
 # The first that matches counts.
 _PATTERNS = [*RENAMED, *COUNTS, *CHOICES, *JOINT, *ONLY, *_REASONS, *(f"{p}*" for p in PASSED_ON)]
 
 
 def _canonical(key: str) -> str:
-    other = next(filter(key.startswith, SPELLINGS), None)
-    return SPELLINGS[other] + key.removeprefix(other) if other else key
+    """Return a key in the spelling that the tables use."""
+    for other, spelling in SPELLINGS.items():
+        if key.startswith(other):
+            return spelling + key.removeprefix(other)
+    return key
 
 
 def _entry(key: str) -> str | None:
-    if (key := _canonical(key)).startswith(("actor.", "rollout.", "model.", "reward.")):
-        return None  # a typo in a megarl key
+    """Return the pattern of the tables that a key matches, or None."""
+    key = _canonical(key)
+    if key.startswith(("actor.", "rollout.", "model.", "reward.")):
+        return None  # a misspelled key of megarl's
     return next((pattern for pattern in _PATTERNS if fnmatchcase(key, pattern)), None)
 
 
 def knows(key: str) -> bool:
+    """Tell whether the tables say what to do with one of verl's keys."""
     return _entry(key) is not None
 
 
 def is_section(key: str) -> bool:
-    """Whether keys of verl's lie under this one, which Hydra lets a dict set together."""
+    """Tell whether keys of verl's lie under a dotted name, where Hydra would take a dict."""
     start = _canonical(f"{key}.")
     return start.startswith(SECTIONS) or any(pattern.startswith(start) for pattern in _PATTERNS)
 
 
 def unknown(named: str, key: str) -> str:
+    """Return the refusal of a key in one of verl's sections that the tables lack."""
     close = difflib.get_close_matches(key, [p for p in _PATTERNS if "*" not in p], n=1, cutoff=0.97)
     hint = f"Did you mean {close[0]}?" if close else "Remove it if it does not. See docs/verl.md."
     return f"verl's key {named} is not supported, and may change the result. {hint}"
 
 
+def check_hydra_flag(flag: str, value: str) -> None:
+    """Refuse a Hydra config file that is not one of verl's own, since it would be left unread."""
+    if flag == "--config-name" and value.removesuffix(".yaml") not in _STOCK_CONFIGS:
+        raise UserError(
+            f"--config-name {value}: Hydra's files are not read, and this one may change the "
+            "result. Pass it as --config FILE, without its `defaults` list."
+        )
+
+
 def translate(
-    given: Settings,
-    ours: Sequence[str],
+    from_file: Settings,
     arguments: Settings,
+    is_own: Callable[[str], bool],
+    advantage_of: Callable[[str | None], str],
     note: Callable[[str], None],
     mistakes: list[str],
 ) -> Settings:
-    """Turn verl's keys into megarl's. Where two keys name one setting, the later wins.
+    """Return a file's and a command line's keys as megarl's. Of two for a setting, the later wins.
 
-    A megarl key on the command line also wins over a rule that joins several of verl's. Every
-    refusal is added to `mistakes`.
+    An argument in megarl's spelling also wins over a rule that joins several of verl's keys.
+
+    Args:
+        is_own: tells whether a key is spelled as one of megarl's.
+        advantage_of: returns the advantage that a value of `algorithm.name`, or None, selects.
+        note: gets a remark on each ignored key, and on the defaults of verl's that apply.
+        mistakes: gets each refusal.
     """
-    written = {_canonical(key): key for key in given if key not in ours}
-    theirs = Theirs({key: given[name] for key, name in written.items()}, written)
-    theirs.unread = [key for key in theirs.values if _entry(key) in JOINT]
-    theirs.is_job = MODEL + "path" in given
-    result: Settings = {}
-    for key, value in given.items():
-        if key in ours:
-            result[key] = value
-        elif value is not None:
-            with theirs.collecting():
-                result |= _alone(theirs, _canonical(key))
+    given = {key: value for key, value in from_file.items() if key not in arguments} | arguments
+    written = {_canonical(key): key for key in given if not is_own(key)}
+    is_recipe = any(is_own(key) and key not in SAME_IN_BOTH for key in from_file)
+    is_job = MODEL + "path" in (from_file if is_recipe else given)
+    advantage = advantage_of(given.get("algorithm.name"))
+    if is_job and "algorithm.name" not in given:
+        advantage = DEFAULTS["algorithm.advantage"]
+    verl = VerlKeys({key: given[name] for key, name in written.items()}, written, is_job, advantage)
+    verl.unread = [key for key in verl.values if _entry(key) in JOINT]
+
+    result = _translated_one_by_one(verl, given, is_own)
     for rule in RULES:
-        with theirs.collecting():
-            settings = rule(theirs, result)
+        with verl.collecting():
+            settings = rule(verl, result)
             result |= {key: value for key, value in settings.items() if key not in arguments}
-    for key in theirs.unread if not theirs.refusals else ():
-        theirs.ignore(key, "the keys that go with it leave it without effect")
-    for reason, keys in theirs.ignored.items():
+    if not verl.refusals:
+        for key in verl.unread:
+            verl.ignore(key, "the keys that go with it leave it without effect")
+    for reason, keys in verl.ignored.items():
         note(f"ignored {', '.join(keys)}: {reason}")
-    mistakes += theirs.refusals
-    return dict(_defaults(result)) | result if theirs.is_job else result
+    mistakes += verl.refusals
+
+    defaults = _defaults(verl, result) if is_job else {}
+    if defaults:
+        shown = ", ".join(f"{key}={value}" for key, value in defaults.items())
+        note(f"with {MODEL}path, verl's defaults apply: {shown}")
+    return defaults | result
 
 
-def _alone(theirs: Theirs, key: str) -> Settings:
-    entry, value = _entry(key) or "", theirs.values[key]
+def _translated_one_by_one(
+    verl: VerlKeys, given: Settings, is_own: Callable[[str], bool]
+) -> Settings:
+    """Return megarl's own keys, and the translations of those of verl's that need no rule."""
+    result: Settings = {}
+    set_by: dict[str, str] = {}  # the key of verl's that last gave each setting its value
+    for written, value in given.items():
+        key = _canonical(written)
+        if is_own(written):
+            result[written] = value
+        elif key not in verl.values:  # null, which also unsets what a recipe has set
+            result.pop(RENAMED.get(key, ""), None)
+        else:
+            with verl.collecting():
+                for own, translated in _translated_alone(verl, key).items():
+                    if own in set_by and result.get(own, translated) != translated:
+                        verl.ignore(set_by[own], f"the later {written} sets {own} too")
+                    result[own] = translated
+                    set_by[own] = key
+    return result
+
+
+def _translated_alone(verl: VerlKeys, key: str) -> Settings:
+    entry = _entry(key) or ""
+    value = verl.values[key]
     if entry in RENAMED:
         return {RENAMED[entry]: value}
     if entry in COUNTS:
-        return {COUNTS[entry]: max(theirs.get(key, 0), 0)}
+        return {COUNTS[entry]: max(verl.get(key, 0), 0)}
     if entry in CHOICES:
-        return theirs.choose(key, CHOICES[entry], None)
+        return verl.choose(key, CHOICES[entry])
     if entry in JOINT:
         return {}
     if entry in ONLY:
         if value not in ONLY[entry]:
             hint = INSTEAD.get(entry, "")
-            raise UserError(f"{theirs.refuse(key, ONLY[entry] or ['null'])} {hint}".strip())
+            raise UserError(f"{verl.unsupported(key, ONLY[entry] or ['null'])} {hint}".strip())
         return {}
     if entry in _REASONS:
-        theirs.ignore(key, _REASONS[entry])
+        verl.ignore(key, _REASONS[entry])
         return {}
     start = entry.removesuffix("*")
     return {PASSED_ON[start] + key.removeprefix(start): value}
 
 
-def _defaults(settings: Settings) -> Iterator[tuple[str, Any]]:
-    """What a verl job relies on where it says nothing."""
-    overruled = {"algorithm.advantage": "algorithm.name", "trainer.epochs": "trainer.steps"}
-    yield from ((k, v) for k, v in DEFAULTS.items() if overruled.get(k) not in settings)
+def _defaults(verl: VerlKeys, settings: Settings) -> Settings:
+    """Return verl's default for each setting that a job leaves out and where megarl's differs."""
+    defaults: Settings = dict(DEFAULTS)
+    if "algorithm.name" in settings:
+        del defaults["algorithm.advantage"]
+    if "trainer.steps" in settings:
+        del defaults["trainer.epochs"]
     if "rollout.tensor_parallel" not in settings:
-        yield from {"rollout.tensor_parallel": 2, "rollout.tensor_parallel_optional": True}.items()
+        defaults |= {"rollout.tensor_parallel": 2, "rollout.tensor_parallel_optional": True}
     if "model.vision.train" not in settings:
-        yield from {"model.vision.train": True, "model.vision.optional": True}.items()
-    if not {"reward.function", "reward.model"} & settings.keys():
-        yield "reward.verl_scores", True
-    if settings.get("algorithm.advantage", settings.get("algorithm.name", "gae")) in ("gae", "ppo"):
-        yield from CRITIC_DEFAULTS.items()
-    batch = (DEFAULTS | settings)["data.batch_size"]
+        defaults |= {"model.vision.train": True, "model.vision.optional": True}
+    if "reward.function" not in settings and "reward.model" not in settings:
+        defaults["reward.verl_scores"] = True
+    if settings.get("algorithm.advantage", verl.default_advantage) == "gae":
+        defaults |= CRITIC_DEFAULTS
+    batch = (defaults | settings)["data.batch_size"]
     if isinstance(batch, int) and batch > DEFAULT_MINI_BATCH:
-        yield "actor.mini_batch_size", DEFAULT_MINI_BATCH
+        defaults["actor.mini_batch_size"] = DEFAULT_MINI_BATCH
+    return {key: value for key, value in defaults.items() if key not in settings}

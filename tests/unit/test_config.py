@@ -2,6 +2,7 @@ import re
 import runpy
 
 import pytest
+import yaml
 
 from megarl.config import load_config, to_yaml
 from megarl.config.checks import check_training, ineffective_keys
@@ -22,6 +23,34 @@ def test_arguments_beat_the_file_which_beats_the_preset(tmp_path):
     algorithm = config.algorithm
     assert (algorithm.clip_high, algorithm.clip_dual, algorithm.clip_low) == (0.28, 5, 0.3)
     assert config.actor.lr == 1e-5
+
+
+def test_a_preset_is_found_through_a_reference_and_says_what_a_file_overrides(tmp_path):
+    named = load_config(None, ["trainer.project=dapo", "algorithm.name=${trainer.project}"])
+    assert named.algorithm.clip_high == 0.28
+    (tmp_path / "run.yaml").write_text("algorithm: {clip_high: 0.2}")
+    notes = []
+    load_config(tmp_path / "run.yaml", ["algorithm.name=dapo"], notes.append)
+    assert notes == ["algorithm.name=dapo would set algorithm.clip_high=0.28, but it stays 0.2"]
+
+
+def test_naming_the_math_reward_adds_it_to_a_stored_runs_game(tmp_path):
+    stored = tmp_path / "config.yaml"
+    stored.write_text(to_yaml(load_config(None, ["rollout.environment=game.py:Game"])))
+    assert not load_config(stored).reward.add_math
+    assert load_config(stored, ["reward.function=math"]).reward.add_math
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/fixtures/*/*/run/config.yaml")))
+def test_a_stored_config_keeps_every_value(file):
+    tree = yaml.safe_load(to_yaml(load_config(file)))
+
+    def kept(stored, loaded):
+        if isinstance(stored, dict):
+            return all(kept(value, loaded[name]) for name, value in stored.items())
+        return stored == loaded
+
+    assert kept(yaml.safe_load(file.read_text()), tree)
 
 
 def test_the_written_config_loads_as_it_is(tmp_path):
@@ -46,6 +75,10 @@ def test_the_written_config_loads_as_it_is(tmp_path):
         ("rollout.n=many", "rollout.n must be a whole number, not 'many'"),
         ("rollout.n=2.5", "rollout.n must be a whole number"),
         ("rollout.n=[", "rollout.n must be a whole number"),
+        ("rollout.n=true", "rollout.n must be a whole number"),
+        ("actor.adam_betas=[0.9]", "actor.adam_betas must be two numbers"),
+        ("reward.weights=[a]", "reward.weights must be a list in which each entry is a valid num"),
+        ("algorithm.name=grop", "algorithm.name must be one of grpo"),
         ("rollout.n=null", "rollout.n must be a whole number"),
         ("actor.lr=nan", "actor.lr must be a finite number"),
         ("data.batch_size=0", "data.batch_size must be at least 1"),

@@ -1,21 +1,29 @@
 """The real W&B, offline, and the real MLflow on a local store."""
 
 import json
+import sys
 
-from megarl.config import load_config
-from megarl.config.loading import flatten
+from megarl.config import load_config, stored_settings
 from megarl.observability.trackers import Trackers
 
 METRIC = "val-core/openai/gsm8k/reward/mean@4"
+SECRET = "Zq81-vault77"
+WITH_SECRET = f"reward.kwargs.api_key={SECRET}"
 
 
 def job(folder, name, steps):
-    config = load_config(None, [f"trainer.trackers={name}", f"trainer.steps={steps[-1]}"])
-    trackers = Trackers(config.trainer, flatten(config), folder)
+    keys = [f"trainer.trackers={name}", f"trainer.steps={steps[-1]}", WITH_SECRET]
+    config = load_config(None, keys)
+    trackers = Trackers(config.trainer, stored_settings(config), folder)
     for step in steps:
         (folder / "metrics.jsonl").touch()
         trackers.log(step, {METRIC: step / 4})
     trackers.close()
+
+
+def files_with_the_secret(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
 def wandb_records(file):
@@ -33,6 +41,7 @@ def test_wandb_offline(tmp_path, monkeypatch):
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "SILENT": "true"}
     for name, value in (settings | dict.fromkeys(("CACHE_DIR", "CONFIG_DIR"), tmp_path)).items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
+    monkeypatch.setattr(sys, "argv", ["megarl", "train", WITH_SECRET])
     import wandb
 
     job(tmp_path, "wandb", [0, 1])
@@ -53,6 +62,7 @@ def test_wandb_offline(tmp_path, monkeypatch):
     ]
     ((project, _),) = {(r.run.project, r.run.run_id) for r in records if r.HasField("run")}
     assert project == "megarl"
+    assert files_with_the_secret(tmp_path) == []
 
 
 def test_mlflow_on_a_local_store(tmp_path, monkeypatch):
@@ -69,3 +79,4 @@ def test_mlflow_on_a_local_store(tmp_path, monkeypatch):
     assert [(point.step, point.value) for point in history] == [(s, s / 4) for s in range(3)]
     assert (run.data.params["trainer.steps"], run.data.tags["trainer.steps"]) == ("1", "2")
     assert run.info.status == "FINISHED"
+    assert files_with_the_secret(tmp_path) == []

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 from accelerate import tracking
 
-from megarl.config import load_config
-from megarl.config.loading import flatten
+from megarl.config import load_config, stored_settings
 from megarl.observability.trackers import RUN_IDS, Trackers
 from megarl.utils.errors import UserError
 
@@ -56,7 +55,7 @@ def job(monkeypatch, tmp_path, tags):
     def run(names, steps, *overrides):
         config = load_config(None, list(overrides))
         config.trainer.trackers.extend(names.split())
-        trackers = Trackers(config.trainer, flatten(config), tmp_path)
+        trackers = Trackers(config.trainer, stored_settings(config), tmp_path)
         for step in steps:
             (tmp_path / "metrics.jsonl").touch()
             trackers.log(step, {"mean@4": step / 10})

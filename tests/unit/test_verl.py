@@ -4,8 +4,8 @@ import re
 import pytest
 
 from megarl.cli import main
-from megarl.config import load_config, to_yaml
-from megarl.config.checks import check_keys
+from megarl.config import load_config, task_configs, to_yaml
+from megarl.config.checks import check_keys, ineffective_keys
 from megarl.config.loading import FIELDS, flatten
 from megarl.utils.errors import UserError
 from megarl.verl import keys as verl_keys
@@ -21,12 +21,22 @@ from megarl.verl.keys import (
     OVERLONG,
     ROLLOUT,
     TEACHER,
+    TEACHERS,
     TRANSFORMER,
 )
 from tests.support.worlds import ROOT
 
 EXAMPLE_KEYS = ROOT.parent / "shared" / "verl-keys.txt"
 COMMANDS = ROOT.parent / "shared" / "verl" / "commands.jsonl"
+DISTILLING = (
+    f"distillation.enabled=True {DISTILL}loss_mode=k1 {DISTILL}use_policy_gradient=True "
+    f"{DISTILL}use_task_rewards=False"
+)
+TWO_TEACHERS = (
+    f"+{TEACHERS}sums.key=org/sums +{TEACHERS}sums.model_path=adder "
+    f"+{TEACHERS}code.key=org/code.v2 +{TEACHERS}code.model_path=coder "
+    f"+{TEACHERS}code.inference.name=vllm"
+)
 
 
 def translated(arguments):
@@ -65,6 +75,17 @@ def translated(arguments):
             f"{ROLLOUT}val_kwargs.top_p=0.7 {ROLLOUT}val_kwargs.temperature=0.6 {ROLLOUT}top_k=5",
             {"rollout.val_temperature": 0.6, "rollout.val_top_p": 0.7, "rollout.top_k": 5},
         ),
+        ("trainer.critic_warmup=5", {"critic.warmup_steps": 4}),
+        ("trainer.critic_warmup=0", {}),
+        (
+            "reward.reward_model.enable=True reward.reward_model.model_path=rm",
+            {
+                "reward.model": "rm",
+                "reward.logit": True,
+                "reward.device": "auto",
+                "reward.workers": 1,
+            },
+        ),
         ("data.truncation=left", {"data.overlong_prompts": "left"}),
         (f"{ACTOR}clip_ratio_low=10", {"algorithm.clip_low": 1}),
         (f"{ACTOR}clip_ratio_high=null {ACTOR}clip_ratio=0.3", {"algorithm.clip_high": 0.3}),
@@ -84,7 +105,8 @@ def translated(arguments):
             {"actor.routing_replay": True},
         ),
         (
-            f"{TRANSFORMER}moe_z_loss_coeff=0.1 {TRANSFORMER}moe_aux_loss_coeff=0.2",
+            f"{TRANSFORMER}moe_z_loss_coeff=0.1 {TRANSFORMER}moe_aux_loss_coeff=0.2 "
+            f"{TRANSFORMER}moe_router_load_balancing_type=aux_loss",
             {
                 "actor.moe_z_coef": 0.1,
                 "actor.moe_balance_coef": 0.2,
@@ -176,13 +198,15 @@ def test_a_key_is_translated(arguments, expected):
     [
         "trainer.nnodes=4",
         f"{ACTOR}kl_loss_coef=0.1",  # without use_kl_loss
+        f"{TRANSFORMER}moe_aux_loss_coeff=0.01",  # without a balancing type
+        "reward_model.model.path=rm",  # without reward_model.enable
         "model_engine=megatron",
         f"{FSDP}fsdp_size=8",
         "reward.reward_model.rollout.response_length=1",
         f"{ROLLOUT}rollout_threshold_rate=0.8",  # without splits
         "actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2",
         "--config-name ppo_megatron_trainer.yaml",
-        "--config-path=config",
+        "--config-path config",
     ],
 )
 def test_a_key_without_meaning_is_reported(argument):
@@ -195,7 +219,14 @@ def test_a_key_without_meaning_is_reported(argument):
     [
         (f"{ROLLOUT}quantization=fp8", "quantization=fp8 would change the result"),
         (f"{MEGATRON}dtype=float16", "dtype=float16 would change"),
-        ("reward.reward_model.enable=True", "reward.reward_model.enable=True would change"),
+        ("reward.reward_model.enable=True", "needs reward.reward_model.model_path"),
+        ("reward_model.enable=True custom_reward_function.path=r.py", "beside a custom reward"),
+        (f"{TRANSFORMER}moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff"),
+        ("--config-name=my_experiment", "Pass it as --config FILE"),
+        (f"{DISTILLING} {TWO_TEACHERS} distillation.teacher_key=level", "Supported: data_source"),
+        (f"{DISTILLING} {TWO_TEACHERS} {TEACHERS}code.key=org/sums", "another teacher's key"),
+        (f"{DISTILLING} {TWO_TEACHERS} {TEACHERS}code.key=null", "code.key is not set"),
+        (f"{DISTILLING} {TWO_TEACHERS} {TEACHER}model_path=t", "verl drops"),
         ("distillation.enabled=True", "use_task_rewards=True would change"),
         (f"{TRANSFORMER}moe_router_topk=1", "is not supported, and may change the result"),
         ("algorithm.adv_estimator=remax", "Supported: grpo, rloo, gae"),
@@ -225,6 +256,62 @@ def test_a_verl_job_has_verls_defaults_and_its_config_runs_again(tmp_path):
     assert load_config(str(tmp_path / "config.yaml")) == config
     changed = load_config(str(tmp_path / "config.yaml"), [f"{ACTOR}use_kl_loss=True"])
     assert changed.algorithm.kl_coef == 0.001
+
+
+def test_verls_defaults_are_printed_where_they_apply():
+    changes, notes = translated(f"{MODEL}path=m {ROLLOUT}n=4")
+    assert changes["actor.recompute"] and changes["trainer.save_every"] == 0
+    for key in changes.keys() - {"model.path", "rollout.n"}:
+        assert f"{key}={changes[key]}" in notes
+    assert "rollout.n=" not in notes
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "dapo_qwen3_0.6b"])
+def test_verls_defaults_never_override_a_recipe(recipe):
+    notes = []
+    config = load_config(recipe, [f"{MODEL}path=m"], notes.append)
+    assert config == load_config(recipe, ["model.path=m"]) and notes == []
+
+
+def test_a_file_of_verls_keys_has_verls_defaults(tmp_path):
+    (tmp_path / "job.yaml").write_text("data: {train_files: d, train_batch_size: 4}")
+    assert load_config(tmp_path / "job.yaml", [f"{MODEL}path=m"]).algorithm.has_critic
+
+
+def test_a_switch_of_verls_keeps_the_numbers_of_a_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "algorithm: {kl_coef: 0.05, kl_estimator: k2}\nmodel: {lora: {rank: 4, alpha: 8}}\n"
+        "trainer: {steps: 50}"
+    )
+    keys = [f"{ACTOR}use_kl_loss=True", f"{MODEL}lora_rank=16", "trainer.total_epochs=2"]
+    config = load_config(tmp_path / "mine.yaml", [*keys, "algorithm.norm_adv_by_std_in_grpo=False"])
+    assert (config.algorithm.kl_coef, config.algorithm.kl_estimator) == (0.05, "k2")
+    assert (config.model.lora.rank, config.model.lora.alpha) == (16, 8)
+    assert (config.trainer.steps, config.trainer.max_epochs) == (50, 2)
+    assert config.algorithm.advantage == "dr_grpo"
+
+
+def test_of_two_keys_for_one_setting_the_earlier_is_reported():
+    changes, notes = translated(f"data.seed=1 {MEGATRON}seed=2")
+    assert changes == {"trainer.seed": 2} and notes.startswith("ignored data.seed: the later")
+
+
+def test_each_of_several_teachers_is_a_task_over_the_rows_of_its_source(tmp_path):
+    keys = f"{MODEL}path=m data.train_files=d data.val_files=v {DISTILLING} {TWO_TEACHERS}"
+    config = load_config(None, keys.split())
+    check_keys(config)
+    assert ineffective_keys(config) == []
+    found = {
+        name: (task.algorithm.teacher, task.data.train_sources, task.data.skip_sources)
+        for name, task in task_configs(config).items()
+    }
+    assert found == {
+        "sums": ("adder", ["org/sums"], ["org/code.v2"]),
+        "code": ("coder", ["org/code.v2"], ["org/sums"]),
+    }
+    assert [task.data.val_files for task in task_configs(config).values()] == [["v"], []]
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "config.yaml") == config
 
 
 def test_the_table_names_only_real_keys():

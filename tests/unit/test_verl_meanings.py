@@ -2,22 +2,19 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from megarl.builder import Builder, _check_engine
+from megarl.algorithms.estimator import AdvantageEstimator
+from megarl.algorithms.grading import Grader
 from megarl.config import load_config
 from megarl.config.checks import check_rollout
-from megarl.data.rows import TRAIN
 from megarl.formulas import objectives
-from megarl.formulas.advantages import filter_value
 from megarl.formulas.importance_sampling import rejected
 from megarl.formulas.lr_schedule import rate_factor
-from megarl.learners.estimator import AdvantageEstimator
-from megarl.models.files import find_model
-from megarl.rewards import handlers
+from megarl.rewards.transcript import Problem, Transcript
+from megarl.tasks.math.reward import MathReward
 from megarl.types import Episode, EpisodeSummary, Score, Sequence
 from megarl.utils.errors import UserError
 from megarl.verl.keys import ACTOR, CORRECTION, FILTER, MODEL, OPTIM, OVERLONG, ROLLOUT
@@ -27,10 +24,6 @@ DAPO = f"reward_model.reward_manager=dapo {OVERLONG}enable=True {OVERLONG}len=25
 
 def job(keys="", path="m"):
     return load_config(None, [f"{MODEL}path={path}", *keys.split()], lambda _: None)
-
-
-def builder(config):
-    return Builder(config, SimpleNamespace(rank=0, size=1))
 
 
 def test_gspo_averages_over_each_sequence_and_leaves_the_other_terms():
@@ -57,27 +50,40 @@ def test_gspo_averages_over_each_sequence_and_leaves_the_other_terms():
 )
 def test_the_built_in_scorers_values(source, response, verls, ours):
     for config, expected in ((job(), verls), (load_config(), ours)):
-        score = handlers.for_function("math", {}, (), config.reward.verl_scores)
-        numbers = score(data_source=source, solution_str=response, ground_truth="7", extra_info={})
-        assert numbers["score"] == expected and numbers.get("acc", expected > 0) == (expected > 0)
+        reward = MathReward(verl_scores=config.reward.verl_scores)
+        transcript = Transcript([], [], response, response, [], 0)
+        (outcome,) = reward(Problem(source, "7", {}, ""), [transcript])
+        assert (outcome.score, outcome.passed) == (expected, expected > 0)
+
+
+def episode(tokens, score, acc):
+    sequence = Sequence([0] * (tokens + 1), [0] + [1] * tokens)
+    return Episode([sequence], "stop", score=Score(score, {"acc": acc}))
 
 
 @pytest.mark.parametrize(
-    ("metric", "expected"), [("acc", 0), ("score", 0.25), ("seq_reward", -0.25), ("null", -0.25)]
+    ("metric", "differs_in"),
+    [("acc", {"acc"}), ("score", {"score"}), ("seq_reward", {"score", "length"})],
 )
-def test_the_filter_compares_the_named_value(metric, expected):
-    episode = Episode([Sequence([0] * 385, [0] + [1] * 384)], score=Score(0.25, {"acc": 0.0}))
+def test_the_filter_compares_the_named_value(metric, differs_in):
     algorithm = job(f"{DAPO} {FILTER}enable=True {FILTER}metric={metric}").algorithm
-    assert filter_value(algorithm, 512, episode) == expected
-    assert filter_value(load_config(None, ["algorithm.name=dapo"]).algorithm, 512, episode) == 0.25
+    others = {"acc": (9, 0.25, 1.0), "score": (9, 0.5, 0.0), "length": (384, 0.25, 0.0)}
+    keeps = Grader(algorithm, "lowest", 512)
+    kept = {name for name in others if keeps([episode(9, 0.25, 0.0), episode(*others[name])])}
+    assert kept == differs_in
     with pytest.raises(UserError, match="but a sample has only: score, reward, acc"):
-        filter_value(replace(algorithm, filter_metric="style"), 512, episode)
+        Grader(replace(algorithm, filter_metric="style"), "lowest", 512)([episode(9, 1, 1)] * 2)
 
 
-@pytest.mark.parametrize(("given", "is_limited"), [("null", False), (0, False), (3, True)])
-def test_no_limit_on_the_batches_that_the_filter_draws(given, is_limited):
-    rules = builder(job(f"{FILTER}enable=True {FILTER}max_num_gen_batches={given}")).rules
-    assert rules.max_dropped == 3 * 1024 if is_limited else rules.max_dropped > 10**15
+def test_the_filter_compares_the_penalised_reward_by_default():
+    assert job(f"{FILTER}enable=True").algorithm.filter_metric == "reward"
+    assert load_config(None, ["algorithm.name=dapo"]).algorithm.filter_metric == "score"
+
+
+@pytest.mark.parametrize(("given", "limit"), [("null", None), (0, None), (3, 3)])
+def test_no_limit_on_the_batches_that_the_filter_draws(given, limit):
+    config = job(f"{FILTER}enable=True {FILTER}max_num_gen_batches={given}")
+    assert config.algorithm.max_dropped_batches == limit
 
 
 def test_only_the_dapo_manager_reads_the_overlong_buffer():
@@ -86,14 +92,15 @@ def test_only_the_dapo_manager_reads_the_overlong_buffer():
         assert job(f"{DAPO} reward_model.reward_manager={manager}").algorithm.overlong_penalty == 0
 
 
-def test_lora_reaches_the_experts(model_folder):
-    def adapted(config):
-        return {name.split(".")[-3] for name in builder(config).actor_spec.tensor_shapes()}
+def test_a_reward_model_takes_the_place_of_the_manager_and_of_the_built_in_scorers():
+    config = job(f"{DAPO} reward_model.enable=True reward_model.model.path=judge")
+    assert (config.reward.model, config.reward.verl_scores) == ("judge", False)
+    assert config.algorithm.overlong_penalty == 0
 
-    folder = model_folder("qwen3_moe")
-    ours = adapted(load_config(None, [f"model.path={folder}", "model.lora.rank=4"]))
-    verls = adapted(job(f"{MODEL}lora.rank=4", folder))
-    assert verls - ours == {"gate_proj", "up_proj", "down_proj"}
+
+def test_lora_reaches_the_experts():
+    assert job(f"{MODEL}lora.rank=4").model.lora.experts
+    assert not load_config(None, ["model.lora.rank=4"]).model.lora.experts
 
 
 def test_each_spelling_of_lora_has_its_own_alpha():
@@ -115,21 +122,20 @@ def test_low_var_kl_is_capped_without_a_gradient():
 
 
 @pytest.mark.parametrize(
-    ("epochs", "steps", "expected"), [(2, 100, 6), (100, 5, 5), ("null", 999, 90)]
+    ("epochs", "steps", "expected"),
+    [(2, 100, (1, 2, 100)), ("null", 999, (1, 30, 999)), (2, "null", (2, None, None))],
 )
 def test_the_run_ends_at_the_epochs_or_the_steps(epochs, steps, expected):
-    keys = f"trainer.total_epochs={epochs} trainer.total_training_steps={steps}"
-    inputs = builder(job(f"{keys} data.train_batch_size=4"))
-    inputs.data[TRAIN] = range(12)
-    assert inputs.steps == expected
+    trainer = job(f"trainer.total_epochs={epochs} trainer.total_training_steps={steps}").trainer
+    assert (trainer.epochs, trainer.max_epochs, trainer.steps) == expected
 
 
-def test_what_is_left_unset(model_folder):
-    check_rollout(config := job(), 8)
+def test_what_is_left_unset():
+    config = job()
+    check_rollout(config, 8)
     assert (config.rollout.tensor_parallel, config.trainer.save_every) == (2, 0)
-    _check_engine(replace(find_model(str(model_folder("llama"))), heads=3), config.rollout)
-    check_rollout(alone := job(), 1)
-    assert config.rollout.tensor_parallel == alone.rollout.tensor_parallel == 1
+    check_rollout(config, 1)
+    assert config.rollout.tensor_parallel == 1
     with pytest.raises(UserError, match="does not divide"):
         check_rollout(job(f"{ROLLOUT}tensor_model_parallel_size=2"), 1)
 
@@ -163,8 +169,10 @@ def test_reinforce_pp_with_a_baseline():
         for g in range(2)
         for i in range(2)
     ]
+    summaries = [replace(summary, reward=summary.score.value) for summary in summaries]
     algorithm = job("algorithm.adv_estimator=reinforce_plus_plus_baseline").resolved_algorithm
-    found = AdvantageEstimator(None, algorithm, 8).from_scores(summaries).advantages
+    estimator = AdvantageEstimator(None, algorithm, lambda summary: True, ())
+    found = estimator.from_rewards(summaries).advantages
     centred = (scores - scores.mean(1, keepdim=True)).flatten()
     tokens = centred.repeat_interleave(lengths.flatten())
     assert list(found.values()) == pytest.approx(

@@ -49,8 +49,9 @@ def check_rollout(config: Config, world_size: int) -> None:
     refuse_unread_keys(config)
     for name, task in task_configs(config).items():
         with naming_task(config, name):
-            for section in (task.data, task.rollout, task.reward):
-                getattr(section, "check", lambda: None)()
+            task.data.check()
+            task.rollout.check()
+            task.reward.check()
 
 
 def check_policy(config: Config, world_size: int) -> None:

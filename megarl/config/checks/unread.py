@@ -101,11 +101,32 @@ def ineffective_keys(config: Config) -> list[str]:
             unused_by_algorithm.append(key)
         elif needed:
             notes.append(f"{key} has no effect without {needed[0]}")
-        elif key in ("data.train_files", "data.val_files") and len(tasks) > 1:
+        elif len(tasks) > 1 and _repeats_rows(key, tasks):
             notes.append(f"{key} is read once for each of the tasks {', '.join(tasks)}")
+        elif key in ("reward.function", "reward.model"):
+            notes += _notes_on_added_reward(config, key, tasks)
     if unused_by_algorithm:
         notes.insert(0, f"{config.algorithm.name} does not use {', '.join(unused_by_algorithm)}")
     return notes
+
+
+def _notes_on_added_reward(config: Config, key: str, tasks: dict[str, Config]) -> list[str]:
+    """Name each task that brings an environment or agent, and inherits the run's reward too."""
+    notes = []
+    for name in config.tasks:
+        own = task_settings(config, name)
+        if name in tasks and (own.get("rollout.environment") or own.get("rollout.agent")):
+            notes.append(
+                f"{key} also scores the task {name}, on top of any reward from its environment or "
+                f"agent. To prevent that, set tasks.{name}.reward.function=null."
+            )
+    return notes
+
+
+def _repeats_rows(key: str, tasks: dict[str, Config]) -> bool:
+    """Tell whether a key names rows that each of the tasks which inherit it reads whole."""
+    divides_rows = any(task.data.train_sources or task.data.skip_sources for task in tasks.values())
+    return key == "data.val_files" or (key == "data.train_files" and not divides_rows)
 
 
 def unused_keys(

@@ -9,8 +9,8 @@ The markers of this file stand beside them:
 import enum
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, Field
 
@@ -54,11 +54,11 @@ class Condition:
     refusal: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UserCode:
     """The key that carries this marker names functions, each as FILE.py:NAME or a built-in name."""
 
-    built_in: tuple[str, ...] = ()
+    built_in: Collection[str] = ()
 
     def accepts(self, name: str) -> bool:
         if name in self.built_in or name == GIVEN_OBJECT:
@@ -78,8 +78,3 @@ def one_of(names: Collection[str]) -> AfterValidator:
 
 
 WITH_VALIDATION = Condition("data.val_files", lambda config: config.data.val_files)
-
-
-def limited(default: Any, **limits: Any) -> Any:
-    """Declare a key in the earlier form, until every section has its annotations."""
-    return field(default=default, metadata=limits)
