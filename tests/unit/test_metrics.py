@@ -1,16 +1,18 @@
 """Metrics count every sample, and make no score up for one that has none."""
 
+import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
 
 from megarl.observability.metrics import step_metrics, validation_metrics
 from megarl.observability.progress import Progress
-from megarl.observability.samples import SampleFile
+from megarl.observability.samples import SampleFile, SampleLog
 from megarl.observability.scores import ScoreCheck
-from megarl.types import EpisodeSummary, Rollout, Score
+from megarl.types import Episode, EpisodeSummary, Group, Rollout, Score, Sequence
 from megarl.utils.errors import UserError
 
 FAILED = Score(None, failure="it raised")
@@ -139,3 +141,39 @@ def test_a_parquet_file_may_begin_with_samples_that_have_no_score(tmp_path):
     file.append([{"row": 1, "reward": 0.5}])
     file.close()
     assert pyarrow.parquet.read_table(file.path)["reward"].to_pylist() == [None, 0.5]
+
+
+def test_dumps_and_examples_name_the_task_and_why_a_score_is_missing(tmp_path):
+    def episode(score, reward):
+        sequence = Sequence([97, 98, 99], [0, 1, 1])
+        return Episode([sequence], "stop", score, reward, advantage=0.0)
+
+    groups = [
+        Group(0, [episode(RIGHT, 1.0), episode(FAILED, 1.0)], row=5, task="lower"),
+        Group(1, [episode(NOT_APPLICABLE, None), episode(CUT, 0.0)], row=2, task="upper"),
+    ]
+    tasks = [
+        SimpleNamespace(name=name, renderer=SimpleNamespace(decode=decode))
+        for name, decode in [
+            ("lower", lambda tokens, **_: bytes(tokens).decode()),
+            ("upper", lambda tokens, **_: bytes(tokens).decode().upper()),
+        ]
+    ]
+    examples = []
+    folder = SimpleNamespace(
+        path=tmp_path,
+        writes=True,
+        world=SimpleNamespace(gather=lambda own: [own]),
+        append=lambda _, records: examples.extend(records),
+    )
+    SampleLog(folder, tasks, 1, True, 1).add(1, Rollout(0, [], groups))
+
+    lines = (tmp_path / "samples" / "step_1.jsonl").read_text().splitlines()
+    fields = ("task", "row", "response", "score", "no_score", "reward")
+    assert [tuple(json.loads(line)[name] for name in fields) for line in lines] == [
+        ("lower", 5, "bc", 1.0, None, 1.0),
+        ("lower", 5, "bc", None, "failure", 1.0),
+        ("upper", 2, "BC", None, "does not apply", None),
+        ("upper", 2, "BC", None, "cut off", 0.0),
+    ]
+    assert [example["task"] for example in examples] == ["lower", "lower", "upper", "upper"]
