@@ -18,7 +18,7 @@ CHAT_KEYS = ("messages", "conversations")
 ALPACA_KEY = "instruction"
 COMPLETION_KEYS = ("completion", "response", "solution", "answer")
 
-_ANSWERERS = ("assistant", "gpt", "model")
+_ANSWERERS = ("assistant", "gpt", "model", "bot", "chatbot")
 _SPEAKERS = (*_ANSWERERS, "user", "human", "system", "developer")
 _OPENS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](?:(?:role|from)["']\s*:\s*["'](?:user|human|system|assistant|gpt)\b"""
@@ -293,7 +293,7 @@ def _is_conversation(value: Any, speakers: tuple[str, ...]) -> bool:
 
 def _speaker(item: Any) -> str | None:
     """Return the role of a message in OpenAI's or ShareGPT's form, and None for anything else."""
-    if not isinstance(item, dict) or not item.keys() & {"content", "value", "tool_calls"}:
+    if not isinstance(item, dict) or not item.keys() & {"content", "value", "text", "tool_calls"}:
         return None
     return str(item.get("role") or item.get("from")).strip().casefold()
 

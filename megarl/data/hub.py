@@ -98,15 +98,15 @@ def _cached(key: str, name: str, cache: Path) -> list[str]:
 
 
 def _choose(key: str, name: str, parts: list[_Part]) -> _Part:
+    """Return the one part that a name means. A partial copy must be asked for by its own name."""
     repo, *wishes = name.split(":")
     fitting = [p for p in parts if all(wish in (*p, p.whole_split) for wish in wishes)]
+    fitting = [part for part in fitting if part.subset in ("default", "main")] or fitting
     if not any(part.split in wishes or part.whole_split in wishes for part in fitting):
         usual = ("validation", "test") if key.endswith("val_files") else ("train",)
         available = {part.whole_split for part in fitting}
         split = next((split for split in usual if split in available), None)
         fitting = [part for part in fitting if part.whole_split == split]
-    if len(fitting) > 1:
-        fitting = [part for part in fitting if part.subset in ("default", "main")]
     if len(fitting) != 1:
         names = ", ".join(":".join((repo, *part)) for part in parts[:20])
         raise UserError(f"{key}: name one part of the data set. It has: {names or 'no parquet'}")

@@ -14,6 +14,7 @@ _TOTAL = re.compile(
 )
 _FIGURE = re.compile(r"[\d\s.,'%$€£+-]+")
 _COMMA_NUMBER = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+")
+_SURELY_DECIMAL = re.compile(r"[+-]?(0,\d\d+|\d+(\.\d{3})+,\d+)")
 _ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # thousands, or three decimals
 
 
@@ -59,38 +60,44 @@ def is_total(record: Record, needs_figure: bool) -> bool:
 
 
 class DecimalCommas:
-    """This class reads the numeric labels of a table whose cells are separated by semicolons.
+    """This class reads the numeric labels of one table, whose decimal mark may be a comma.
 
-    Spreadsheets save such tables where the decimal mark is a comma, and the math reward would
-    take that comma for a thousands separator.
+    The math reward would take that comma for a thousands separator or a list. Spreadsheets put
+    semicolons between cells where commas are decimal marks. In other tables, a label such as 0,125
+    shows it.
 
     Attributes:
-        doubt: a message about the first label that could be either of two numbers, or None.
+        doubt: a message about the first label that could be either of two values, or None.
     """
 
     def __init__(self) -> None:
         self.doubt: str | None = None
-        self._has_commas = False
-        self._doubt_about_point: str | None = None
+        self._has_decimal_commas = False
+        self._first_unclear: str | None = None  # is a doubt only if the table has decimal commas
 
     def with_point(self, label: Any, record: Record) -> Any:
         """Return a label such as "0,125" as "0.125", and any other label as it is."""
-        if record.separator != ";" or not isinstance(label, str):
+        if not record.separator or not isinstance(label, str):
             return label
         text = label.strip()
+        has_semicolons = record.separator == ";"
         if _ONE_GROUP.fullmatch(text):
-            doubt = (
-                f"{record.where}: in a file with semicolons, the label {text} could be "
-                f"{text.replace(',', '.')}0 or {re.sub('[.,]', '', text)}. Write it as one of "
-                "these."
-            )
-            if "," in text:
-                self.doubt = self.doubt or doubt
-            else:
-                self._doubt_about_point = self._doubt_about_point or doubt
+            decimal = text.replace(",", ".")
+            self._note_unclear(record, text, f"{decimal}0", decimal.replace(".", ""))
+            self._has_decimal_commas |= has_semicolons and "," in text
         elif _COMMA_NUMBER.fullmatch(text):
-            self._has_commas = True
-            label = text.replace(".", "").replace(",", ".")
-        if self._has_commas:  # then a point separates thousands, or the file mixes both marks
-            self.doubt = self.doubt or self._doubt_about_point
+            self._has_decimal_commas |= has_semicolons or bool(_SURELY_DECIMAL.fullmatch(text))
+            decimal = text.replace(".", "").replace(",", ".")
+            if self._has_decimal_commas:
+                label = decimal
+            else:
+                self._note_unclear(record, text, decimal, text.replace(",", ", "))
+        if self._has_decimal_commas:
+            self.doubt = self._first_unclear
         return label
+
+    def _note_unclear(self, record: Record, text: str, decimal: str, other: str) -> None:
+        self._first_unclear = self._first_unclear or (
+            f"{record.where}: the label {text} is ambiguous in a table that may have decimal "
+            f"commas. Write it as {decimal} or as {other}, whichever is meant."
+        )

@@ -14,13 +14,14 @@ import numpy as np
 
 from megarl import images
 from megarl.config import DataConfig
-from megarl.data import conversations, labels, limits, unread
+from megarl.data import conversations, labels, limits
 from megarl.data.columns import Record, is_blank, plain_name, structured
 from megarl.data.conversations import ALPACA_KEY, CHAT_KEYS, TEXT_KEYS, Prompt
 from megarl.data.media import RowImages
 from megarl.data.reading import Reading
 from megarl.data.store import Row, Rows
 from megarl.data.template import PromptTemplate
+from megarl.data.unread import check_unread
 from megarl.renderers import pictures
 from megarl.renderers.messages import (
     RAW,
@@ -59,7 +60,6 @@ class RowReader:
             self._fetch = functools.lru_cache(_REMEMBERED_URLS)(images.download)
         self._commas = labels.DecimalCommas()
         self._prompt_hashes = array("q")
-        self._unread_columns: dict[str, None] = {}
         self._has_image_key = False
         self._first_unfilled_mark: str | None = None
 
@@ -107,14 +107,11 @@ class RowReader:
                 "for it"
             )
         if checks_image_key and self._data.image_key and not self._has_image_key and rows:
-            self._doubt(
+            self._rows.refuse(
                 "image_key",
                 f"data.image_key={self._data.image_key}: no row has an image in such a column. "
                 f"The rows have: {', '.join(map(str, rows.columns)):.300}.",
             )
-        if self._unread_columns:
-            names = ", ".join(map(str, self._unread_columns))
-            rows.notes["unread"] = f"nothing reads the columns {names:.300}"
         distinct = len(np.unique(self._prompt_hashes))
         if distinct < len(self._prompt_hashes):
             count = len(self._prompt_hashes)
@@ -129,12 +126,6 @@ class RowReader:
             self._prompt_hashes.append(row.prompt_hash)
         if not self._first_unfilled_mark and any(map(pictures.has_tag, row.messages)):
             self._first_unfilled_mark = row.where
-
-    def _doubt(self, kind: str, message: str) -> None:
-        """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""
-        if not self._reading.keeps_doubtful:
-            raise UserError(message)
-        self._rows.doubts.setdefault(kind, message)
 
     def _read(self, record: Record, default_source: str) -> tuple[Row, str | None]:
         """Make a record's row, and say why it is left out if it is."""
@@ -166,7 +157,9 @@ class RowReader:
             why_left_out = self._why_not_trained(row, record)
         else:
             why_left_out = self._read_label(row, record)
-        self._check_unread(row, record, prompt.key if prompt else "chosen")
+        if self._reading.form != "columns" and not why_left_out:
+            prompt_key = prompt.key if prompt else "chosen"
+            check_unread(self._rows, record, row.messages, prompt_key, bool(self._template))
         return row, why_left_out
 
     # The messages. Each of these fills `row.messages` and `row.written`.
@@ -200,6 +193,9 @@ class RowReader:
         row.messages = row_images.attach(prompt.messages)
         row.written = _as_written(prompt.cell, row.messages)
         row.is_text = prompt.is_text
+        questions = [message for message in row.messages if message["role"] == "user"]
+        if questions and all(map(is_empty, questions)) and self._reading.form == "prompts":
+            self._rows.refuse("empty", f"{record.where}: the user's message is empty. Fix the row.")
         return prompt
 
     def _read_demonstration(self, row: Row, record: Record) -> Prompt:
@@ -266,7 +262,7 @@ class RowReader:
             return None
         if isinstance(variables, dict):
             return variables
-        self._doubt(
+        self._rows.refuse(
             "chat_template_kwargs",
             f"{record.where}: chat_template_kwargs must be an object, such as "
             f'{{"enable_thinking": false}}, not {variables!r:.60}',
@@ -294,7 +290,7 @@ class RowReader:
         limits.check_depth([label], record.where)
         row.ground_truth = self._commas.with_point(label, record)
         if self._commas.doubt:
-            self._doubt("decimal mark", self._commas.doubt)
+            self._rows.refuse("decimal mark", self._commas.doubt)
         unfit = self._reading.why_unfit(row.ground_truth)
         if not unfit:
             return None
@@ -316,36 +312,6 @@ class RowReader:
         if row.messages == row.rejected:
             return "whose chosen and rejected answers are the same"
         return None
-
-    def _check_unread(self, row: Row, record: Record, prompt_key: str) -> None:
-        """Refuse a row whose question would lose a column, and note the other unread columns."""
-        if self._reading.form == "columns":
-            return
-        read = record.read_columns | self._reading.named_columns
-        columns = [c for c, cell in record.cells.items() if c not in read and not is_blank(cell)]
-        if not columns:
-            return
-        lost = unread.lost_parts(record, columns, row.messages)
-        image = None
-        if not pictures.sources_in(row.messages):
-            image = unread.unread_image(record, columns)
-        if self._reading.passes_columns:
-            for column in filter(None, [*lost, image]):
-                note = f"your code is handed the column {column}, and the model is not shown it"
-                self._rows.notes.setdefault(f"column {column}", note)
-            return
-        self._unread_columns |= dict.fromkeys(columns)
-        if self._template:  # with a template, the user has said what the model sees
-            return
-        if lost:
-            self._doubt("unread", unread.describe_lost(record, prompt_key, lost))
-        if image:
-            self._doubt(
-                "image",
-                f"{record.where}: the model would not see the image in the column {image}. Set "
-                f"data.image_key={image}, or for the text alone "
-                f"data.prompt_template='{{{prompt_key}}}'.",
-            )
 
 
 def _as_written(cell: Any, messages: Messages) -> Messages:

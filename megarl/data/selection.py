@@ -24,7 +24,10 @@ def remarks_on(key: str, rows: Rows) -> list[str]:
         f"{rows[numbers[0]].where}."
         for reason, numbers in rows.left_out.items()
     ]
-    return remarks + [f"note: {key}: {note}" for note in rows.notes.values()]
+    notes = list(rows.notes.values())
+    if rows.unread:
+        notes.append(f"nothing reads the columns {', '.join(map(str, rows.unread)):.300}")
+    return remarks + [f"note: {key}: {note}" for note in notes]
 
 
 def sizes_of_entries(rows: Rows, kept: np.ndarray) -> list[int]:

@@ -103,6 +103,7 @@ class Rows:
         reading: how the rows were read.
         starts: the number of the first row of each entry in the list of files.
         columns: the names of the columns that any row has, as the keys of a dict.
+        unread: those of them that neither the model nor the user's code gets.
         sources: the values of `data_source`.
         left_out: the numbers of the rows that are not to be used, by the reason.
         notes: remarks for the user, the first of each kind.
@@ -117,6 +118,7 @@ class Rows:
         self._ends = array("q", [0])
         self.starts: list[int] = []
         self.columns: dict[str, None] = {}
+        self.unread: dict[str, None] = {}
         self.sources: set[str] = set()
         self.has_images = False
         self.left_out: dict[str, array[int]] = {}
@@ -147,6 +149,12 @@ class Rows:
             raise limits.too_large(row.where)
         self._write(data)
         self._ends.append(self._ends[-1] + len(data))
+
+    def refuse(self, kind: str, message: str) -> None:
+        """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""
+        if not self.reading.keeps_doubtful:
+            raise UserError(message)
+        self.doubts.setdefault(kind, message)
 
     def publish(self) -> Address:
         """Finish the store, and return how the node's other processes can open it.

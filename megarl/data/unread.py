@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from megarl.data.columns import Record, as_list, plain_name, structured
+from megarl.data.columns import Record, as_list, is_blank, plain_name, structured
 from megarl.data.media import holds_image
+from megarl.data.store import Rows
 from megarl.data.template import labelled_items
 from megarl.renderers.messages import Messages
+from megarl.renderers.pictures import sources_in
 
 # The names that published data sets use, by where a prompt would have them.
 _BEFORE = re.compile(
@@ -22,7 +24,42 @@ _ONE_CHOICE = re.compile(r"(option|choice|ending)_?([a-j]|\d\d?)|answer_?[a-e]|o
 _LONGEST_WORD = 20
 
 
-def lost_parts(record: Record, unread: Sequence[str], messages: Messages) -> list[str]:
+def check_unread(
+    rows: Rows, record: Record, messages: Messages, prompt_key: str, has_template: bool
+) -> None:
+    """Refuse a record whose question would lose a column, and note its other unread columns.
+
+    Args:
+        messages: what the model is shown of the record.
+        has_template: `data.prompt_template` is set, with which the user has said what to show.
+    """
+    read = record.read_columns | rows.reading.named_columns
+    unread = [
+        name for name, cell in record.cells.items() if name not in read and not is_blank(cell)
+    ]
+    lost = _lost_parts(record, unread, messages)
+    images = []
+    if not sources_in(messages):
+        images = [column for column in unread if holds_image(column, record.cells[column])]
+    if rows.reading.passes_columns:
+        for column in lost + images:
+            note = f"your code is handed the column {column}, and the model is not shown it"
+            rows.notes.setdefault(f"column {column}", note)
+        return
+
+    rows.unread |= dict.fromkeys(c for c in unread if c in lost or not _is_part(c, record))
+    if lost and not has_template:
+        rows.refuse("unread", _describe_lost(record, prompt_key, lost))
+    if images and not has_template:
+        rows.refuse(
+            "image",
+            f"{record.where}: the model would not see the image in the column {images[0]}. Set "
+            f"data.image_key={images[0]}, or for the text alone "
+            f"data.prompt_template='{{{prompt_key}}}'.",
+        )
+
+
+def _lost_parts(record: Record, unread: Sequence[str], messages: Messages) -> list[str]:
     """Return those unread columns that are part of the question, and whose text no message has."""
     parts = [column for column in unread if _is_part(column, record)]
     if not parts:
@@ -37,7 +74,7 @@ def lost_parts(record: Record, unread: Sequence[str], messages: Messages) -> lis
     return lost
 
 
-def describe_lost(record: Record, prompt_key: str, lost: Sequence[str]) -> str:
+def _describe_lost(record: Record, prompt_key: str, lost: Sequence[str]) -> str:
     """Write the message that refuses a row, with a `data.prompt_template` that would read it."""
     before = [column for column in lost if _BEFORE.fullmatch(plain_name(column))]
     template = "".join(f"{{{column}}}\\n\\n" for column in before) + f"{{{prompt_key}}}"
@@ -55,11 +92,6 @@ def describe_lost(record: Record, prompt_key: str, lost: Sequence[str]) -> str:
         f"does not hold and nothing else reads. Set data.prompt_template='{template}' to show "
         "it. A template shows only the columns that it names."
     )
-
-
-def unread_image(record: Record, unread: Sequence[str]) -> str | None:
-    """Return an unread column that holds an image, if the record has one."""
-    return next((column for column in unread if holds_image(column, record.cells[column])), None)
 
 
 def _is_part(column: str, record: Record) -> bool:

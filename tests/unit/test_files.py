@@ -15,10 +15,12 @@ import pytest
 
 from megarl.config import DataConfig
 from megarl.data import json_file, limits
-from megarl.data.rows import read_rows
+from megarl.data.loading import Reading, read_rows
+from megarl.data.selection import remarks_on, usable_numbers
 from megarl.utils.errors import UserError
+from tests.support.rows import LABELLED, read_files
 
-PAIRS = [("Café: 1, 2; or “3”?", "007"), ('Two\nlines, "quoted"', "1,5"), ("{x} costs €4", "0")]
+PAIRS = [("Café: 1, 2; or “3”?", "007"), ('Two\nlines, "quoted"', "1, 5"), ("{x} costs €4", "0")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -33,7 +35,7 @@ def table(header=("question", "answer"), rows=PAIRS, separator=","):
 def read(tmp_path):
     def write_and_read(name, content, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows("key", [str(tmp_path / name)], DataConfig(**settings), "label"))
+        return list(read_files(tmp_path / name, **settings))
 
     return write_and_read
 
@@ -62,7 +64,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_way_of_saving_gives_the_same_rows(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         for line_end in ("\n", "\r\n"):
             content = LAYOUTS[name].replace("\n", line_end).encode(encoding)
             assert pairs(read(name, content)) == PAIRS
@@ -85,48 +87,28 @@ def test_verl_rows_saved_as_a_table(read, write):
     assert (row.messages, row.ground_truth, row.extra_info) == (messages, "02", {"index": 0})
 
 
-def test_joined_files_and_bytes_that_look_like_utf8(read):
+def test_joined_files_have_byte_order_marks_inside(read):
     assert pairs(read("joined.csv", table().encode("utf-8-sig") * 2)) == PAIRS * 2
-    rows = [("“CAFÉ”, „Spaß“", "1")]
-    assert pairs(read("legacy.csv", table(rows=rows).encode("cp1252"))) == rows
 
 
 @pytest.mark.parametrize(
-    "encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
-)
-def test_one_character_tells_the_encoding(read, encoding):
-    for character in bytes(range(128, 256)).decode("cp1252", "ignore").replace("\xa0", ""):
-        content = f"answer,question\n1,{character}".encode(encoding)
-        assert pairs(read("short.csv", content)) == [(character, "1")]
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
-@pytest.mark.parametrize(
-    "text",
+    ("encoding", "text"),
     [
-        "BMI,question,answer\n20,é,1\n",
-        "question,answer\né,1\n\x1a",
-        'note,question,answer\n<meta charset="utf-16">,é,1\n',
-        "question,answer\n" + ("x" * 10**5 + ",1\n") * 12 + "é,1\n",
+        ("cp1250", "mały"),
+        ("cp1252", "café"),
+        ("shift_jis", "二足す二"),
+        ("utf-16-le", "plain"),
+        ("utf-16-be", "plain"),
     ],
-    ids=["like a bitmap", "Ctrl-Z", "HTML", "late accent"],
 )
-def test_ascii_text_has_no_say_in_the_encoding(read, encoding, text):
-    assert pairs(read("a.csv", text.encode(encoding)))[-1] == ("é", "1")
-
-
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "жизнь"), ("shift_jis", "二足す二")])
-def test_another_encoding_is_named(read, encoding, text):
+def test_another_encoding_is_refused_until_it_is_named(read, encoding, text):
     line = json.dumps({"question": text, "answer": "1"}, ensure_ascii=False)
     rows = [(text, "1")]
     for name, content in {"a.csv": table(rows=rows), "a.jsonl": line}.items():
+        with pytest.raises(UserError, match=rf"{name} is not valid utf-8 .* set data\.encoding"):
+            read(name, content.encode(encoding))
         assert pairs(read(name, content.encode(encoding), encoding=encoding)) == rows
-
-
-@pytest.mark.parametrize(("encoding", "text"), [("gbk", "小明有三个苹果"), ("cp1251", "жизнь")])
-def test_another_script_is_refused(read, encoding, text):
-    with pytest.raises(UserError, match=r"a\.csv is neither .* or set data\.encoding"):
-        read("a.csv", table(rows=[(text, "1")]).encode(encoding))
+        assert pairs(read(name, content.encode("utf-8-sig"), encoding=encoding)) == rows
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex", ""])
@@ -136,19 +118,6 @@ def test_an_unknown_encoding_is_refused(read, encoding):
 
 
 MIXED = "question,answer\né,1\n".encode() + "é,2\n".encode("cp1252")
-
-
-def test_what_passes_for_windows_1252_comes_with_a_warning(read, caplog):
-    read("a.csv", "question,answer\nmały,1\n".encode("cp1250"))
-    (warning,) = caplog.messages
-    assert re.search(r"a\.csv is not UTF-8, .* Windows-1252.* set data\.encoding", warning)
-
-
-def test_unicode_and_a_named_encoding_come_with_no_warning(read, caplog):
-    read("a.csv", table())
-    read("a.csv", "question,answer\nq,1\n")
-    read("a.csv", table().encode("cp1252"), encoding="cp1252")
-    assert caplog.messages == []
 
 
 def test_a_stray_byte_is_shown(read):
@@ -164,8 +133,40 @@ def test_files_with_different_schemas(tmp_path):
         '[{"messages": [{"role": "user", "content": "m"}], "answer": 2}]'
     )
     pq.write_table(pa.table({"prompt": ["q"], "ground_truth": [[3.0]]}), tmp_path / "c.parquet")
-    rows = read_rows("key", [str(tmp_path / "*")], DataConfig(), "label")
+    rows = read_files(tmp_path / "*")
     assert repr(pairs(rows)) == repr([("p", "1"), ("m", 2), ("q", [3.0])])
+
+
+def test_files_of_one_name_are_different_sources(tmp_path):
+    names = ["x/gsm/test.jsonl", "x/aime/test.jsonl", "y/aime/test.jsonl", "y/aime/dev.jsonl"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(RECORDS[0]))
+    files = [tmp_path / name for name in [*names, names[0]]]
+    sources = [row.data_source for row in read_files(*files)]
+    assert sources == ["gsm/test", "x/aime/test", "y/aime/test", "dev", "gsm/test"]
+    of_task = read_files(*files, reading=Reading("prompts", default_source="math"))
+    assert of_task.sources == {"math"}
+
+
+def test_decimal_commas_are_read_for_the_math_reward_alone(read, tmp_path):
+    labels = {"0,375": "0.375", "-2,5": "-2.5", "1.234,5": "1234.5", "1, 2": "1, 2", "7": "7"}
+    for name, separator in (("a.csv", ";"), ("a.tsv", "\t")):
+        rows = read(name, table(rows=[("q", label) for label in labels], separator=separator))
+        assert [row.ground_truth for row in rows] == list(labels.values())
+        assert read_files(tmp_path / name, reading=Reading("prompts"))[0].ground_truth == "0,375"
+    rows = [("q", "1,250"), ("r", "1,2"), ("s", "1.250")]
+    assert pairs(read("commas.csv", table(rows=rows))) == rows
+
+
+@pytest.mark.parametrize("last", ["Total,12,", "TOTAL:,,", ",12.5,Grand total", "Sum,3,\nMean,1,"])
+def test_totals_under_a_table_are_left_out(tmp_path, last):
+    (tmp_path / "a.csv").write_text(
+        f"question,answer,id\nTotal,5,\nTotal of 3 and 4?,7,Total\n{last}"
+    )
+    rows = read_files(tmp_path / "a.csv")
+    assert usable_numbers(rows).tolist() == [0, 1]
+    assert re.search(r"totals\. The first is .*a\.csv, line 4", remarks_on("key", rows)[0])
 
 
 NESTED = '{"question": "q", "answer": %s}'
@@ -176,10 +177,13 @@ REFUSED = [
     ("a.csv", "question,answer,answer\nq,1,2\n", "line 2: two columns are named answer"),
     ("a.csv", "Question,QUESTION,answer\nq,r,1\n", "Question and QUESTION could both be"),
     ("a.csv", "What is 1 + 1?,2\n", "no header with a column prompt or question"),
+    ("a.csv", "question;answer\nq;1,250\n", "line 2: the label 1,250 is ambiguous"),
+    ("a.csv", "question;answer\nq;1.250\nr;2,5\n", "line 2: the label 1.250 is ambiguous"),
+    ("a.tsv", "question\tanswer\nq\t2,5\nr\t0,75\n", "line 2: the label 2,5 is ambiguous"),
     ("a.csv", "", "there are no rows"),
     ("a.csv", table().encode("utf-16")[:-1], "is not valid utf-16"),
-    ("a.csv", bytes(range(256)), "neither all Unicode"),
-    ("a.csv", MIXED, "neither all Unicode nor all Windows-1252"),
+    ("a.csv", bytes(range(256)), "is not valid utf-8"),
+    ("a.csv", MIXED, "or set data.encoding"),
     ("a.csv", "question,answer\n" + "x" * 2 * limits.ROW_SIZE, "line 2: a row may have at most"),
     ("a.json", json.dumps(RECORDS)[:-1], "followed by neither , nor ]"),
     ("a.jsonl", JSONL + "{'question': 1}\n" + JSONL, "line 4: not valid JSON"),
@@ -205,7 +209,7 @@ def test_rows_are_not_kept_in_memory(tmp_path):
     count, file = 5000, tmp_path / "many.json"
     file.write_text(json.dumps([{"question": f"{i} " * 400, "answer": i} for i in range(count)]))
     tracemalloc.start()
-    rows = read_rows("key", [str(file)], DataConfig(), "label")
+    rows = read_files(file)
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (len(rows), rows[4321].ground_truth) == (count, 4321)
@@ -216,6 +220,7 @@ def test_rows_are_not_kept_in_memory(tmp_path):
 def hub(tmp_path, monkeypatch):
     """A data set whose rows name the file that they are in."""
     parts = ["main/train/0", "main/train/1", "main/test/0", "hard/train/0", "big/partial-train/0"]
+    parts += ["big/partial/validation/0", "big/test-part0/0", "big/test-part1/0"]
 
     def download(repo_id, filename, **_):
         file = tmp_path / filename.replace("/", "-")
@@ -229,7 +234,12 @@ def hub(tmp_path, monkeypatch):
     }.items():
         stand_in = mock.create_autospec(getattr(huggingface_hub, name), **behaviour)
         monkeypatch.setattr(huggingface_hub, name, stand_in)
-    return lambda key, name: list(read_rows(f"data.{key}_files", [name], DataConfig(), "label"))
+
+    def read(split, *names):
+        data = DataConfig(train_files=list(names), val_files=list(names))
+        return list(read_rows(f"tasks.t.data.{split}_files", data, LABELLED, None))
+
+    return read
 
 
 def test_a_data_set_by_name(hub):
@@ -237,8 +247,15 @@ def test_a_data_set_by_name(hub):
     assert pairs(hub("val", "lab/sums")) == [("main/test/0", 1)]
     assert pairs(hub("train", "lab/sums:hard")) == pairs(hub("val", "lab/sums:hard:train"))
     assert hub("train", "lab/sums:test")[0].data_source == "lab/sums"
-    with pytest.raises(UserError, match="It has: lab/sums:big:partial-train, lab/sums:hard:train"):
-        hub("train", "lab/sums:big")
+    both = ["lab/sums:hard:train", "lab/sums:test"]
+    assert [row.data_source for row in hub("val", *both)] == both
+    assert len(hub("val", "lab/sums:big:test")) == 2
+    with pytest.raises(UserError, match="It has: lab/sums:big:partial-train, lab/sums:big:part"):
+        hub("train", "lab/sums:small")
+    for split, name in (("train", "big"), ("train", "big:train"), ("val", "big")):
+        with pytest.raises(UserError, match=r"only the start .* name lab/sums:big:partial-"):
+            hub(split, f"lab/sums:{name}")
+    assert pairs(hub("train", "lab/sums:big:partial-train")) == [("big/partial-train/0", 1)]
     huggingface_hub.list_repo_files.side_effect = OSError("no network")
     with pytest.raises(UserError, match=r"is not a file, and Hugging Face .*no network"):
         hub("train", "lab/sums")

@@ -9,12 +9,12 @@ import pytest
 
 from megarl.config import DataConfig
 from megarl.data import hub
-from megarl.data.prompts import Prompts
-from megarl.data.rows import read_rows
+from megarl.data.loading import TRAIN, VALIDATION, Reading, make_prompts
 from megarl.utils.errors import UserError
+from tests.support.rows import prompts_of, read_files
 
 CHARACTERS = SimpleNamespace(
-    prompt=lambda messages, _: messages[0]["content"],
+    prompt=lambda messages, *_: messages[0]["content"],
     encode=lambda texts: [list(map(ord, text)) for text in texts],
 )
 
@@ -25,13 +25,13 @@ def rows_in(folder, *files):
             "\n".join(json.dumps({"prompt": p}) for p in prompts)
         )
     names = [str(folder / f"{number}.jsonl") for number in range(len(files))]
-    return read_rows("data.train_files", names, DataConfig(), "prompt")
+    return read_files(*names, reading=Reading("prompts"))
 
 
 @pytest.mark.parametrize("seed", [None, 5])
 def test_each_file_has_its_share_and_is_used_up_before_it_repeats(tmp_path, seed):
     rows = rows_in(tmp_path, ["a", "too long", "b"], "cdefghijk", "xyz")
-    prompts = Prompts("key", rows, CHARACTERS, 3, seed, weights=[6, 3, 1])
+    prompts = prompts_of(rows, CHARACTERS, 3, seed, train_weights=[6, 3, 1])
     drawn = [prompts.row(position) for position in range(200)]
     for start in range(0, 200, 10):
         assert Counter(row.data_source for row in drawn[start : start + 10]) == {
@@ -42,17 +42,22 @@ def test_each_file_has_its_share_and_is_used_up_before_it_repeats(tmp_path, seed
     second = [row.messages[0]["content"] for row in drawn if row.data_source == "1"]
     assert all(sorted(second[i : i + 9]) == list("cdefghijk") for i in range(0, 54, 9))
     assert (second[:9] == second[9:18]) == (seed is None)
-    with pytest.raises(UserError, match="entry 1 of key has no row"):
-        Prompts("key", rows_in(tmp_path, ["too long"], "a"), CHARACTERS, 3, seed, weights=[1, 1])
+    with pytest.raises(UserError, match=f"entry 1 of {TRAIN} has no row"):
+        prompts_of(rows_in(tmp_path, ["too long"], "a"), CHARACTERS, 3, seed, train_weights=[1, 1])
+
+
+def test_outside_training_each_row_comes_once_and_in_order(tmp_path):
+    rows = rows_in(tmp_path, "ab", "cdef")
+    data = DataConfig(train_weights=[9, 1])
+    prompts = make_prompts(VALIDATION, rows, data, CHARACTERS, 3, None, is_training=False, seed=5)
+    assert [prompts.row(position).number for position in range(6)] == list(range(6))
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", "efg"), ("right", "abc"), ("middle", "afg")])
 def test_truncation(tmp_path, side, kept):
-    prompts = Prompts(
-        "key", rows_in(tmp_path, ["abcdefg", "xy"]), CHARACTERS, 3, None, truncation=side
-    )
+    prompts = prompts_of(rows_in(tmp_path, ["abcdefg", "xy"]), CHARACTERS, 3, overlong_prompts=side)
     assert ["".join(map(chr, prompts.tokens(i))) for i in range(2)] == [kept, "xy"]
-    assert prompts.longest == 3 and prompts.remarks == ["key: cut 1 of 2 prompts to 3 tokens"]
+    assert prompts.longest == 3 and prompts.remarks == [f"{TRAIN}: cut 1 of 2 prompts to 3 tokens"]
 
 
 def test_a_hub_data_set_starts_from_the_cache(tmp_path, monkeypatch):
