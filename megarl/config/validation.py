@@ -53,8 +53,9 @@ def validated(config: Config, mistakes: Sequence[str] = ()) -> Config:
                 raise UserError(f"{key} cannot be assigned. Pass it to load_config.")
             assign(config, key, FIELDS[key].converted(key, value))
     config.tasks = _validated_tasks(config, found)
-    with collected(found):
-        find_algorithm(str(config.algorithm.name))
+    if isinstance(config.algorithm.name, str):
+        with collected(found):
+            find_algorithm(config.algorithm.name)
     if not found:
         with collected(found):
             task_weights(config)

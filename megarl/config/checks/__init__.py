@@ -62,11 +62,11 @@ def check_policy(config: Config, world_size: int) -> None:
 
 def check_training(config: Config, world_size: int) -> None:
     """Refuse a config with which a run could not train every task on this many ranks."""
+    _check_training_keys(config, world_size)
     for name, task in task_configs(config).items():
         with naming_task(config, name):
-            if config.model.path and not task.data.train_files:
+            if not task.data.train_files:
                 raise UserError("data.train_files is not set. Give a file or a data set's name.")
-    _check_training_keys(config, world_size)
     for tracker in config.trainer.trackers:
         if importlib.util.find_spec(tracker) is None:
             raise UserError(
