@@ -73,7 +73,7 @@ def scrubbed_yaml(text: str) -> str:
         return text
     for key, (node, name) in places.items():
         node[name] = scrubbed[key]
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return str(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 
 def _places(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, dict[Any, Any], Any]]:

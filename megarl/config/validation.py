@@ -105,7 +105,7 @@ def _validated_task(name: str, settings: dict[str, Any], mistakes: list[str]) ->
 
 def _missing_secrets(config: Config) -> list[str]:
     """Name each secret that a stored config lacks, so that no run starts with a placeholder."""
-    names = []
+    names: list[str] = []
     for key, value in all_settings(config).items():
         names += _holders_of_placeholder(key, value)
     return [
