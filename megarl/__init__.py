@@ -8,20 +8,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = ["Policy", "Sequence", "UserError", "load_config", "train"]
+__all__ = ["Algorithm", "Needs", "Policy", "Run", "Sequence", "UserError", "load_config", "register_algorithm", "train"]
 
 _MODULES = {
+    "Algorithm": "megarl.algorithms",
+    "Needs": "megarl.algorithms",
     "Policy": "megarl.policy",
+    "Run": "megarl.run",
     "Sequence": "megarl.types",
     "UserError": "megarl.utils.errors",
     "load_config": "megarl.config",
+    "register_algorithm": "megarl.algorithms",
     "train": "megarl.run",
 }
 
 if TYPE_CHECKING:
+    from megarl.algorithms import Algorithm, Needs, register_algorithm
     from megarl.config import load_config
     from megarl.policy import Policy
-    from megarl.run import train
+    from megarl.run import Run, train
     from megarl.types import Sequence
     from megarl.utils.errors import UserError
 else:

@@ -1,258 +1,234 @@
-"""Reads and checks what a user brings to a job: the model, the data and code of their own."""
+"""Reads what a user brings to each task: its rows, its environment and its rewards.
 
-import math
-import tempfile
-from collections.abc import Callable, Iterable
+None of it needs the model, so a mistake here shows before that is even looked for.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import torch
-
-from megarl.config import Config, RolloutConfig
-from megarl.config.lengths import LengthLimits, length_limits
-from megarl.config.loading import user_functions
-from megarl.config.schema.data import TRUNCATIONS
-from megarl.data.demonstrations import Demonstrations, measure_demonstrations
-from megarl.data.prompts import Prompts, measure
-from megarl.data.rows import TRAIN, VALIDATION, need_of, read_data
+from megarl.algorithms.base import Needs
+from megarl.checkpoint.migrations.rows import reading_for
+from megarl.config import Config, RolloutConfig, key_prefix, task_configs
+from megarl.data.loading import TRAIN, VALIDATION, Reading, read_rows
 from megarl.data.store import Rows
-from megarl.distributed import device
-from megarl.distributed.world import World
-from megarl.envs import tools
-from megarl.envs.environment import Environment
-from megarl.formulas import custom
-from megarl.models import adapter_start, vision
-from megarl.models.files import find_model
-from megarl.models.overrides import overridden
-from megarl.models.spec import ModelSpec
-from megarl.renderers import checks as rendering
-from megarl.renderers.chat import Renderer
-from megarl.renderers.turns import TurnParser
-from megarl.rewards.scorer import Scorer
-from megarl.tasks.math import verl_rules
-from megarl.utils.errors import UserError
-from megarl.utils.user_code import load_function
+from megarl.envs import Environment, open_environment
+from megarl.rewards.reward import Reward, open_reward
+from megarl.utils.user_code import GIVEN_OBJECT, pickled
 
 if TYPE_CHECKING:
     from megarl.checkpoint.format import Manifest
+    from megarl.distributed.world import World
+
+RowUse = Literal["training", "each once"]
 
 
 @dataclass
-class Inputs:
-    """Each is read on first use. All ranks call its methods together."""
+class ScriptObjects:
+    """The rows and functions that a script passes in place of files, by the keys they stand for."""
 
-    config: Config
-    world: World
-    records: dict[str, Iterable[Any]] = field(default_factory=dict)  # in place of files, by key
-    pickled: dict[str, bytes] = field(default_factory=dict)  # in place of FILE.py:NAME, by key
-    needs_weights: bool = True
-    has_own_loop: bool = False  # a script brings the prompts, so no rows are read
-    data: dict[str, Prompts] = field(default_factory=dict, init=False)  # by key, after `prepare`
+    records: dict[str, Iterable[Any]] = field(default_factory=dict)
+    pickles: dict[str, bytes] = field(default_factory=dict)  # functions, for the worker processes
 
-    def __post_init__(self) -> None:
-        self.config.model.lora = adapter_start.settled(self.config.model.lora)
-        self._model_folder: tempfile.TemporaryDirectory[str] | None = None
-        self.algorithm = self.config.resolved_algorithm
-        self.dtype: torch.dtype = device.dtype(self.config.model.dtype)
-        self._workers: list[Scorer | Environment] = []
-        self._done = 0, 0  # the steps and the rows that a resumed run has trained
-        self._lengths: dict[str, np.ndarray] = {}  # of each key's rows, in tokens
+    @classmethod
+    def enter_into(
+        cls,
+        config: Config,
+        records: dict[str, Iterable[Any] | None],
+        functions: dict[str, Callable[..., Any] | Sequence[Any] | None],
+    ) -> "ScriptObjects":
+        """Collect the objects that are not None, and mark their keys in `config` as given."""
+        objects = cls()
+        for key, rows in records.items():
+            if rows is not None:
+                objects.records[key] = rows
+                _assign(config, key, [GIVEN_OBJECT])
+        for key, function in functions.items():
+            if function is not None:
+                objects.pickles[key] = pickled(key, function)
+                is_list = isinstance(function, list | tuple)
+                marks = [GIVEN_OBJECT for _ in function] if is_list else GIVEN_OBJECT  # type: ignore[union-attr]
+                _assign(config, key, marks)
+        return objects
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """End the worker processes."""
-        for workers in self._workers:
-            workers.close()
-        if self._model_folder:
-            self._model_folder.cleanup()
-
-    # The model.
-
-    @cached_property
-    def spec(self) -> ModelSpec:
-        spec = find_model(self.config.model.path, self.needs_weights)
-        if self.config.model.overrides:
-            self._model_folder = tempfile.TemporaryDirectory(prefix="megarl-model-")
-            spec = overridden(spec, self.config.model.overrides, Path(self._model_folder.name))
-        may_get_images = self.has_own_loop or self.config.rollout.has_environment
-        return vision.settled(spec, self.config.model, lambda: self.has_images, may_get_images)
-
-    @property
-    def has_images(self) -> bool:
-        return not self.has_own_loop and any(rows.has_images for rows in self.rows.values())
-
-    @property
-    def actor_spec(self) -> ModelSpec:
-        lora = self.config.model.lora
-        return replace(
-            self.spec.with_adapters(lora.rank, lora.alpha),
-            lora_experts=bool(lora.rank and lora.experts and self.spec.experts),
-            lora_start=Path(lora.adapter).expanduser().resolve() if lora.adapter else None,
-            freezes_tower=not self.config.model.vision.train,
+    def used_by(self, task: Config) -> "ScriptObjects":
+        """Leave out the objects whose keys this task sets to something of its own."""
+        return ScriptObjects(
+            {key: rows for key, rows in self.records.items() if _is_given(task, key)},
+            {key: code for key, code in self.pickles.items() if _is_given(task, key)},
         )
 
-    @cached_property
-    def renderer(self) -> Renderer:
-        renderer, rollout = Renderer(self.spec, self.config.data), self.config.rollout
-        schemas = list(map(tools.schema, tools.load(rollout.tools).values()))
-        if rollout.mcp_servers and self.environment:
-            schemas += self.environment.description["schemas"]
-        renderer.tools = schemas or None
-        return renderer
 
-    @cached_property
-    def parser(self) -> TurnParser:
-        return TurnParser(self.renderer, self.config.rollout.tool_format)
+def _assign(config: Config, key: str, value: Any) -> None:
+    section, name = key.split(".")
+    setattr(getattr(config, section), name, value)
 
-    def check_rendering(self, prompts: Prompts | None = None) -> list[str]:
-        """Refuse a tokenizer or a template that would spoil the run. Returns remarks."""
-        renderer, environment = self.renderer, self.environment
-        remarks = list(rendering.check_template_kwargs(renderer))
-        messages = next(prompts.rows).messages if prompts else None
-        remarks += rendering.check_round_trip(
-            renderer, messages[-1]["content"] if messages else "1 2"
-        )
-        if self.algorithm.generates:
-            remarks += rendering.check_end_of_turn(renderer, self.config.rollout.stop)
-        if environment and (
-            environment.has_tools
-            or environment.is_agent
-            or self.config.rollout.tool_format != "auto"
-            or environment.description.get("has_tools")
-            or (environment.is_class and prompts and any(row.tools for row in prompts.rows))
-        ):
-            _ = self.parser.format
-        return remarks
 
-    # The data.
+def _is_given(config: Config, key: str) -> bool:
+    section, name = key.split(".")
+    value = getattr(getattr(config, section), name)
+    return GIVEN_OBJECT in (value if isinstance(value, list) else [value])
 
-    @cached_property
-    def limits(self) -> LengthLimits:
-        rollout, prompt_limit = self.config.rollout, self.config.data.max_prompt_length
-        if not self.algorithm.generates:
-            rollout, prompt_limit = RolloutConfig(max_total_length=rollout.max_total_length), None
-        return length_limits(rollout, prompt_limit, self.spec.context, self.spec.default_context)
 
-    @property
-    def row_limit(self) -> int:
-        return self.limits.prompt if self.algorithm.generates else self.limits.total
+@dataclass
+class Split:
+    """A task's training rows or its validation rows, with the reward that scores them."""
 
-    @cached_property
-    def rows(self) -> dict[str, Rows]:
-        need = need_of(self.algorithm, self.config.reward, self.is_stateful)
-        keeps_columns = self.is_stateful or self._reward_reads_columns
-        rows = read_data(self.config.data, need, self.records, keeps_columns)
-        if self._reward_reads_columns and self.scorer:
-            self.scorer.expect_columns(name for each in rows.values() for name in each.columns)
-        if self.config.reward.verl_scores and need == "label":
-            sources = sorted(source for each in rows.values() for source in each.sources)
-            if source := next(filter(verl_rules.lacks_rule, sources), None):
-                raise UserError(f"megarl lacks verl's scorer for {source}. Set reward.function.")
-        return rows
+    key: str  # that names the files
+    rows: Rows
+    reward: Reward | None
+    reading: Reading
+    is_for_training: bool = False  # then its rows are shuffled and mixed
 
-    @property
-    def _reward_reads_columns(self) -> bool:
-        """One in TRL's form is given all of them."""
-        has_function = self.config.reward.function != "math"
-        return bool(has_function and self.scorer and self.scorer.takes_columns)
 
-    def is_column_read(self, name: str) -> bool:
-        """Whether a column beside the prompt and the label reaches the model or users' code."""
-        has_function = bool(self.scorer) and self.config.reward.function != "math"
-        readers = {
-            "tools": True,
-            "system": True,
-            "images": True,
-            "data_source": has_function,
-            "extra_info": has_function or bool(self.config.rollout.environment),
-        }
-        return self.is_stateful or self._reward_reads_columns or readers.get(name, False)
+@dataclass
+class TaskInputs:
+    """Everything that a user brings to one task, before any of it is tokenized."""
 
-    def measure(self, rows: Rows) -> np.ndarray:
-        """The lengths in tokens of this rank's share of the rows."""
-        function = measure if self.algorithm.generates else measure_demonstrations
-        return function(rows, self.renderer, self.world.rank, self.world.size)
+    name: str
+    config: Config  # the run's, with the task's own keys
+    prefix: str  # of those keys: "tasks.NAME.", or nothing in a run without `tasks`
+    environment: Environment
+    training: Split
+    validation: Split | None
 
-    def prompts(
-        self, key: str, lengths: np.ndarray, may_shuffle: bool = True, keeps_unfit: bool = False
-    ) -> Prompts:
-        data, kind = self.config.data, Prompts if self.algorithm.generates else Demonstrations
-        seed = self.config.trainer.seed if data.shuffle and may_shuffle and key == TRAIN else None
-        may_drop = data.overlong_prompts == "drop"
-        truncation = data.overlong_prompts if data.overlong_prompts in TRUNCATIONS else None
-        weights = data.train_weights if may_shuffle and key == TRAIN else ()
-        options = may_drop, keeps_unfit, truncation, weights
-        return kind(key, self.rows[key], self.renderer, self.row_limit, seed, lengths, *options)
 
-    def go_on_from(self, manifest: "Manifest") -> None:
-        """Take over what a checkpoint decides: the rows trained so far, and which rows count."""
-        self._done = manifest.step, manifest.pool.trained
-        if self.rows[TRAIN].unfit and self.data[TRAIN].fingerprint != manifest.data:
-            # Release 0.1 kept rows whose label is no answer, and their places cannot change.
-            kept = self.prompts(TRAIN, self._lengths[TRAIN], keeps_unfit=True)
-            if kept.fingerprint == manifest.data:
-                self.data[TRAIN] = kept
-                self.world.say("note: the rows left out above stay, since the run began with them")
+def open_task_environment(
+    config: Config, needs: Needs, objects: ScriptObjects, prefix: str = ""
+) -> Environment:
+    """Make a task's environment. Without an engine it only shows the model the tools' schemas."""
+    rollout = config.rollout if needs.engine else RolloutConfig(tools=config.rollout.tools)
+    given = objects.pickles.get("rollout.environment") or objects.pickles.get("rollout.agent")
+    return open_environment(rollout, given, prefix)
 
-    @property
-    def steps(self) -> int:
-        """Counted from the rows that are left, since a resume may change the batch size."""
-        trainer, (steps, rows) = self.config.trainer, self._done
 
-        def after(epochs: int) -> int:
-            left = max(epochs * len(self.data[TRAIN]) - rows, 0)
-            return steps + math.ceil(left / self.config.data.batch_size)
+def read_inputs(
+    config: Config,
+    needs: Needs,
+    world: "World | None",
+    stack: contextlib.ExitStack,
+    objects: ScriptObjects | None = None,
+    resumed: "Manifest | None" = None,
+    use: RowUse = "training",
+) -> list[TaskInputs]:
+    """Load each task's code and read its rows, on all ranks together.
 
-        planned = trainer.steps or after(trainer.epochs)
-        return min(planned, after(trainer.max_epochs)) if trainer.max_epochs else planned
+    Args:
+        world: None for a process that works alone.
+        stack: gets the closing of the worker processes.
+        resumed: the manifest of the checkpoint that the run goes on from.
+        use: with "each once", only the validation rows are read, or else the training rows.
+    """
+    tasks = []
+    for name, task in task_configs(config).items():
+        prefix = key_prefix(config, name)
+        own = (objects or ScriptObjects()).used_by(task)
+        environment = open_task_environment(task, needs, own, prefix)
+        stack.callback(environment.close)
+        reward, val_reward = _open_rewards(task, needs, environment, own, prefix, world, stack)
+        source = name if config.tasks else None
 
-    # Users' code.
+        validation = None
+        if task.data.val_files:
+            reading = _reading(needs, environment, val_reward, source)
+            validation = _read_validation(task, needs, reading, val_reward, own, prefix, world)
+        if validation and use == "each once":
+            training = validation
+            validation = None
+        else:
+            reading = _reading(needs, environment, reward, source)
+            if resumed and not config.tasks:
+                reading = reading_for(reading, resumed)
+            rows = read_rows(prefix + TRAIN, task.data, reading, world, own.records.get(TRAIN))
+            training = Split(prefix + TRAIN, rows, reward, reading, use == "training")
+        with _together(world):
+            _show_rows_to_rewards([training, validation] if validation else [training])
+        tasks.append(TaskInputs(name, task, prefix, environment, training, validation))
+    return tasks
 
-    @cached_property
-    def functions(self) -> dict[str, Callable[..., Any]]:
-        """The user's advantage and loss, by key. They run in the rank's own process."""
-        named = [pair for pair in user_functions(self.config) if pair[0] in custom.ARGUMENTS]
-        return {key: load_function(key, name, custom.ARGUMENTS[key]) for key, name in named}
 
-    @cached_property
-    def scorer(self) -> Scorer | None:
-        """Distillation scores its validation set, if that has labels or a reward of the user's."""
-        config, algorithm = self.config, self.algorithm
-        if self.is_stateful and config.reward.is_math and not config.reward.add_math:
-            return None
-        if not algorithm.uses_rewards:
-            if not (algorithm.generates and config.data.val_files):
-                return None
-            if config.reward.is_math and all(r.ground_truth is None for r in self.rows[VALIDATION]):
-                return None
-        self._workers.append(scorer := Scorer(config.reward, self.pickled.get("reward.function")))
-        return scorer
+def _together(world: "World | None") -> contextlib.AbstractContextManager[None]:
+    if world is None:
+        return contextlib.nullcontext()
+    from megarl.distributed.runtime import failing_together
 
-    @cached_property
-    def environment(self) -> Environment | None:
-        if not (self.config.rollout.has_environment and self.algorithm.generates):
-            return None
-        given = self.pickled.get("rollout.environment") or self.pickled.get("rollout.agent")
-        self._workers.append(environment := Environment(self.config.rollout, given))
-        return environment
+    return failing_together(world)
 
-    @property
-    def is_stateful(self) -> bool:
-        """Whether an environment class or an agent writes the prompts and gives rewards."""
-        return bool(self.environment and self.environment.is_stateful)
 
-    @property
-    def is_scored(self) -> bool:
-        return bool(self.scorer) or self.is_stateful
+def _open_rewards(
+    config: Config,
+    needs: Needs,
+    environment: Environment,
+    objects: ScriptObjects,
+    prefix: str,
+    world: "World | None",
+    stack: contextlib.ExitStack,
+) -> tuple[Reward | None, Reward | None]:
+    """Load the environment, and return the rewards for training and for validation, if any."""
+    settings = config.reward
+    given = objects.pickles.get("reward.function")
+    reward = None
+    val_reward = None
+    validates = needs.engine and bool(config.data.val_files)
+    with _together(world):
+        environment.check()
+        # The default reward gives way to that of an environment or an agent.
+        is_wanted = not environment.gives_reward or not settings.is_math or settings.add_math
+        has_own_val_reward = settings.val_function is not None
+        if is_wanted and (needs.rewards or (validates and not has_own_val_reward)):
+            val_reward = open_reward(settings, given, key_prefix=prefix)
+            stack.callback(val_reward.close)
+            val_reward.check()
+            reward = val_reward if needs.rewards else None
+        if validates and has_own_val_reward:
+            val_reward = open_reward(settings, given, for_validation=True, key_prefix=prefix)
+            stack.callback(val_reward.close)
+            val_reward.check()
+    return reward, val_reward
 
-    def log_workers_to(self, folder: Path) -> None:
-        for workers in filter(None, (self.scorer, self.environment)):
-            workers.log = folder / f"{workers.key}.rank_{self.world.rank}.log"
+
+def _reading(
+    needs: Needs, environment: Environment, reward: Reward | None, source: str | None
+) -> Reading:
+    """Say what each row must hold, from what the algorithm, environment and reward read."""
+    reading = Reading(needs.rows, default_source=source)
+    if environment.writes_prompt:
+        reading = replace(reading, form="columns", passes_columns=True)
+    if reward is None:
+        return reading
+    return replace(
+        reading,
+        needs_label=reward.needs_label,
+        why_unfit=reward.why_unfit,
+        named_columns=reward.named_columns,
+        passes_columns=reading.passes_columns or reward.passes_columns,
+    )
+
+
+def _read_validation(
+    config: Config,
+    needs: Needs,
+    reading: Reading,
+    reward: Reward | None,
+    objects: ScriptObjects,
+    prefix: str,
+    world: "World | None",
+) -> Split:
+    """Read the validation rows. An algorithm without rewards scores them only if that can work."""
+    key = prefix + VALIDATION
+    given = objects.records.get(VALIDATION)
+    if reward and reward.needs_label and not needs.rewards:
+        given = list(given) if isinstance(given, Iterator) else given  # it is read twice
+        plain = replace(reading, needs_label=False, why_unfit=None)
+        rows = read_rows(key, config.data, plain, world, given)
+        why_unfit = reward.why_unfit or (lambda label: None)
+        if all(row.ground_truth is None or why_unfit(row.ground_truth) for row in rows):
+            return Split(key, rows, None, plain)
+    return Split(key, read_rows(key, config.data, reading, world, given), reward, reading)
+
+
+def _show_rows_to_rewards(splits: list[Split]) -> None:
+    """Let each reward refuse rows that lack what it needs."""
+    for reward in dict.fromkeys(split.reward for split in splits if split.reward):
+        reward.expect_rows(*(split.rows for split in splits if split.reward is reward))

@@ -1,69 +1,100 @@
-"""`megarl.train`: puts a run together from the `Builder`'s parts, and takes it to its end."""
+"""`Run` gives a training loop its batches and looks after all else. `train` is the built-in loop.
+
+Every rank runs the same loop; there is no controller.
+"""
 
 import contextlib
-import functools
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from megarl.builder import Builder
-from megarl.checkpoint.manager import CheckpointManager
-from megarl.checkpoint.resume import RunIdentity, check_belongs, find_resume
+from megarl.batch_sources import SampledBatches, StoredBatches, planned_steps
+from megarl.build import Job, load_job
+from megarl.checkpoint.identity import identity_of
+from megarl.checkpoint.resume import Resume, check_belongs, find_resume
 from megarl.checkpoint.saving import Checkpointer
 from megarl.config import Config
 from megarl.config.checks import check_training, ineffective_keys
-from megarl.config.loading import flatten, validated
-from megarl.data.rows import TRAIN, VALIDATION
+from megarl.config.loading import validated
+from megarl.data.loading import TRAIN, VALIDATION
 from megarl.distributed.runtime import failing_together, library_call, shared_world
 from megarl.distributed.shutdown import ShutdownRequest
-from megarl.formulas import custom
-from megarl.formulas.objectives import OBJECTIVES
-from megarl.learners.base import Learner
-from megarl.learners.distill import Distillation
-from megarl.learners.estimator import AdvantageEstimator
-from megarl.learners.on_policy import Sampler
-from megarl.learners.policy_gradient import PolicyGradient
-from megarl.learners.sft import DemonstrationStream, SupervisedFineTuning
-from megarl.models.files import write_description
-from megarl.models.overrides import source_of
-from megarl.models.reader import WeightReader
-from megarl.observability.banner import announce, trainer_layout
-from megarl.observability.best import BestModel
+from megarl.exporting import adapter_notes, export_final_model
+from megarl.inputs import ScriptObjects
+from megarl.models.export import write_description
+from megarl.observability.banner import announce, banner
 from megarl.observability.folder_lock import locked
-from megarl.observability.metrics import Throughput
-from megarl.observability.run_folder import WORKER_LOGS, RunFolder
+from megarl.observability.metrics import Throughput, step_metrics
+from megarl.observability.run_folder import RunFolder
 from megarl.observability.samples import SampleLog
-from megarl.observability.trackers import Trackers
+from megarl.observability.step_log import StepLog, check_state
 from megarl.policy import Policy
-from megarl.trainer import Callback, Trainer
-from megarl.types import Metrics
+from megarl.types import Group, Metrics, Rollout
+from megarl.utils import garbage
 from megarl.utils.errors import UserError
-from megarl.utils.user_code import GIVEN_OBJECT, pickled
+from megarl.validation import Validation, check_validation
+
+# Gets each step's number and metrics, on every rank. True ends the run with a save.
+Callback = Callable[[int, Metrics], object]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Result:
-    """What `train` returns. A finished run's model is in `output_dir / "hf"`."""
+    """The outcome of `megarl.train`. A finished run's model is in `output_dir / "hf"`."""
 
     metrics: Metrics  # of the last step; metrics.jsonl has all
     output_dir: Path
     step: int  # the number of finished steps
 
 
-@library_call()
 def train(
     config: Config,
     train_data: Iterable[Any] | None = None,
     val_data: Iterable[Any] | None = None,
-    reward: Callable[..., Any] | Sequence[Callable[..., Any] | str] | None = None,
-    environment: Callable[..., Any] | None = None,
+    reward: Function | Sequence[Function | str] | None = None,
+    environment: Function | None = None,
     callbacks: Sequence[Callback] = (),
-    agent: Callable[..., Any] | None = None,
+    agent: Function | None = None,
 ) -> Result:
-    """Do what `megarl train` does, on every rank of torchrun or alone in plain Python.
+    """Train with the algorithm that the config names, as the command `megarl train` does.
+
+    Call it on every rank of torchrun, or alone in plain Python. `Run` describes the arguments.
+    """
+    with Run(config, train_data, val_data, reward, environment, callbacks, agent) as run:
+        for groups in run.batches():
+            run.log(run.algorithm.step(groups.rollout, run.step + 1))
+    return Result(run.metrics, run.output_dir, run.step)
+
+
+class Groups(list[Group]):
+    """A list of the groups that one rank holds of a step's batch, less any masked episodes.
+
+    Attributes:
+        rollout: the whole batch, with a summary of every rank's episodes.
+    """
+
+    def __init__(self, groups: Iterable[Group], rollout: Rollout) -> None:
+        super().__init__(groups)
+        self.rollout = rollout
+
+
+class Run:
+    """A training run in `trainer.output_dir`, which goes on from its newest checkpoint.
+
+    It samples and scores batches for a loop, and between them logs, validates and saves. Every rank
+    opens it with the same arguments.
+
+    Example:
+        with megarl.Run(config, train_data=rows, reward=my_reward) as run:
+            for groups in run.batches():
+                best = [max(group.episodes, key=lambda e: e.reward) for group in groups]
+                sequences = [s for episode in best for s in episode.sequences]
+                run.log(run.policy.forward_backward(sequences, lambda logprobs, _: -logprobs))
+                run.log(run.policy.optim_step())
 
     Args:
         config: from `load_config`. Each further argument replaces the key that it stands for.
@@ -73,190 +104,248 @@ def train(
             `reward` may be a list.
         callbacks: each is called with a step's number and metrics, on every rank. One that
             returns True ends the run with a checkpoint and the exported model.
+
+    Attributes:
+        policy: the model that is trained.
+        algorithm: the one that `algorithm.name` names, whose `step` a loop may call.
+        step: the number of finished steps, which is the policy version on new tokens.
+        steps: the number of steps in the whole run.
+        state: JSON values of the loop's own, which checkpoints keep.
+        metrics: those of the latest finished step.
     """
-    started, config = time.time(), validated(config)
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise UserError("callbacks must be a list of functions f(step, metrics)")
-    records = {k: v for k, v in {TRAIN: train_data, VALIDATION: val_data}.items() if v is not None}
-    given = {"reward.function": reward, "rollout.environment": environment, "rollout.agent": agent}
-    functions = {key: pickled(key, value) for key, value in given.items() if value is not None}
-    for key in (*records, *functions):
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, [GIVEN_OBJECT] if key in records else GIVEN_OBJECT)
-    if isinstance(reward, list | tuple):
-        config.reward.function = [GIVEN_OBJECT] * len(reward)
-    world = shared_world(config.trainer.timeout_s)
-    check_training(config, world.size)
-    return run(Builder(config, world, records, functions), started, callbacks)
 
+    def __init__(
+        self,
+        config: Config,
+        train_data: Iterable[Any] | None = None,
+        val_data: Iterable[Any] | None = None,
+        reward: Function | Sequence[Function | str] | None = None,
+        environment: Function | None = None,
+        callbacks: Sequence[Callback] = (),
+        agent: Function | None = None,
+    ) -> None:
+        called_at = time.time()
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise UserError("callbacks must be a list of functions f(step, metrics)")
+        self._callbacks = callbacks
+        self.step = 0
+        self.state: dict[str, Any] = {}
+        self.metrics: Metrics = {}
+        self._log = StepLog()
+        self._is_saved = True
+        self._is_save_due = False
+        self._is_finished = False
+        self._exported: Path | None = None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(library_call())
+            config = validated(config)
+            objects = ScriptObjects.enter_into(
+                config,
+                {TRAIN: train_data, VALIDATION: val_data},
+                {"reward.function": reward, "rollout.environment": environment, "rollout.agent": agent},
+            )
+            self.world = shared_world(config.trainer.timeout_s)
+            check_training(config, self.world.size)
+            self._open(config, objects, self.world.launched_at or called_at, stack)
+            self._stack = stack.pop_all()
+        self._batches = self._steps()
 
-def run(builder: Builder, started: float, callbacks: Sequence[Callback] = ()) -> Result:
-    """`trainer.time_limit_s` counts from the Unix time `started`."""
-    config, world = builder.config, builder.world
-    output_dir, limit = Path(config.trainer.output_dir).expanduser(), config.trainer.time_limit_s
-    with ShutdownRequest(world, output_dir, limit and started + limit) as stop, builder:
-        remarks = builder.prepare()
-        with training(builder, stop, callbacks, remarks) as trainer:
-            trainer.fit()
-            _finish(trainer)
-    return Result(trainer.metrics, output_dir, trainer.step)
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *error: Any) -> None:
+        self._batches.close()
+        self._stack.__exit__(*error)
 
-@contextlib.contextmanager
-def training(
-    builder: Builder,
-    stop: ShutdownRequest,
-    callbacks: Sequence[Callback],
-    remarks: list[str] | None = None,
-) -> Iterator[Trainer]:
-    """A trainer that is ready to `fit`: its folder is open, and any checkpoint is loaded."""
-    config, world = builder.config, builder.world
-    output_dir = Path(config.trainer.output_dir).expanduser()
-    checkpoints, models = (
-        _checkpointer(builder, output_dir),
-        {"model.path": source_of(builder.spec)},
-    )
-    if adapter := builder.actor_spec.lora_start:
-        models["model.lora.adapter"] = adapter
-    if builder.teacher_spec:
-        models["algorithm.teacher"] = builder.teacher_spec.folder
-    folder = RunFolder(world, output_dir, checkpoints.manager, config)
-    with contextlib.ExitStack() as stack:
+    def close(self) -> None:
+        """Free the models and the worker processes, and unlock the folder. Nothing is saved."""
+        self.__exit__(None, None, None)
+
+    def batches(self) -> Iterator[Groups]:
+        """Yield this rank's scored groups of each step, perhaps none, until the run ends.
+
+        A step is finished when the loop asks for the next batch. Then it is logged, validated and
+        saved where that is due. After the last step the model is exported.
+        """
+        # A loop that is left early and entered again goes on with the same steps.
+        return (groups for groups in self._batches)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add numbers to the present step's metrics. A name that comes twice gets their mean."""
+        if self._is_finished:
+            raise UserError("run.log belongs inside the loop over run.batches(), which has ended")
+        self._log.add(metrics)
+
+    def _open(
+        self, config: Config, objects: ScriptObjects, started_at: float, stack: contextlib.ExitStack
+    ) -> None:
+        """Build the run's parts in order, and load any checkpoint into them."""
+        world = self.world
+        folder = self._folder = RunFolder(world, config)
+        self.output_dir = folder.path
+        limit = config.trainer.time_limit_s
+        self._stop = ShutdownRequest(world, folder.path, limit and started_at + limit)
+        stack.enter_context(self._stop)
         with failing_together(world):
             if world.rank == 0:
-                stack.enter_context(locked(output_dir))
-            folder.check(models)
-        if remarks is not None:
-            announce(world, ineffective_keys(config), remarks)
-        if resume := find_resume(world, checkpoints.manager, config.trainer.resume):
-            builder.go_on_from(resume.manifest)
+                stack.enter_context(locked(folder.path))
+            folder.refuse_foreign_entries()
+        resume = find_resume(world, folder.checkpoints, config.trainer.resume)
+
+        job = self._job = self._load_job(config, objects, resume, stack)
+        check_validation(job)
+        identity = identity_of(job)
+        self.steps = planned_steps(job)
+        if resume:
+            self.steps = planned_steps(job, resume.manifest.step, resume.manifest.pool.trained)
+        with failing_together(world):
+            folder.refuse_inputs_inside(job.model_folders)
+        announce(world, ineffective_keys(config) + adapter_notes(job.actor_spec), job.remarks)
         with failing_together(world):
             if resume and world.rank == 0:
-                check_belongs(resume, checkpoints.identity, world.say)
-            folder.open(
-                resume, builder.steps, lambda: Trackers(config.trainer, flatten(config), output_dir)
-            )
-        builder.log_workers_to(output_dir / WORKER_LOGS)
-        world.say(banner(builder, world.size))
-        with folder, Policy(builder) as policy:
-            trainer = _trainer(builder, policy, checkpoints, folder, stop, callbacks)
-            if resume:
-                trainer.restore(resume)
-            stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
-            yield trainer
+                check_belongs(resume, identity, world)
+            logged = folder.open(resume, self.steps)
+        stack.enter_context(folder)
+        job.begin_run(self.steps, folder.worker_logs)
+        world.say(banner(job, self.steps, world.size))
 
-
-def make_learner(builder: Builder, policy: Policy) -> Learner:
-    """The algorithm that `algorithm.name` names, with the further models that it needs."""
-    config, algorithm, validation = builder.config, builder.algorithm, builder.data.get(VALIDATION)
-    common = policy, config.actor, builder.steps
-    if algorithm.name == "sft":
-        rows, batch_size = builder.data[TRAIN], config.data.batch_size
-        stream = DemonstrationStream(rows, builder.renderer, builder.world, batch_size)
-        return SupervisedFineTuning(*common, stream, validation)
-
-    # The engine starts before the further models, while most of the device is free.
-    worker, is_scored = policy.rollout_worker(synced=False), builder.is_scored
-    # Without scores, validation measures the reverse KL, which needs the trained distribution.
-    own = ("n", "temperature", "top_k", "top_p") if is_scored else ("n",)
-    sampling = {name: getattr(config.rollout, f"val_{name}") for name in own}
-    validate = validation and functools.partial(builder.runner, validation, is_scored, **sampling)
-    reference = None
-    if algorithm.has_reference:  # with its LoRA adapters switched off, the policy is its own
-        reference = policy if config.model.lora.rank else policy.add_model(builder.spec)
-    own_loss = builder.functions.get("algorithm.loss")
-    objective = custom.objective(own_loss) if own_loss else OBJECTIVES[algorithm.loss]
-    sampler = Sampler(builder.stream(worker), validate or None)
-    on_policy = *common, algorithm, objective, sampler, reference
-    if teacher := builder.teacher_spec:
-        return Distillation(*on_policy, teacher=policy.add_model(teacher))
-
-    own_advantage, limit = builder.functions.get("algorithm.advantage"), builder.limits.response
-    return PolicyGradient(
-        *on_policy,
-        estimator=AdvantageEstimator(policy.mesh, algorithm, limit, own_advantage),
-        critic=policy.add_model(builder.spec.with_value_head()) if algorithm.has_critic else None,
-        critic_config=config.critic,
-        skips_zero_advantage=config.skips_zero_advantage,
-    )
-
-
-def _trainer(
-    builder: Builder,
-    policy: Policy,
-    checkpoints: Checkpointer,
-    folder: RunFolder,
-    stop: ShutdownRequest,
-    callbacks: Sequence[Callback],
-) -> Trainer:
-    config, world = builder.config, builder.world
-    throughput, learner = Throughput(world, builder.dtype), make_learner(builder, policy)
-    if builder.algorithm.generates:
-        policy.rollout_worker(synced=False).wants_halt = stop.noticed
-    samples = SampleLog(
-        folder,
-        builder.data[TRAIN],
-        builder.renderer,
-        builder.steps,
-        config.trainer.dump_samples,
-        replicas=world.size // config.rollout.tensor_parallel,
-    )
-    metric = config.trainer.keep_best
-    best = BestModel(folder, metric, policy.save_pretrained) if metric else None
-    return Trainer(
-        learner, config.trainer, checkpoints, folder, samples, throughput, stop, callbacks, best
-    )
-
-
-def _checkpointer(builder: Builder, output_dir: Path) -> Checkpointer:
-    world, spec = builder.world, builder.spec
-    identity = RunIdentity(
-        model=functools.cache(lambda: WeightReader(spec).fingerprint()),
-        data=lambda: builder.data[TRAIN].fingerprint,
-        columns=lambda: builder.data[TRAIN].column_fingerprints,
-        read_columns=builder.is_column_read,
-        settings=flatten(builder.config),
-        dtype=str(builder.dtype).removeprefix("torch."),
-    )
-    return Checkpointer(
-        world,
-        CheckpointManager(output_dir / "checkpoints"),
-        identity,
-        lambda folder: write_description(folder, spec, builder.renderer.tokenizer),
-        builder.config.trainer.keep_checkpoints,
-    )
-
-
-def _finish(trainer: Trainer) -> None:
-    policy, folder = trainer.learner.policy, trainer.folder
-    world = policy.world
-    if reason := trainer.stop.agreed():
-        trainer.save()
-        trainer.stop.remove_stop_file()
-        # Under another `resume`, the same command would set this run's checkpoints aside.
-        is_same = trainer.config.resume == "auto" or not trainer.checkpoints.manager.published()
-        advice = (
-            "The same command goes on." if is_same else "To go on, run it with trainer.resume=auto."
+        self.policy = stack.enter_context(Policy.of_job(job))
+        self.policy.schedule = lambda: (self.step + 1, self.steps)
+        # The engine starts before the algorithm's further models, while most of the device is free.
+        self._source: SampledBatches | StoredBatches = StoredBatches(job, self.policy)
+        if job.needs.engine:
+            self._source = SampledBatches(job, self.policy, self.steps, self._wants_halt)
+        stack.callback(self._source.close)
+        self.algorithm = job.algorithm(config, self.policy, job.tasks, self.steps)
+        self._validation = Validation(job, self.algorithm, self._source, folder, resume)
+        self._throughput = Throughput(world, job.dtype)
+        replicas = world.size // config.rollout.tensor_parallel
+        self._samples = SampleLog(
+            folder, job.tasks, self.steps, config.trainer.dump_samples, replicas
         )
-        world.say(f"stopped after step {trainer.step} and saved: {reason}. {advice}")
-        return
-    with policy.timed("export"):
-        with folder.exporting("hf", trainer.step) as target:
-            policy.save_pretrained(target)
-        world.say(f"wrote the trained model to {target}")
-        if policy.engine.spec.lora_rank:
-            with folder.exporting("adapter", trainer.step) as target:
-                policy.save_adapter(target)
+        self._checkpoints = Checkpointer(
+            world,
+            folder.checkpoints,
+            identity,
+            self.policy,
+            self.algorithm.critic,
+            self._source,
+            describe_model=lambda target: write_description(target, job.spec, job.stop_ids),
+            keep=config.trainer.keep_checkpoints,
+        )
+        if resume:
+            self.state = self._checkpoints.restore(resume)
+            self.step = resume.manifest.step
+            self.metrics = resume.manifest.metrics | world.all_gather(logged)[0]
+        self._stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
+
+    def _load_job(
+        self,
+        config: Config,
+        objects: ScriptObjects,
+        resume: Resume | None,
+        stack: contextlib.ExitStack,
+    ) -> Job:
+        return stack.enter_context(load_job(config, self.world, objects, resume and resume.manifest))
+
+    def _steps(self) -> Generator[Groups, None, None]:
+        """Go through the run: collect a batch, let the loop train on it, and end the step."""
+        timed = self.policy.timed
+        if not self._validation.is_due(self.step, self.steps):
+            self._validation.prove_best_metric(self.step)
+        self._end_step()  # validates before the first step, or logs a resumed step again
+        task_names = [task.name for task in self._job.tasks] if self._job.config.tasks else []
+        with garbage.collector() as collect_garbage:
+            while self.step < self.steps and not self._reason_to_stop():
+                self._is_saved = False
+                with timed("step"):
+                    rollout = self._source.next_batch(version=self.step)
+                    if rollout is None:  # a stop in mid-rollout; the checkpoint keeps its tokens
+                        break
+                    yield self._trainable_groups(rollout)
+                self.step += 1
+                self.metrics = step_metrics(rollout, task_names) | self._log.take()
+                self._samples.add(self.step, rollout)
+                self._end_step()
+                collect_garbage()
+                if self._callbacks_say_stop():
+                    self._save()
+                    self._export()
+                    break
+        self._finish()
+
+    def _trainable_groups(self, rollout: Rollout) -> Groups:
+        trained = {s.id for s in rollout.summaries if self.algorithm.is_trained(s)}
+        groups = []
+        for group in rollout.groups:
+            episodes = [e for i, e in enumerate(group.episodes) if (group.id, i) in trained]
+            if episodes:
+                groups.append(replace(group, episodes=episodes))
+        return Groups(groups, rollout)
+
+    def _end_step(self) -> None:
+        """Save, validate and log. The weights are safe on disk before anything that can fail."""
+        timed = self.policy.timed
+        timings = timed.take()
+        self.metrics |= timings | self._throughput.metrics(self.metrics, timings)
+        with failing_together(self.world):
+            check_state(self.state)
+        save_every = self._job.config.trainer.save_every
+        is_last = self.step == self.steps
+        self._is_save_due |= bool(save_every) and (is_last or self.step % save_every == 0)
+        # A checkpoint holds no gradients, so it waits while a loop adds them up over batches.
+        if self._is_save_due and (is_last or not self.policy.has_gradients):
+            self._save()
+        self.metrics |= timed.take()
+        if is_last:
+            self._export()
+        is_validated = any(name.startswith("val-") for name in self.metrics)
+        if self._validation.is_due(self.step, self.steps) and not is_validated:
+            self.metrics |= self._validation.run(self.step)
+        for name, seconds in timed.take().items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + seconds
+        self._folder.log(self.step, self.metrics)
+
+    def _save(self) -> None:
+        if not self._is_saved:
+            with self.policy.timed("save_checkpoint"):
+                self._checkpoints.save(self.step, self.metrics, self.state)
+        self._is_saved = True
+        self._is_save_due = False
+
+    def _export(self) -> None:
+        if not self._exported:
+            with self.policy.timed("export"):
+                self._exported = export_final_model(self.policy, self._folder, self.step)
+            self.policy.timed.take()
+
+    def _wants_halt(self) -> bool:
+        return self._stop.noticed() and not self.policy.has_gradients
+
+    def _reason_to_stop(self) -> str | None:
+        return None if self.policy.has_gradients else self._stop.agreed()
+
+    def _callbacks_say_stop(self) -> bool:
+        answers = [callback(self.step, dict(self.metrics)) for callback in self._callbacks]
+        return bool(answers) and any(self.world.all_gather(any(map(_is_true, answers))))
+
+    def _finish(self) -> None:
+        """Say where the model is, or save if the run was asked to stop."""
+        self._is_finished = True
+        if self._exported:
+            self.world.say(f"wrote the trained model to {self._exported}")
+        reason = self._stop.agreed()
+        if not reason:
+            return
+        self._save()
+        self._stop.remove_stop_file()
+        # Under another `resume`, the same command would set this run's checkpoints aside.
+        advice = "The same command goes on."
+        if self._job.config.trainer.resume != "auto" and self._folder.checkpoints.published():
+            advice = "To go on, run it with trainer.resume=auto."
+        self.world.say(f"stopped after step {self.step} and saved: {reason}. {advice}")
 
 
-def banner(builder: Builder, ranks: int) -> str:
-    config, generates = builder.config, builder.algorithm.generates
-    batch = f"prompts x {config.rollout.n} samples" if generates else "conversations"
-    engine_tp = config.rollout.tensor_parallel
-    return (
-        f"{config.algorithm.name} on {config.model.path} ({str(builder.dtype).split('.')[-1]}): "
-        f"{builder.steps} steps of {config.data.batch_size} {batch}\n"
-        f"trainer {trainer_layout(config.actor, ranks, config.model.lora.rank)}, "
-        + f"engine TP{engine_tp} x DP{ranks // engine_tp}, " * generates
-        + f"output in {config.trainer.output_dir}"
-    )
+def _is_true(answer: object) -> bool:
+    """Tell whether a callback returned True, NumPy's or torch's too, and not just any object."""
+    return getattr(answer, "ndim", 0) == 0 and getattr(answer, "item", lambda: answer)() is True

@@ -1,7 +1,7 @@
-"""What a checkpoint folder holds, and how it is read without running code from it.
+"""Defines what a checkpoint folder holds, and reads it without running code from it.
 
-docs/checkpoints.md describes the format. A change that old readers would misread raises FORMAT,
-and `read_manifest` must go on reading all earlier ones.
+docs/checkpoints.md describes the format. A change that older readers would misread raises FORMAT,
+and adds a step to migrations/manifest.py.
 """
 
 import json
@@ -11,19 +11,26 @@ from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint import checksums
-from megarl.types import CarriedGroup, StreamState
+from megarl.checkpoint.migrations.manifest import upgraded
+from megarl.types import CarriedGroup, StreamState, TaskProgress
 from megarl.utils.errors import UserError
 
-FORMAT = 2
-MANIFEST, TENSORS, MODEL, POOL = "manifest.json", "tensors", "model", "pool"
+FORMAT = 3
+MANIFEST = "manifest.json"
+TENSORS = "tensors"
+MODEL = "model"
+POOL = "pool"
+_TENSOR_INDEX = f"{TENSORS}/.metadata"
 
 
 class Damaged(UserError):
-    """The checkpoint is not whole."""
+    """A checkpoint's files are missing, cut short, or differ from their checksums."""
 
 
 @dataclass
 class Manifest:
+    """The contents of a checkpoint's manifest.json: all but its tensors and carried episodes."""
+
     step: int
     adam_steps: int
     skipped_in_a_row: int
@@ -35,10 +42,13 @@ class Manifest:
     pool: StreamState
     critic: dict[str, int] | None = None  # its own adam_steps and skipped_in_a_row
     files: dict[str, int] = field(default_factory=dict)  # sizes in bytes
-    format: int = FORMAT
-    # From format 2 on.
+    format: int = FORMAT  # in which it was written
     checksums: dict[str, str] = field(default_factory=dict)  # of the files
     columns: dict[str, int] | None = None  # fingerprints of the data's further columns
+    adapter: str | None = None  # a fingerprint of the adapter that the run began with
+    policy: dict[str, int] = field(default_factory=dict)  # `Policy.counters`
+    # `Run.state`: one for all ranks, or if theirs differed one for each.
+    states: list[dict[str, Any]] = field(default_factory=lambda: [{}])
 
 
 def file_names(folder: Path) -> list[str]:
@@ -46,7 +56,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """It adds the checksums that `manifest` lacks."""
+    """Write the manifest, with the size and checksum of each file in the folder and its own."""
     for name in file_names(folder):
         manifest.files[name] = (folder / name).stat().st_size
         if name not in manifest.checksums:
@@ -55,12 +65,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(raw | {"checksum": _own_checksum(raw)}, indent=1))
 
 
-def _own_checksum(raw: dict[str, Any]) -> str:
-    return checksums.of_text(json.dumps(raw))
-
-
 def damage(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with this rank's share of the files. Format 1 has only their sizes."""
+    """Check this rank's share of the files against their checksums, and say which one is wrong."""
     for name in checksums.share(manifest.checksums, rank, ranks):
         if checksums.of_file(folder / name) != manifest.checksums[name]:
             return f"{folder} is damaged: {name} does not match its checksum"
@@ -68,43 +74,64 @@ def damage(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> s
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """It checks what is quick. `damage` reads the files."""
+    """Read a checkpoint's manifest, and check all that is quick. `damage` reads the large files."""
     try:
-        raw = json.loads((folder / MANIFEST).read_bytes())
-        if raw["format"] > FORMAT:
-            raise UserError(
-                f"{folder} has checkpoint format {raw['format']}, and this megarl reads up to "
-                f"{FORMAT}. Upgrade megarl."
-            )
-        if ("checksum" in raw or raw["format"] > 1) and raw.pop("checksum") != _own_checksum(raw):
-            raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
-        groups = [CarriedGroup(**group) for group in raw["pool"]["groups"]]
-        manifest = Manifest(**raw | {"pool": StreamState(**raw["pool"] | {"groups": groups})})
+        manifest = _parse(folder, json.loads((folder / MANIFEST).read_bytes()))
         for name, size in manifest.files.items():
-            if (found := (folder / name).stat().st_size) != size:
+            found = (folder / name).stat().st_size
+            if found != size:
                 raise Damaged(f"{folder} is damaged: {name} has {found} bytes instead of {size}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{folder} is not a whole checkpoint: {error}") from None
-    expected = manifest.checksums.get(name := f"{TENSORS}/.metadata")
-    if expected and checksums.of_file(folder / name) != expected:
-        raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
-    with (folder / name).open("rb") as index:
-        try:
-            _IndexReader(index).load()
-        except Exception as error:  # a damaged pickle may raise anything
-            raise Damaged(f"{folder} is damaged: its tensor index {error}") from None
+    _check_tensor_index(folder, manifest)
     return manifest
 
 
 def read_whole(folder: Path) -> Manifest:
-    """The manifest of a checkpoint whose every byte is right."""
-    if problem := damage(folder, manifest := read_manifest(folder)):
+    """Return a checkpoint's manifest, after checking every byte of its files."""
+    manifest = read_manifest(folder)
+    problem = damage(folder, manifest)
+    if problem:
         raise Damaged(problem)
     return manifest
 
 
+def _own_checksum(raw: dict[str, Any]) -> str:
+    return checksums.of_text(json.dumps(raw))
+
+
+def _parse(folder: Path, raw: dict[str, Any]) -> Manifest:
+    # Every format after the first has this checksum, so a damaged number cannot pass for a new one.
+    checksum = raw.pop("checksum", None)
+    if (checksum is not None or raw["format"] != 1) and checksum != _own_checksum(raw):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
+    if raw["format"] > FORMAT:
+        raise UserError(
+            f"{folder} has checkpoint format {raw['format']}, and this megarl reads up to "
+            f"{FORMAT}. Upgrade megarl."
+        )
+    raw = upgraded(raw)
+    pool = raw["pool"] | {
+        "tasks": [TaskProgress(**task) for task in raw["pool"]["tasks"]],
+        "groups": [CarriedGroup(**group) for group in raw["pool"]["groups"]],
+    }
+    return Manifest(**raw | {"pool": StreamState(**pool)})
+
+
+def _check_tensor_index(folder: Path, manifest: Manifest) -> None:
+    """Read the index of the tensors safely, before torch unpickles it blindly."""
+    expected = manifest.checksums.get(_TENSOR_INDEX)
+    if expected and checksums.of_file(folder / _TENSOR_INDEX) != expected:
+        raise Damaged(f"{folder} is damaged: {_TENSOR_INDEX} does not match its checksum")
+    with (folder / _TENSOR_INDEX).open("rb") as index:
+        try:
+            _IndexReader(index).load()
+        except Exception as error:  # a damaged pickle may raise anything
+            raise Damaged(f"{folder} is damaged: its tensor index {error}") from None
+
+
 class _IndexReader(pickle.Unpickler):
-    """torch unpickles the index of the tensors blindly, so it has to pass here first."""
+    """An unpickler that admits only torch's own record types, and so runs no foreign code."""
 
     _PLAIN = frozenset(
         {

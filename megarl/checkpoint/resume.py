@@ -2,43 +2,47 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.format import Damaged, Manifest, damage, read_manifest
+from megarl.checkpoint.identity import RunIdentity
 from megarl.checkpoint.manager import CheckpointManager
-from megarl.config import Config
-from megarl.config.loading import flatten
+from megarl.checkpoint.migrations.manifest import corrections_since
+from megarl.config import Config, scrubbed_settings, stored_settings
 from megarl.distributed.world import World
 from megarl.utils.errors import SharedUserError, UserError
 
-_ORDER_KEYS = ("trainer.seed", "data.shuffle", "data.train_weights")  # which prompt stands where
-_EPISODE_KEYS = ("rollout.n", "rollout.calculate_log_probs")  # decide what a carried group holds
-_IMAGE_KEYS = tuple(f"model.vision.{key}" for key in ("min_pixels", "max_pixels", "split"))
-
-
-@dataclass(frozen=True)
-class RunIdentity:
-    """What a checkpoint records of its run. The fingerprints take time, so only rank 0 asks."""
-
-    model: Callable[[], str]
-    data: Callable[[], str]
-    columns: Callable[[], dict[str, int]]
-    read_columns: Callable[[str], bool]  # whether the model or users' code reads this one
-    settings: dict[str, Any]  # every config key with its value
-    dtype: str
+# Keys that a resume may not change, also within a task. These decide which prompt stands where:
+_ORDER_KEYS = ("trainer.seed", "data.shuffle", "data.train_weights", "weight")
+# These decide which tensors are trained:
+_MODEL_KEYS = ("model.lora.rank", "model.vision.train")
+_ADAPTER_KEYS = ("model.lora.alpha", "model.lora.experts")
+# And these what a carried group holds:
+_EPISODE_KEYS = (
+    "rollout.n",
+    "rollout.calculate_log_probs",
+    "model.vision.min_pixels",
+    "model.vision.max_pixels",
+    "model.vision.split",
+)
 
 
 @dataclass(frozen=True)
 class Resume:
+    """The checkpoint from which a run goes on."""
+
     folder: Path
     manifest: Manifest
 
 
 def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume | None:
-    """`choice` is `trainer.resume`. Rank 0 lists the checkpoints, and all ranks check the files."""
+    """Find the whole checkpoint that `choice`, the value of `trainer.resume`, asks for.
+
+    Rank 0 lists the checkpoints, and all ranks check the files.
+    """
     if world.rank == 0:
         manager.tidy()
     try:
@@ -47,19 +51,37 @@ def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume
         raise SharedUserError(str(error)) from None
 
 
+def check_belongs(resume: Resume, run: RunIdentity, world: World) -> None:
+    """Refuse a checkpoint of another model, data or order, and say which other keys changed."""
+    manifest = resume.manifest
+    for what, then, now in _comparisons(manifest, run, world.size):
+        if then != now:
+            raise UserError(
+                f"cannot resume {resume.folder}: {what} has changed from {then} to {now}. Undo "
+                "that, or start over with trainer.resume=never or another trainer.output_dir."
+            )
+    world.say(f"resuming from {resume.folder}")
+    for key, then in scrubbed_settings(manifest.config).items():
+        if run.settings.get(key, then) != then and key != "trainer.resume":
+            world.say(f"note: {key} has changed from {then} to {run.settings[key]}")
+    for correction in corrections_since(manifest.format, manifest.config):
+        world.say(f"note: {correction}")
+
+
 def _read_together(world: World, folder: Path) -> Manifest:
-    found: Manifest | UserError | None = None
-    if world.rank == 0:
+    found: Manifest | UserError
+    found = UserError(f"trainer.resume must be auto, never or a checkpoint, not {str(folder)!r}")
+    if world.rank == 0 and folder.is_dir():
         try:
-            found = read_manifest(folder) if folder.is_dir() else None
+            found = read_manifest(folder)
         except UserError as error:
             found = error
-    if not isinstance(found := world.all_gather(found)[0], Manifest):
-        wrong = f"trainer.resume must be auto, never or a checkpoint, not {str(folder)!r}"
-        raise found or UserError(wrong)
-    problems = world.all_gather(damage(folder, found, world.rank, world.size))
-    if problem := next(filter(None, problems), None):
-        raise Damaged(problem)
+    found = world.all_gather(found)[0]
+    if isinstance(found, UserError):
+        raise found
+    for problem in world.all_gather(damage(folder, found, world.rank, world.size)):
+        if problem:
+            raise Damaged(problem)
     return found
 
 
@@ -70,40 +92,44 @@ def _find(world: World, manager: CheckpointManager, choice: str) -> Resume | Non
     is_restart = any(os.environ.get(name, "0") != "0" for name in restarts)
     published = manager.published() if world.rank == 0 and (choice == "auto" or is_restart) else []
     found = manager.newest(world.say, read, among=world.all_gather(published)[0])
-    if found and choice != "auto" and found[1].config["trainer.resume"] != choice:
-        found = None  # the first attempt failed before it had set this earlier run aside
-    if found is None and choice not in ("auto", "never"):
-        folder = Path(choice).expanduser()
-        found = folder, read(folder)
-    return Resume(*found) if found else None
+    # Under another `resume`, the first attempt failed before it had set that earlier run aside.
+    if found and choice in ("auto", found[1].config["trainer.resume"]):
+        return Resume(*found)
+    if choice in ("auto", "never"):
+        return None
+    folder = Path(choice).expanduser()
+    return Resume(folder, read(folder))
 
 
-def check_belongs(resume: Resume, run: RunIdentity, say: Callable[[str], None]) -> None:
-    manifest, settings = resume.manifest, run.settings
-    saved = flatten(Config()) | manifest.config  # keys added since the save take their defaults
-    fixed = (*_ORDER_KEYS, "model.lora.rank") + (_EPISODE_KEYS if manifest.pool.groups else ())
-    fixed += ("model.vision.train", *(_IMAGE_KEYS if manifest.pool.groups else ()))
-    fixed += ("model.lora.alpha", "model.lora.experts") if saved["model.lora.rank"] else ()
-    # Carried episodes hold no scores under distillation, and SFT has no place for them.
-    names = {saved["algorithm.name"], settings["algorithm.name"]}
-    fixed += ("algorithm.name",) if manifest.pool.groups and names & {"sft", "distill"} else ()
-    comparisons: dict[str, tuple[Any, ...]] = {
-        "the model (model.path)": (manifest.model, run.model()),
-        "the data (data.train_files, less overlong rows)": (manifest.data, run.data()),
-        **{key: (saved[key], settings[key]) for key in fixed},
-    }
+def _comparisons(
+    manifest: Manifest, run: RunIdentity, ranks: int
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each thing that a resume may not change, with its saved and its present value."""
+    saved = stored_settings(Config()) | scrubbed_settings(manifest.config)  # new keys: defaults
+    yield "the model (model.path)", manifest.model, run.model()
+    if manifest.adapter:  # the KL reference is read from it again
+        yield "the starting adapter (model.lora.adapter)", manifest.adapter, run.adapter
+    yield "the list of tasks", [task.name for task in manifest.pool.tasks], run.tasks
+    yield "the data (data.train_files, less overlong rows)", manifest.data, run.data
+
+    fixed: tuple[str, ...] = _ORDER_KEYS + _MODEL_KEYS
+    if saved["model.lora.rank"]:
+        fixed += _ADAPTER_KEYS
+    if manifest.pool.groups:
+        fixed += _EPISODE_KEYS
+        if not run.can_carry(saved["algorithm.name"]):
+            fixed += ("algorithm.name",)
+    for prefix in ("", *(f"tasks.{name}." for name in run.tasks)):
+        for key in fixed:
+            yield prefix + key, saved.get(prefix + key), run.settings.get(prefix + key)
+
     if manifest.columns is not None:
-        both = manifest.columns, run.columns()
-        for name in filter(run.read_columns, sorted(both[0].keys() | both[1].keys())):
-            checksums = (f"checksum {c[name]:08x}" if name in c else "absent" for c in both)
-            comparisons[f"the data (data.train_files, column {name})"] = tuple(checksums)
-    for what, (then, now) in comparisons.items():
-        if then != now:
-            raise UserError(
-                f"cannot resume {resume.folder}: {what} has changed from {then} to {now}. Undo "
-                "that, or start over with trainer.resume=never or another trainer.output_dir."
-            )
-    say(f"resuming from {resume.folder}")
-    for key, then in manifest.config.items():
-        if settings.get(key, then) != then and key != "trainer.resume":
-            say(f"note: {key} has changed from {then} to {settings[key]}")
+        for name in filter(run.is_column_read, sorted(manifest.columns | run.columns)):
+            what = f"the data (data.train_files, column {name})"
+            yield what, _checksum_text(manifest.columns, name), _checksum_text(run.columns, name)
+    if len(manifest.states) > 1:
+        yield "the number of ranks, each with its own run.state,", len(manifest.states), ranks
+
+
+def _checksum_text(columns: dict[str, int], name: str) -> str:
+    return f"checksum {columns[name]:08x}" if name in columns else "absent"

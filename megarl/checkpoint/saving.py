@@ -6,42 +6,45 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch.distributed.checkpoint import CheckpointException
 
 from megarl.checkpoint import checksums, episodes
 from megarl.checkpoint.format import MODEL, TENSORS, Manifest, file_names, write_manifest
+from megarl.checkpoint.identity import RunIdentity
 from megarl.checkpoint.manager import CheckpointManager
-from megarl.checkpoint.resume import Resume, RunIdentity
+from megarl.checkpoint.resume import Resume
 from megarl.distributed.world import World
 from megarl.types import Metrics, Stream
 from megarl.utils.errors import SharedUserError, UserError
 
 if TYPE_CHECKING:
+    from megarl.policy import Policy
+    from megarl.trainable import Trainable
     from megarl.training.engine import TrainEngine
 
 
 @dataclass
 class Checkpointer:
-    """All ranks call `save` and `restore` together."""
+    """Saves and restores a run's policy, critic and place in the data, on all ranks together."""
 
     world: World
     manager: CheckpointManager
     identity: RunIdentity
+    policy: "Policy"
+    critic: "Trainable | None"
+    stream: Stream
     describe_model: Callable[[Path], None]  # writes its config and tokenizer into a folder
     keep: int
 
-    def save(
-        self,
-        step: int,
-        metrics: Metrics,
-        actor: "TrainEngine",
-        critic: "TrainEngine | None",
-        stream: Stream,
-    ) -> None:
-        draft, is_writer = self.manager.draft, self.world.rank == 0
-        stream_state, parts = stream.snapshot()
+    def save(self, step: int, metrics: Metrics, state: dict[str, Any]) -> None:
+        """Write a checkpoint after this step. `state` is this rank's `Run.state`."""
+        draft = self.manager.draft
+        is_writer = self.world.rank == 0
+        actor = self.policy.engine
+        critic = self.critic.engine if self.critic else None
+        stream_state, parts = self.stream.snapshot()
         with self._on_all_ranks_or_none():
             if is_writer:
                 (draft / TENSORS).mkdir(parents=True)
@@ -49,11 +52,8 @@ class Checkpointer:
         with self._on_all_ranks_or_none():
             for part, groups in parts.items():
                 episodes.write_groups(draft, part, groups)
-        names = self.world.all_gather(file_names(draft) if is_writer else [])[0]
-        with self._on_all_ranks_or_none():
-            mine = checksums.share(names, self.world.rank, self.world.size)
-            own = {name: checksums.of_file(draft / name) for name in mine}
-        summed = {name: value for part in self.world.gather(own) for name, value in part.items()}
+        summed = self._checksums()
+        states = self.world.gather(state)
         with self._on_all_ranks_or_none():
             if is_writer:
                 manifest = Manifest(
@@ -62,39 +62,56 @@ class Checkpointer:
                     actor.skipped_in_a_row,
                     dtype=self.identity.dtype,
                     model=self.identity.model(),
-                    data=self.identity.data(),
+                    data=self.identity.data,
                     config=self.identity.settings,
                     metrics=metrics,
                     pool=stream_state,
                     critic=_counters(critic) if critic else None,
                     checksums=summed,
-                    columns=self.identity.columns(),
+                    columns=self.identity.columns,
+                    adapter=self.identity.adapter,
+                    policy=self.policy.counters,
+                    states=[state] if all(other == state for other in states) else states,
                 )
                 self.describe_model(draft / MODEL)
                 write_manifest(draft, manifest)
                 self.manager.publish(step, self.keep)
 
-    def restore(
-        self, resume: Resume, actor: "TrainEngine", critic: "TrainEngine | None", stream: Stream
-    ) -> None:
+    def restore(self, resume: Resume) -> dict[str, Any]:
+        """Load a checkpoint into the models and the stream, and return this rank's `Run.state`."""
+        manifest = resume.manifest
+        self._load_tensors(resume, self.policy.engine, vars(manifest))
+        self.policy.counters = manifest.policy
+        if self.critic and manifest.critic:
+            self._load_tensors(resume, self.critic.engine, manifest.critic)
+        elif self.critic:
+            self.world.say("note: the checkpoint has no critic, so a new one starts")
+        self.stream.restore(manifest.pool, functools.partial(episodes.read_groups, resume.folder))
+        return manifest.states[self.world.rank if len(manifest.states) > 1 else 0]
+
+    def _load_tensors(self, resume: Resume, model: "TrainEngine", counters: dict[str, Any]) -> None:
         from megarl.training import state  # imports Megatron
 
-        manifest = resume.manifest
-        for model, counters in ((actor, vars(manifest)), (critic, manifest.critic)):
-            if model and counters:
-                model.optimizer.steps = counters["adam_steps"]
-                model.skipped_in_a_row = counters["skipped_in_a_row"]
-                try:
-                    state.load(model, resume.folder / TENSORS)
-                except CheckpointException as error:  # format 1 has no checksums to find this
-                    cause = _root_cause(next(iter(error.failures.values()))[0])
-                    raise SharedUserError(
-                        f"cannot load {resume.folder}: {cause:.300}. If it is damaged, set "
-                        "trainer.resume to an earlier checkpoint."
-                    ) from None
-            elif model:
-                self.world.say("note: the checkpoint has no critic, so a new one starts")
-        stream.restore(manifest.pool, functools.partial(episodes.read_groups, resume.folder))
+        model.optimizer.steps = counters["adam_steps"]
+        model.skipped_in_a_row = counters["skipped_in_a_row"]
+        try:
+            state.load(model, resume.folder / TENSORS)
+        except CheckpointException as error:  # format 1 has no checksums to find this
+            cause = _root_cause(next(iter(error.failures.values()))[0])
+            raise SharedUserError(
+                f"cannot load {resume.folder}: {cause:.300}. If it is damaged, set "
+                "trainer.resume to an earlier checkpoint."
+            ) from None
+
+    def _checksums(self) -> dict[str, str]:
+        """Checksum the draft's files, a share on each rank. Only rank 0 gets the result."""
+        world = self.world
+        draft = self.manager.draft
+        names = world.all_gather(file_names(draft) if world.rank == 0 else [])[0]
+        with self._on_all_ranks_or_none():
+            share = checksums.share(names, world.rank, world.size)
+            own = {name: checksums.of_file(draft / name) for name in share}
+        return {name: value for part in world.gather(own) for name, value in part.items()}
 
     def _save_tensors(self, models: list["TrainEngine"]) -> None:
         from megarl.training import state
@@ -112,13 +129,14 @@ class Checkpointer:
 
     @contextmanager
     def _on_all_ranks_or_none(self) -> Iterator[None]:
-        """A stage of a save that has no collective. If it fails on any rank, all ranks raise."""
+        """Run a stage of a save, without collectives. If it fails on any rank, all ranks raise."""
         problem = None
         try:
             yield
         except Exception as error:  # the tokenizer's writer does not raise OSError
             problem = _root_cause(error)
-        if problem := next(filter(None, self.world.all_gather(problem)), None):
+        problem = next(filter(None, self.world.all_gather(problem)), None)
+        if problem:
             self._fail_together(problem)
 
     def _fail_together(self, problem: str) -> NoReturn:
@@ -131,9 +149,9 @@ class Checkpointer:
     def _failure(self, problem: str) -> UserError:
         kept = self.manager.published()
         free = shutil.disk_usage(self.manager.folder.parent).free / 2**30
-        left = (
-            f"{kept[-1]} is whole, and the run resumes from it." if kept else "There is no other."
-        )
+        left = "There is no other."
+        if kept:
+            left = f"{kept[-1]} is whole, and the run resumes from it."
         return UserError(
             f"saving a checkpoint failed: {problem}. The disk has {free:.1f} GiB free. {left}"
         )

@@ -1,20 +1,23 @@
-"""`megarl bench`."""
+"""`megarl bench`: times the rollout's back ends, or whole training steps."""
 
+import contextlib
 import shutil
 import tempfile
 from dataclasses import replace
-from pathlib import Path
 
-from megarl.builder import Builder
+from megarl.build import Job, load_job
+from megarl.checkpoint.resume import Resume
 from megarl.config import AlgorithmConfig, Config, TrainerConfig
-from megarl.config.checks import RUN_CONTROL_KEYS, TRAINING_ONLY, ineffective_keys, unused_keys
-from megarl.data.rows import TRAIN
+from megarl.config.checks import RUN_CONTROL_KEYS, TRAINING_ONLY, unused_keys
+from megarl.config.loading import print_note
 from megarl.diagnostics.bench_train import TrainBench
 from megarl.diagnostics.workload import Workload
-from megarl.distributed.shutdown import ShutdownRequest
+from megarl.distributed import device
+from megarl.distributed.runtime import sharing
 from megarl.distributed.world import World
+from megarl.inputs import ScriptObjects
 from megarl.observability.banner import announce
-from megarl.run import training
+from megarl.run import Run
 
 DEFAULT_STEPS = 6
 
@@ -22,44 +25,64 @@ DEFAULT_STEPS = 6
 def rollout(
     config: Config, world: World, workload: Workload, backends: dict[str, float | str | None]
 ) -> None:
+    """Sample the same prompts through each back end, and print their speeds."""
     set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
     unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
-    unused += ("data.val_files",) if config.data.train_files else ()
+    if config.data.train_files:
+        unused += ("data.val_files",)
     notes = unused_keys(config, "bench rollout", unused)
     files = config.data.train_files or config.data.val_files
     data = replace(config.data, train_files=files, val_files=[])
-    with Builder(replace(config, data=data, algorithm=AlgorithmConfig()), world) as builder:
-        announce(world, notes, builder.prepare())
-        builder.data[TRAIN], builder.sampling = workload.shape(
-            builder.data[TRAIN], builder.sampling
-        )
+    with load_job(replace(config, data=data, algorithm=AlgorithmConfig()), world) as job:
+        announce(world, notes, job.remarks)
+        job.tasks = [workload.shape(task) for task in job.tasks]
         from megarl.diagnostics.bench_rollout import RolloutBench
 
-        RolloutBench(builder, config.trainer.steps or DEFAULT_STEPS, backends).run()
+        RolloutBench(job, config.trainer.steps or DEFAULT_STEPS, backends).run()
 
 
 def train(config: Config, world: World, workload: Workload) -> None:
-    """Real steps, without evaluation or saving, logged into a folder that is then removed."""
+    """Time real training steps, without validation or saving, in a folder that is then removed."""
     unused = (*RUN_CONTROL_KEYS, "data.val_files", "trainer.output_dir")
-    notes = unused_keys(config, "bench train", unused) + ineffective_keys(config)
+    for note in unused_keys(config, "bench train", unused):
+        print_note(note)
     scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
-    run = TrainerConfig(
+    trainer = TrainerConfig(
         steps=config.trainer.steps or DEFAULT_STEPS,
         seed=config.trainer.seed,
         output_dir=scratch,
         save_every=0,
         timeout_s=config.trainer.timeout_s,
     )
-    config = replace(config, data=replace(config.data, val_files=[]), trainer=run)
-    with Builder(config, world) as builder, ShutdownRequest(world, Path(scratch), None) as stop:
-        announce(world, notes, builder.prepare())
-        builder.data[TRAIN], builder.sampling = workload.shape(
-            builder.data[TRAIN], builder.sampling
-        )
-        bench = TrainBench(world, builder.dtype)
-        with training(builder, stop, callbacks=[bench.record]) as trainer:
-            trainer.fit()
+    config = replace(config, data=replace(config.data, val_files=[]), trainer=trainer)
+    bench = TrainBench(world, device.dtype(config.model.dtype))
+    with sharing(world), _BenchRun(config, workload, bench) as run:
+        for groups in run.batches():
+            run.log(run.algorithm.step(groups.rollout, run.step + 1))
     if len(bench.steps) > 1:
         world.say(bench.table())
     if world.rank == 0:
         shutil.rmtree(scratch)
+
+
+class _BenchRun(Run):
+    """A run whose prompts and answers have the benchmark's lengths, and that exports nothing."""
+
+    def __init__(self, config: Config, workload: Workload, bench: TrainBench) -> None:
+        self._workload = workload
+        super().__init__(config, callbacks=[bench.record])
+
+    def _load_job(
+        self,
+        config: Config,
+        objects: ScriptObjects,
+        resume: Resume | None,
+        stack: contextlib.ExitStack,
+    ) -> Job:
+        job = super()._load_job(config, objects, resume, stack)
+        job.tasks = [self._workload.shape(task) for task in job.tasks]
+        job.validation_tasks = []
+        return job
+
+    def _export(self) -> None:
+        pass

@@ -1,23 +1,26 @@
-"""`megarl doctor`."""
+"""`megarl doctor`: checks a job and estimates its memory, without loading the model."""
 
 from collections.abc import Iterable
 
-from megarl.builder import Builder
+from megarl import engines
+from megarl.batch_sources import planned_steps
+from megarl.build import Job, load_job
 from megarl.config import Config
 from megarl.config.checks import ineffective_keys
-from megarl.data.rows import TRAIN, VALIDATION
 from megarl.diagnostics import doctor
 from megarl.diagnostics.doctor import Finding
 from megarl.diagnostics.memory import EnginePlan, MemoryPlan
 from megarl.distributed import device
 from megarl.distributed.world import World
 from megarl.models.files import find_model
+from megarl.observability.banner import banner
 from megarl.renderers.chat import QUESTION
-from megarl.run import banner
 from megarl.utils.errors import UserError
+from megarl.validation import check_validation
 
 
 def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: bool) -> None:
+    """Print a finding for each check of a job on so many `ranks`, and fail if any check does."""
     failures = 0
 
     def show(findings: Iterable[Finding]) -> None:
@@ -27,7 +30,8 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
             world.say(f"{verdict:<6}" + text.replace("\n", "\n      "))
 
     def stop_if_failed() -> None:
-        if count := world.all_gather(failures)[0]:
+        count = world.all_gather(failures)[0]
+        if count:
             raise UserError(f"{count} of the checks above failed")
 
     show(doctor.versions())
@@ -37,52 +41,66 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
         find_model(config.model.path)  # fetches the weights
     gib = gpu_gib or device.describe()[1]
     planning = device.planning_for_gpu(bool(gpu_gib))
-    with planning, Builder(config, world, needs_weights=False) as builder:
-        remarks = builder.prepare()
-        show([Finding("ok", banner(builder, ranks))])
+    with planning, load_job(config, world, needs_weights=False) as job:
+        check_validation(job)
+        show([Finding("ok", banner(job, planned_steps(job), ranks))])
         show(Finding("warn", note) for note in ineffective_keys(config))
-        show(doctor.weights(builder.spec))
-        show(doctor.data(builder.data, builder.renderer, builder.algorithm.generates))
-        show(Finding("warn", remark.removeprefix("warning: ")) for remark in remarks)
-        if builder.scorer:
-            scored = builder.data[TRAIN if builder.algorithm.uses_rewards else VALIDATION]
-            show(doctor.reward(builder.scorer, scored))
-        show(doctor.memory_estimate(_memory_plan(builder, ranks), gib))
+        show(doctor.weights(job.spec))
+        show(doctor.data(job))
+        show(Finding("warn", remark.removeprefix("warning: ")) for remark in job.remarks)
+        for reward in job.rewards:
+            task = next(t for t in (*job.tasks, *job.validation_tasks) if t.reward is reward)
+            show(doctor.reward(reward, task))
+        show(doctor.memory_estimate(memory_plan(job, ranks), gib))
         if parity:
-            show(_parity(builder))
+            show(_parity(job))
     stop_if_failed()
 
 
-def _parity(builder: Builder) -> Iterable[Finding]:
-    from megarl.diagnostics.parity import compare
-
-    rollout = builder.config.rollout
-    rollout.cuda_graphs = False  # a compiled model calls no hooks
-    rollout.sleep, rollout.calculate_log_probs = False, True
-    engine, actor = builder.engine(from_files=False), builder.train_engine(builder.spec)
-    prompt = builder.data[TRAIN].tokens(0) or builder.encoder.opening(QUESTION)
-    return compare(engine, actor, builder.sampling, prompt)
-
-
-def _memory_plan(builder: Builder, ranks: int) -> MemoryPlan:
-    config, algorithm, spec = builder.config, builder.algorithm, builder.spec
-    prompt, generates = builder.data[TRAIN].longest, algorithm.generates
-    frozen = [spec] if algorithm.kl_coef and not config.model.lora.rank else []
-    engine = EnginePlan(
-        config.rollout.tensor_parallel,
-        builder.engine_arguments()["kv_cache_memory_bytes"] if generates else 0,
-        builder.engine_sleeps,
-        builder.trainer_offloads,
-    )
+def memory_plan(job: Job, ranks: int) -> MemoryPlan:
+    """Collect what decides a job's memory: its models, its layouts and its longest sequences."""
+    config = job.config
+    trained = [job.actor_spec]
+    if job.needs.critic:
+        trained.append(job.spec.with_value_head())
+    frozen = list({task.teacher.folder: task.teacher for task in job.tasks if task.teacher}.values())
+    if job.needs.reference and not config.model.lora.rank:  # with LoRA the policy is its own
+        frozen.append(job.spec)
+    prompt_tokens = max(task.prompts.longest for task in job.tasks)
+    longest = prompt_tokens
+    engine = None
+    if job.needs.engine:
+        load = engines.load_of_tasks(job)
+        longest = max(map(engines.longest_sequence, job.tasks))
+        engine = EnginePlan(
+            config.rollout.tensor_parallel,
+            engines.engine_arguments(job, load)["kv_cache_memory_bytes"],
+            engines.engine_sleeps(config),
+            engines.trainer_offloads(config),
+        )
     return MemoryPlan(
         config.actor,
         ranks,
-        builder.dtype.itemsize,
-        trained=[builder.actor_spec, *[spec.with_value_head()] * algorithm.has_critic],
-        frozen=frozen + ([builder.teacher_spec] if builder.teacher_spec else []),
-        engine=engine if generates else None,
+        job.dtype.itemsize,
+        trained=trained,
+        frozen=frozen,
+        engine=engine,
         groups=config.actor.mini_batch_size or config.data.batch_size,
-        prompt_tokens=prompt,
-        answers=config.rollout.n if generates else 0,
-        longest=builder.longest_sequence(prompt) if generates else prompt,
+        prompt_tokens=prompt_tokens,
+        answers=config.rollout.n if engine else 0,
+        longest=longest,
     )
+
+
+def _parity(job: Job) -> Iterable[Finding]:
+    from megarl.diagnostics.parity import compare
+
+    rollout = job.config.rollout
+    rollout.cuda_graphs = False  # a compiled model calls no hooks
+    rollout.sleep = False
+    rollout.calculate_log_probs = True
+    engine = engines.start_engine(job, engines.load_of_tasks(job), from_files=False)
+    actor = engines.start_trainer(job, job.spec)
+    task = job.tasks[0]
+    prompt = task.prompts.tokens(0) or task.renderer.encode([task.renderer.prompt(QUESTION)])[0]
+    return compare(engine, actor, task.sampling, prompt)

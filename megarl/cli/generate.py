@@ -5,74 +5,90 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from megarl.builder import Builder
+from megarl import engines
+from megarl.build import Job, load_job
 from megarl.config import AlgorithmConfig, Config, PartialConfig
 from megarl.config.checks import TRAINING_ONLY, unused_keys
-from megarl.data.rows import TRAIN
 from megarl.distributed.world import World
+from megarl.engines import EngineLoad
 from megarl.observability.banner import announce
 from megarl.observability.metrics import validation_metrics
+from megarl.observability.run_folder import Record
 from megarl.observability.samples import SampleFile, sample_records
-from megarl.rollout.agents import AgentRunner
-from megarl.rollout.episodes import EpisodeRunner
+from megarl.observability.scores import ScoreCheck, count_failures
 from megarl.rollout.worker import RolloutWorker
-from megarl.types import EpisodeSummary
+from megarl.tasks.task import Task
+from megarl.types import EpisodeSummary, Rollout
 
 PROMPTS_PER_REPLICA = 512  # in one round, which bounds memory
+_UNUSED = (*TRAINING_ONLY, "rollout.partial.", "data.batch_size", "data.shuffle", "trainer.steps")
 
 
 def run(config: Config, world: World, output: Path) -> None:
-    unused: tuple[str, ...] = (
-        *TRAINING_ONLY,
-        "rollout.partial.",
-        "data.batch_size",
-        "trainer.steps",
-    )
-    unused += ("data.train_files",) if config.data.val_files else ()
+    """Answer each row once with `rollout.n` samples, write them to `output`, and print scores."""
+    unused = (*_UNUSED, "data.train_weights")
+    if config.data.val_files:
+        unused += ("data.train_files",)
     notes = unused_keys(config, "generate", unused)
-    files = config.data.val_files or config.data.train_files
-    data = replace(config.data, train_files=files, val_files=[], shuffle=False)
     rollout = replace(config.rollout, partial=PartialConfig())
-    config = replace(config, data=data, rollout=rollout, algorithm=AlgorithmConfig())
-    with Builder(config, world) as builder:
-        announce(world, notes, builder.prepare())
-        prompts = builder.data[TRAIN]
-        per_round = PROMPTS_PER_REPLICA * (world.size // rollout.tensor_parallel)
-        data.batch_size = min(per_round, len(prompts))  # sizes the engine's batch and KV cache
+    config = replace(config, rollout=rollout, algorithm=AlgorithmConfig())
+    with load_job(config, world, rows="each once") as job:
+        announce(world, notes, job.remarks)
         file = SampleFile(output) if world.rank == 0 else None
-        worker = builder.rollout_worker(builder.engine(from_files=True))
-        runner = builder.runner(prompts, is_scored=True)
-        summaries = _answer_all(worker, runner, per_round, file)
-
-    if failures := sum(summary.score.failure is not None for summary in summaries):
-        assert builder.scorer
-        world.say(f"{builder.scorer.key} failed on {failures} samples, which count as 0")
-    for name, value in validation_metrics(summaries, prompts).items():
-        world.say(f"{name.partition('/')[2]} {value:.4f}")
-    world.say(f"wrote {len(summaries)} samples to {output}")
+        per_round = PROMPTS_PER_REPLICA * (world.size // rollout.tensor_parallel)
+        prompts = min(per_round, max(len(task.prompts) for task in job.tasks))
+        load = EngineLoad(prompts * rollout.n, max(map(engines.longest_sequence, job.tasks)))
+        worker = engines.make_worker(job, engines.start_engine(job, load, from_files=True))
+        answered = [_answer_all(job, worker, task, per_round, file) for task in job.tasks]
+        if file:
+            file.close()
+        for task, summaries in zip(job.tasks, answered, strict=True):
+            _print_scores(world, task, summaries)
+    world.say(f"wrote {sum(map(len, answered))} samples to {output}")
 
 
 def _answer_all(
-    worker: RolloutWorker, runner: EpisodeRunner, per_round: int, file: SampleFile | None
+    job: Job, worker: RolloutWorker, task: Task, per_round: int, file: SampleFile | None
 ) -> list[EpisodeSummary]:
-    world, prompts, summaries = worker.mesh.world, runner.prompts, []
-    left_out = ["group", "score"] + ["sequence"] * (not isinstance(runner, AgentRunner))
-    left_out += [] if runner.task.environment else ["versions", "turns"]
-    for first in range(0, len(prompts), per_round):
-        positions = range(first, min(first + per_round, len(prompts)))
-        rollout = worker.sample(runner, positions, version=0)
+    world = job.world
+    count = len(task.prompts)
+    check = ScoreCheck({task.name: task.reward.key} if task.reward else {})
+    summaries = []
+    for first in range(0, count, per_round):
+        positions = range(first, min(first + per_round, count))
+        rollout = worker.sample(task, positions, version=0)
         assert rollout is not None
-        own = [
-            {key: value for key, value in record.items() if key not in left_out}
-            | {"data_source": prompts.row(record["group"]).data_source}
-            for record in sample_records(rollout, prompts, runner.task.renderer)
-        ]
-        records = itertools.chain.from_iterable(world.gather(own))
+        records = itertools.chain.from_iterable(world.gather(_records(job, task, rollout)))
         if file:
             file.append(sorted(records, key=lambda record: (record["row"], record["sample"])))
         summaries += rollout.summaries
-        world.say(f"answered {positions.stop} of {len(prompts)} prompts")
+        check.add(rollout.summaries, is_last=positions.stop == count)
+        of_task = f" of {task.name}" if job.config.tasks else ""
+        world.say(f"answered {positions.stop} of {count} prompts{of_task}")
         gc.collect()  # quick, since vLLM has frozen the heap; see utils/garbage.py
-    if file:
-        file.close()
     return summaries
+
+
+def _records(job: Job, task: Task, rollout: Rollout) -> list[Record]:
+    """Return this rank's samples as output records, with the same columns for every task."""
+    left_out = {"group", "score"}
+    if not job.config.tasks:
+        left_out.add("task")
+    if not any(each.environment.has_turns for each in job.tasks):
+        left_out |= {"versions", "turns", "sequence"}
+    records = []
+    for record in sample_records(rollout, [task]):
+        record["reward"] = record["score"]
+        record["data_source"] = task.prompts.row(record["group"]).data_source
+        records.append({name: value for name, value in record.items() if name not in left_out})
+    return records
+
+
+def _print_scores(world: World, task: Task, summaries: list[EpisodeSummary]) -> None:
+    failures = count_failures(summaries)
+    if failures:
+        world.say(f"{failures} samples failed and have no score. The means count them as misses")
+    metrics = validation_metrics(summaries, lambda s: task.prompts.row(s.group).data_source)
+    for name, value in metrics.items():
+        if "@" in name:
+            world.say(f"{name.partition('/')[2]} {value:.4f}")

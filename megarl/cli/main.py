@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megarl.algorithms import find_algorithm
 from megarl.cli.parser import PARTIAL_BACKENDS, PLAIN_BACKENDS, make_parser
 from megarl.compat import libraries, noise
-from megarl.config import Config, load_config, to_yaml
+from megarl.config import Config, key_prefix, load_config, task_configs, to_yaml
 from megarl.config.checks import check_keys, check_rollout, check_training, ineffective_keys
 from megarl.config.loading import print_note, user_functions
 from megarl.data.readers import find_sources
@@ -29,9 +30,16 @@ def _joined(config: Config, **needs: bool) -> AbstractContextManager["World"]:
     return joined(config.trainer.timeout_s, **needs)
 
 
+def _needs_engine(config: Config) -> bool:
+    return find_algorithm(config.algorithm.name).needs(config).engine
+
+
 def _check_files(config: Config) -> None:
-    find_sources("data.train_files", config.data.train_files)
-    find_sources("data.val_files", config.data.val_files)
+    """Refuse a missing file of data or code, before anything slow is imported."""
+    for name, task in task_configs(config).items():
+        prefix = key_prefix(config, name)
+        find_sources(f"{prefix}data.train_files", task.data.train_files)
+        find_sources(f"{prefix}data.val_files", task.data.val_files)
     for key, reference in user_functions(config):
         locate(key, reference)
 
@@ -47,7 +55,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _training_config(arguments, overrides)
     from megarl.cli import train
 
-    with _joined(config, generates=config.algorithm.generates) as world:
+    with _joined(config, generates=_needs_engine(config)) as world:
         train.run(config, world)
 
 
@@ -62,8 +70,10 @@ def _config(arguments: argparse.Namespace, overrides: list[str]) -> None:
 def _rollout_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = load_config(arguments.config, overrides)
     check_rollout(config, libraries.world_size())
-    if not config.data.train_files and not config.data.val_files:
-        raise UserError("there is no data. Set data.train_files or data.val_files.")
+    for name, task in task_configs(config).items():
+        if not task.data.train_files and not task.data.val_files:
+            prefix = key_prefix(config, name)
+            raise UserError(f"there is no data. Set {prefix}data.train_files or data.val_files.")
     _check_files(config)
     return config
 
@@ -84,8 +94,9 @@ def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 def _data(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = load_config(arguments.config, overrides)
-    if not config.data.train_files:
-        raise UserError("there is no data. Set data.train_files.")
+    for name, task in task_configs(config).items():
+        if not task.data.train_files:
+            raise UserError(f"there is no data. Set {key_prefix(config, name)}data.train_files.")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `megarl data | head`
     from megarl.cli import data
 
@@ -97,10 +108,8 @@ def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
         raise UserError(
             "--parity runs the job's real ranks: use torchrun, not --ranks or --gpu-memory"
         )
-    config, ranks = (
-        load_config(arguments.config, overrides),
-        arguments.ranks or libraries.world_size(),
-    )
+    config = load_config(arguments.config, overrides)
+    ranks = arguments.ranks or libraries.world_size()
     check_training(config, ranks)
     _check_files(config)
     from megarl.cli import doctor
@@ -139,8 +148,8 @@ def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
 def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
     if arguments.sigma is not None and not arguments.median_length:
         raise UserError("--sigma needs --median-length")
-    if not config.algorithm.generates and (arguments.prompt_tokens or arguments.median_length):
-        raise UserError("sft trains on its rows as they are. Drop the options on lengths.")
+    if not _needs_engine(config) and (arguments.prompt_tokens or arguments.median_length):
+        raise UserError(f"{config.algorithm.name} trains on its rows as they are. Drop the options on lengths.")
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
     from megarl.diagnostics.workload import Workload
@@ -151,10 +160,13 @@ def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
 
 def _bench_rollout(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _rollout_config(arguments, overrides)
+    if config.tasks:
+        raise UserError("bench rollout times one task. Give its keys without `tasks`.")
     unfit = ("blocking", "zmq") if config.rollout.has_environment else ("turns",)
     fit = dict.fromkeys(name for name in PLAIN_BACKENDS + PARTIAL_BACKENDS if name not in unfit)
     backends = arguments.backends or fit
-    if refused := [name for name in backends if name in unfit]:
+    refused = [name for name in backends if name in unfit]
+    if refused:
         need = "cannot run with" if config.rollout.has_environment else "needs"
         raise UserError(f"--backends: {refused[0]} {need} rollout.environment or rollout.tools")
     workload = _workload(arguments, config)
@@ -169,7 +181,7 @@ def _bench_train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     workload = _workload(arguments, config)
     from megarl.cli import bench
 
-    with _joined(config, generates=config.algorithm.generates) as world:
+    with _joined(config, generates=_needs_engine(config)) as world:
         bench.train(config, world, workload)
 
 
@@ -191,7 +203,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Ends the process. From Python, call `megarl.train` instead."""
+    """Run the command in `argv`, and end the process. From Python, call `megarl.train` instead."""
     libraries.configure_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from megarl.builder import Builder
+from megarl import engines
+from megarl.build import Job
 from megarl.config import PartialConfig
-from megarl.data.rows import TRAIN
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.engine import VllmEngine
 from megarl.rollout.replica import Request
-from megarl.rollout.scheduler import SchedulerRules
+from megarl.rollout.scheduler import SchedulerRules, training_rules
 from megarl.rollout.simulation import Simulation, lengths_of
-from megarl.rollout.stream import RolloutStream, training_rules
-from megarl.rollout.worker import RolloutWorker
+from megarl.rollout.stream import RolloutStream
+from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.types import Episode
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
@@ -29,19 +29,25 @@ _PARTIAL = {  # rollout.partial.mode and keep_kv
 
 
 def _turn_by_turn(runner: Any) -> None:
-    """The whole batch ends a turn, and gets all its replies, before any sample starts the next."""
+    """Make the whole batch end a turn, and get all its replies, before any starts the next."""
     collect = runner.collect
     runner.collect = lambda _: None if runner.is_decoding else collect(None)
 
 
 class RolloutBench:
-    def __init__(
-        self, builder: Builder, steps: int, backends: dict[str, float | str | None]
-    ) -> None:
-        """A partial back end may have an `oversample` of its own."""
-        self.builder, self.steps, self.backends = builder, steps, backends
-        self.world, self.prompts = builder.world, builder.data[TRAIN]
-        self.rollout, self.batch_size = builder.config.rollout, builder.config.data.batch_size
+    """Times a job's first task under each back end, and prints a table of their speeds.
+
+    `backends` maps each name to its own `oversample`, or to None for the config's.
+    """
+
+    def __init__(self, job: Job, steps: int, backends: dict[str, float | str | None]) -> None:
+        self.job = job
+        self.steps = steps
+        self.backends = backends
+        self.world = job.world
+        self.task = job.tasks[0]
+        self.rollout = job.config.rollout
+        self.batch_size = job.config.data.batch_size
         self.tp = self.rollout.tensor_parallel
         self.is_leader = self.world.rank % self.tp == 0
         self.lengths: list[list[int]] = []  # these two come from the plain step loop alone
@@ -56,10 +62,9 @@ class RolloutBench:
         if set(backends) != {"zmq"}:
             rules = [self._rules(name) for name in backends if name in _PARTIAL]
             groups = max((each.in_flight for each in rules), default=self.batch_size)
-            load = self.builder.engine_load._replace(requests=groups * self.rollout.n)
-            engine = self.builder.engine(from_files=True, load=load)
-            first = self.builder.rollout_worker(engine)
-            steps = {name: self._step_of(name, engine, first) for name in backends if name != "zmq"}
+            load = engines.load_of_tasks(self.job)._replace(requests=groups * self.rollout.n)
+            engine = engines.start_engine(self.job, load, from_files=True)
+            steps = {name: self._step_of(name, engine) for name in backends if name != "zmq"}
             # They take turns, so that a machine that slows down slows all alike. Requests that
             # stay in the engine would decode during the others' turns.
             alone = {name: steps.pop(name) for name in ["keep_kv"] if name in steps}
@@ -75,19 +80,24 @@ class RolloutBench:
     def _rules(self, name: str) -> SchedulerRules:
         return training_rules(self.batch_size, self._partial(name))
 
-    def _step_of(self, name: str, engine: VllmEngine, first: RolloutWorker) -> Step:
+    def _step_of(self, name: str, engine: VllmEngine) -> Step:
         if name == "blocking":
-            return lambda step: generate_blocking(engine, self._requests(step)) * self.is_leader
+
+            def blocking(step: int) -> int:
+                tokens = generate_blocking(engine, self._requests(step))
+                return tokens if self.is_leader else 0
+
+            return blocking
+        partial = self._partial(name)
         worker = RolloutWorker(
-            first.mesh,
+            replica_mesh(self.world, self.tp),
             engine,
-            replace(self.rollout, partial=self._partial(name)),
-            self.builder.renderer.decode,
+            replace(self.rollout, partial=partial),
+            self.task.renderer.decode,
         )
-        runner = self.builder.runner(self.prompts, is_scored=True)
+        stream = RolloutStream(worker, [self.task], [1], self._rules(name), partial)
         if name == "turns":
-            _turn_by_turn(runner)
-        stream = RolloutStream(worker, self._rules(name), runner)
+            _turn_by_turn(stream.runner)
 
         def step_loop(step: int) -> int:
             rollout = stream.next_batch(version=step)
@@ -106,16 +116,20 @@ class RolloutBench:
             self._measure({"zmq": lambda _: 0})
             return
         with_log_probs = self.rollout.calculate_log_probs
-        remote = RemoteEngine(self.builder.engine_arguments(), with_log_probs)
+        arguments = engines.engine_arguments(self.job, engines.load_of_tasks(self.job))
+        remote = RemoteEngine(arguments, with_log_probs)
         self._measure({"zmq": lambda step: remote.generate(self._requests(step))})
         remote.close()
 
     def _requests(self, step: int) -> list[Request]:
-        """What the step loop would ask of this replica, seeds included."""
-        world, sampling, requests = self.world, self.builder.sampling, []
+        """Make the requests that the step loop would give this replica, seeds included."""
+        world = self.world
+        sampling = self.task.sampling
+        prompts = self.task.prompts
+        requests = []
         groups = range(step * self.batch_size, (step + 1) * self.batch_size)
         for group in groups[world.rank // self.tp :: world.size // self.tp]:
-            episode = Episode.from_prompt(self.prompts.tokens(group), self.prompts.images(group))
+            episode = Episode.from_prompt(prompts.tokens(group), prompts.images(group))
             episode.cache_version = step
             for id in ((group, index) for index in range(sampling.n)):
                 requests.append(sampling.request(id, episode, sampling.remaining(id, episode)))
@@ -137,11 +151,13 @@ class RolloutBench:
     def _simulated_gains(self, backends: Sequence[str]) -> dict[str, float]:
         if self.cost is None or self.rollout.has_environment:
             return {}
-        replicas, rates = self.world.size // self.tp, {}
+        replicas = self.world.size // self.tp
+        rates = {}
         for name in {"loop", "stop", "keep_kv"}.intersection(backends):
             if self._partial(name).is_auto:  # it has no one setting to simulate
                 continue
-            rules, keep_kv = self._rules(name), name == "keep_kv"
+            rules = self._rules(name)
+            keep_kv = name == "keep_kv"
             simulation = Simulation(rules, replicas, self.lengths, self.cost, keep_kv)
             rates[name] = simulation.outcome(self.steps)[0]
         return {name: rate / rates["loop"] for name, rate in rates.items() if name != "loop"}
@@ -156,11 +172,13 @@ class RolloutBench:
         simulated = self._simulated_gains(backends)
         lines = [
             f"\nTokens of the groups that a step would train on, over steps 2 to {self.steps}:",
-            f"{'back end':<10}{'s/step':>10}{'tokens/s':>12}{'vs ' + base:>14}"
-            + f"{'simulated':>12}" * bool(simulated),
+            f"{'back end':<10}{'s/step':>10}{'tokens/s':>12}{'vs ' + base:>14}",
         ]
+        if simulated:
+            lines[-1] += f"{'simulated':>12}"
         for name, (seconds, _) in totals.items():
-            per_step, ratio = seconds / (self.steps - 1), rates[name] / rates[base]
+            per_step = seconds / (self.steps - 1)
+            ratio = rates[name] / rates[base]
             forecast = f"{simulated[name]:>11.3f}x" if name in simulated else ""
             lines.append(
                 f"{name:<10}{per_step:>10.2f}{rates[name]:>12.1f}{ratio:>13.3f}x{forecast}"

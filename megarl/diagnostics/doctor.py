@@ -1,19 +1,21 @@
-"""The checks of `megarl doctor`. What a run itself would refuse is left to `Builder.prepare`."""
+"""The checks of `megarl doctor`. What a run itself would refuse is left to `load_job`."""
 
 import importlib
+import math
 import platform
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from megarl.build import Job
 from megarl.compat.libraries import vllm_build
-from megarl.data.prompts import Prompts, as_the_model_reads
 from megarl.diagnostics import memory
 from megarl.distributed import device, installation
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
-from megarl.renderers.chat import Renderer
-from megarl.rewards.scorer import Scorer
+from megarl.rewards.reward import Reward
+from megarl.rewards.transcript import Transcript
 from megarl.tasks.math import as_answer
+from megarl.tasks.task import Task
 from megarl.utils.errors import UserError
 
 _TESTED = {
@@ -67,34 +69,44 @@ def weights(spec: ModelSpec) -> Iterator[Finding]:
         yield Finding("warn", f"weights: none in {spec.folder} yet, so only the shape is checked")
 
 
-def data(by_key: dict[str, Prompts], renderer: Renderer, generates: bool) -> Iterator[Finding]:
-    for key, prompts in by_key.items():
-        yield Finding("ok", f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens")
-    if text := as_the_model_reads(next(iter(by_key.values())), renderer, generates):
-        stops = ", ".join(renderer.decode([id], skip_special=False) for id in renderer.stop_ids)
-        yield Finding(
-            "ok", f"the model reads the first prompt as {text!r:.4000}\nand stops at {stops}"
-        )
-    if not renderer.tokenizer.chat_template:
+def data(job: Job) -> Iterator[Finding]:
+    """Report the size of each set of rows, and show every task's first prompt as it is read."""
+    for inputs, task in zip(job.inputs, job.tasks, strict=True):
+        yield _size(inputs.training.key, task)
+        for validation in job.validation_tasks:
+            if inputs.validation and validation.name == task.name:
+                yield _size(inputs.validation.key, validation)
+        text = task.prompts.as_the_model_reads()
+        if text:
+            renderer = task.renderer
+            stops = ", ".join(renderer.decode([id], skip_special=False) for id in renderer.stop_ids)
+            yield Finding(
+                "ok", f"the model reads the first prompt as {text!r:.4000}\nand stops at {stops}"
+            )
+    if not job.prompting.renderer.tokenizer.chat_template:
         yield Finding("warn", "the model has no chat template; messages are joined by empty lines")
 
 
-def reward(scorer: Scorer, prompts: Prompts) -> Iterator[Finding]:
-    """Scores each row's own label, and an answer that says nothing."""
+def _size(key: str, task: Task) -> Finding:
+    prompts = task.prompts
+    return Finding("ok", f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens")
+
+
+def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
+    """Try a reward on a few rows, with each row's own label and with an empty-handed answer."""
     pairs = []
-    for row in map(prompts.row, range(min(_ROWS_TO_SCORE, len(prompts)))):
-        samples = [
-            row.reward_arguments(answer, [*row.messages, {"role": "assistant", "content": answer}])
-            for answer in (as_answer(row.ground_truth), "I do not know.")
-        ]
-        for sample in samples if scorer.takes_context else ():
-            context = row.reward_context(sample["solution_str"], sample["messages"][-1:])
-            sample["context"] = context | {"completion_ids": prompts.encode(sample["solution_str"])}
-        scores = [future.result() for future in scorer.submit_group(samples)]
-        if failure := next((score.failure for score in scores if score.failure), None):
+    for row in map(task.prompts.row, range(min(_ROWS_TO_SCORE, len(task.prompts)))):
+        transcripts = []
+        for answer in (as_answer(row.ground_truth), "I do not know."):
+            completion = [{"role": "assistant", "content": answer}]
+            (ids,) = task.renderer.encode([answer])
+            transcripts.append(Transcript(row.messages, completion, answer, answer, ids, step=0))
+        scores = [future.result() for future in scorer.submit(row, transcripts)]
+        failure = next((score.failure for score in scores if score.failure), None)
+        if failure:
             yield Finding("FAIL", f"{scorer.key} fails on {row.where}: {failure}")
             return
-        pairs.append([score.value for score in scores])
+        pairs.append([math.nan if score.value is None else score.value for score in scores])
     text = f"{scorer.key} gives the label, and no answer: " + ", ".join(
         f"{right:g} and {wrong:g}" for right, wrong in pairs
     )
@@ -105,9 +117,14 @@ def reward(scorer: Scorer, prompts: Prompts) -> Iterator[Finding]:
 
 
 def memory_estimate(plan: memory.MemoryPlan, device_gib: float) -> Iterator[Finding]:
-    ranks, stages, lines, peaks = plan.ranks, plan.actor.pipeline_parallel, [], []
+    """Estimate each pipeline stage's memory by phase, and compare the peak with the device's."""
+    ranks = plan.ranks
+    stages = plan.actor.pipeline_parallel
+    lines = []
+    peaks = []
     for stage in range(stages):
-        first, last = stage * ranks // stages, (stage + 1) * ranks // stages - 1
+        first = stage * ranks // stages
+        last = (stage + 1) * ranks // stages - 1
         who = f"rank {first}" if first == last else f"ranks {first} to {last}"
         phases = memory.by_phase(plan, stage, device_gib * device.GIB)
         for phase, parts in phases.items():
@@ -120,7 +137,8 @@ def memory_estimate(plan: memory.MemoryPlan, device_gib: float) -> Iterator[Find
     needed = max(peaks) if device.is_gpu() else sum(peaks) * ranks / stages
     text = f"memory: about {max(peaks):.2f} GiB on the fullest rank"
     text += f", so {needed:.1f} of the device's {device_gib:.0f} GiB"
+    verdict = "ok"
     if needed > device_gib:
+        verdict = "FAIL" if needed > 1.25 * device_gib else "warn"
         text += ". Raise TP or PP, lower actor.max_tokens_per_microbatch, or set actor.recompute."
-    verdict = "FAIL" if needed > 1.25 * device_gib else "warn" if needed > device_gib else "ok"
     yield Finding(verdict, "\n".join([text, *lines]))

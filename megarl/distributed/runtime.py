@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megarl.compat import libraries, noise
 from megarl.distributed.world import World
-from megarl.utils.errors import SharedUserError, UserError
+from megarl.utils.errors import SharedUserError, UserError, full_disk_error, is_full_disk
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _world: World | None = None
@@ -32,6 +32,18 @@ def shared_world(timeout_s: float) -> World:
     return _world
 
 
+@contextlib.contextmanager
+def sharing(world: World) -> Iterator[None]:
+    """Let the public API work in a job that a command has joined already."""
+    global _world
+    earlier = _world
+    _world = world
+    try:
+        yield
+    finally:
+        _world = earlier
+
+
 def _leave() -> None:
     # After an error other ranks may be in a collective, for which NCCL's teardown would wait.
     if dist.is_initialized() and not _has_failed and not hasattr(sys, "last_value"):
@@ -51,6 +63,8 @@ def library_call() -> Iterator[None]:
             yield
     except BaseException as error:
         _has_failed |= not isinstance(error, SharedUserError) and libraries.world_size() > 1
+        if is_full_disk(error):
+            raise full_disk_error(error) from None
         raise
     finally:
         for name in unset:
@@ -65,5 +79,10 @@ def failing_together(world: World) -> Iterator[None]:
         yield
     except UserError as error:
         mistake = str(error)
-    if mistake := next(filter(None, world.all_gather(mistake)), None):
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        mistake = str(full_disk_error(error))
+    mistake = next(filter(None, world.all_gather(mistake)), None)
+    if mistake:
         raise SharedUserError(mistake)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -131,6 +132,7 @@ def joined(timeout_s: float, computes: bool = True, generates: bool = True) -> I
     `computes` and `generates` go to `World.connect`.
     """
     world = World(timeout_s)
+    world.launched_at = psutil.Process().create_time()
     watch = Watchdog(world)
     try:
         world.connect(computes, generates)

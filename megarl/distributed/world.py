@@ -31,6 +31,7 @@ class World:
         self.timeout = timedelta(seconds=timeout_s)
         self.phase, self.last_progress = "start-up", 0.0  # for the watchdog
         self.dispatch_s = 0.0  # spent on sending samples between ranks
+        self.launched_at: float | None = None  # of the process, if it runs one of our commands
         self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
         _raise_open_file_limit()
         store, self.rank, self.size = self._rendezvous()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megarl.distributed.runtime import failing_together
 from megarl.observability.run_folder import BEST, RunFolder
@@ -17,39 +18,67 @@ _LOWER_IS_BETTER = ("loss", "reverse_kl")
 
 @dataclass
 class BestModel:
-    """The record lies beside the model, so a resumed run competes with what is really there."""
+    """Exports the model whenever a validation beats all earlier ones. All ranks call it together.
+
+    The record lies beside the model, so a resumed run competes with what is really there.
+
+    Attributes:
+        validation: a fingerprint of the rows and the reward that the metric is taken with.
+        save: writes the model into a folder.
+        has_same_files: the run goes on with the `data.val_files` that it had. A record without a
+            fingerprint is then taken to be of the same rows.
+    """
 
     folder: RunFolder
     metric: str
+    validation: str
     save: Callable[[Path], None]
+    has_same_files: bool = False
 
     def __post_init__(self) -> None:
         self._sign = -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1
-        self._best = self.folder.world.all_gather(self._recorded())[0]
+        self._best = -math.inf
+        self._has_seen_metric = False
+        record = self.folder.world.all_gather(self._read_record())[0]
+        if not record:
+            return
+        validation = record.get("validation", self.validation if self.has_same_files else None)
+        if record["metric"] == self.metric and validation == self.validation:
+            self._best = self._sign * record["value"]
+            self._has_seen_metric = True
+            return
+        self.folder.world.say(
+            f"note: {BEST}/ was not chosen by this metric on these rows, so its record starts again"
+        )
+        self.folder.set_aside_best()
 
-    def consider(self, step: int, metrics: Metrics) -> None:
-        """All ranks call this together, after each step."""
-        if not (names := [name for name in metrics if name.startswith("val-")]):
-            return
-        if self.metric not in metrics:
+    def require_metric(self, validation: Metrics) -> None:
+        """Refuse a metric that no validation of this run has given."""
+        self._has_seen_metric |= self.metric in validation
+        if not self._has_seen_metric:
             raise SharedUserError(
-                f"trainer.keep_best: there is no {self.metric}. There are: {', '.join(names)}"
+                f"trainer.keep_best: there is no {self.metric}. There are: {', '.join(validation)}"
             )
-        if not self._sign * (value := metrics[self.metric]) > self._best:
+
+    def consider(self, step: int, validation: Metrics) -> None:
+        """Keep the present model if these validation metrics are the best so far."""
+        self.require_metric(validation)
+        value = validation.get(self.metric, math.nan)
+        if not self._sign * value > self._best:
             return
+        record = {"step": step, "metric": self.metric, "value": value}
         with self.folder.exporting(BEST, step) as target:
             self.save(target)
             with failing_together(self.folder.world):
                 if self.folder.writes:
-                    record = {"step": step, "metric": self.metric, "value": value}
-                    (target / RECORD).write_text(json.dumps(record) + "\n")
+                    text = json.dumps(record | {"validation": self.validation})
+                    (target / RECORD).write_text(text + "\n")
         self._best = self._sign * value
         self.folder.world.say(f"kept step {step} in {target}: {self.metric} is {value:.4g}")
 
-    def _recorded(self) -> float:
+    def _read_record(self) -> dict[str, Any] | None:
         try:
             record = json.loads((self.folder.path / BEST / RECORD).read_bytes())
-            is_comparable = record["metric"] == self.metric
-            return self._sign * float(record["value"]) if is_comparable else -math.inf
+            return dict(record, metric=record["metric"], value=float(record["value"]))
         except (OSError, ValueError, KeyError, TypeError):
-            return -math.inf
+            return None

@@ -4,17 +4,17 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
-from megarl.checkpoint.format import MANIFEST
 from megarl.checkpoint.manager import CheckpointManager, step_of
+from megarl.checkpoint.migrations import run_folder as migrations
 from megarl.checkpoint.resume import Resume
-from megarl.config import Config, to_yaml
+from megarl.config import Config, scrubbed_yaml, stored_settings, to_yaml
 from megarl.distributed.runtime import failing_together
 from megarl.distributed.world import World
 from megarl.observability.ledger import Ledger
@@ -25,14 +25,13 @@ from megarl.types import Metrics
 from megarl.utils.errors import UserError
 
 Record = dict[str, Any]
-CONFIG, METRICS, WORKER_LOGS = "config.yaml", "metrics.jsonl", "worker_logs"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+WORKER_LOGS = "worker_logs"
 BEST = "best"
-_MODELS = ("hf", "adapter")  # of the last step
-_RESULTS = (
-    *("checkpoints", METRICS, CONFIG, "samples", "tensorboard", EXAMPLES, ROLLOUTS, WORKER_LOGS),
-    *_MODELS,
-    BEST,
-)
+_FINAL_MODELS = ("hf", "adapter")
+_LOGS = ("checkpoints", METRICS, EXAMPLES, ROLLOUTS)
+_RESULTS = (*_LOGS, CONFIG, "samples", "tensorboard", WORKER_LOGS, *_FINAL_MODELS, BEST)
 
 
 def json_lines(records: Iterable[Record]) -> str:
@@ -40,67 +39,64 @@ def json_lines(records: Iterable[Record]) -> str:
 
 
 class RunFolder:
-    """All ranks call its methods; rank 0 writes. Leaving it as a context closes the trackers."""
+    """Writes a run's files, and never overwrites a user's own or an earlier run's results.
 
-    def __init__(
-        self, world: World, path: Path, checkpoints: CheckpointManager, config: Config
-    ) -> None:
-        self.world, self.path, self.writes = world, path, world.rank == 0
-        self._checkpoints, self._config = checkpoints, config
+    All ranks call its methods, and rank 0 writes. Leaving it as a context closes the trackers.
+    """
+
+    def __init__(self, world: World, config: Config) -> None:
+        self.world = world
+        self.path = Path(config.trainer.output_dir).expanduser()
+        self.writes = world.rank == 0
+        self.checkpoints = CheckpointManager(self.path / "checkpoints")
+        self.worker_logs = self.path / WORKER_LOGS
+        self._config = config
         self._trackers: Trackers | None = None
 
-    def check(self, models: dict[str, Path]) -> None:
-        """Refuse to overwrite the user's files, or `models`, which the run reads."""
+    def refuse_foreign_entries(self) -> None:
+        """Refuse a folder in which the run would overwrite something that megarl did not write."""
         if not self.writes:
             return
         self._ledger = Ledger(self.path)
         if self._ledger.is_new:
-            self._ledger.entries = {name: {} for name in self._written_without_ledger()}
-        for key, model in models.items():
-            inside = (self.path / name for name in (*self._needed(), *self._ledger.entries))
-            if any(model.is_relative_to(path.resolve()) for path in inside):
-                raise UserError(f"{key} lies among this run's results. Change trainer.output_dir.")
-        if foreign := [name for name in self._needed() if self._ledger.is_foreign(name)]:
+            results = [*_RESULTS, RUN_IDS]
+            names = migrations.written_entries(self.path, self._stored(), results, list(_LOGS))
+            self._ledger.entries = {name: {} for name in names}
+        foreign = [name for name in self._needed() if self._ledger.is_foreign(name)]
+        if foreign:
             raise UserError(
                 f"trainer.output_dir: this run would overwrite {', '.join(foreign)} in "
                 f"{self.path}, which megarl did not write as it stands. Move that, or choose "
                 "another folder."
             )
 
-    def open(
-        self, resume: Resume | None, steps: int, start_trackers: Callable[[], Trackers]
-    ) -> None:
-        """Go back to the resumed step, or set earlier results aside."""
-        self._progress = Progress(steps)
+    def refuse_inputs_inside(self, models: dict[str, Path]) -> None:
+        """Refuse to run if a model that the run reads, given by its key, lies among its results."""
         if not self.writes:
             return
-        is_own = resume and resume.folder.resolve().parent == self._checkpoints.folder.resolve()
-        config, text = self.path / CONFIG, to_yaml(self._config)
+        results = [(self.path / name).resolve() for name in (*self._needed(), *self._ledger.entries)]
+        for key, model in models.items():
+            if any(map(model.is_relative_to, results)):
+                raise UserError(f"{key} lies among this run's results. Change trainer.output_dir.")
+
+    def open(self, resume: Resume | None, steps: int) -> Metrics:
+        """Go back to the resumed step, or set earlier results aside, and start the trackers.
+
+        Returns, on rank 0, the metrics that the folder had logged for the resumed step.
+        """
+        self._progress = Progress(steps)
+        if not self.writes:
+            return {}
+        if resume and resume.folder.resolve().parent != self.checkpoints.folder.resolve():
+            resume = None  # it is another run's checkpoint
+        logged = self._logged_at(resume.manifest.step) if resume else {}
         try:
-            last = self._last_step()
-            if lone := self._models_without_checkpoint(resume if is_own else None, last):
-                self._refuse_other_settings(lone[0], last)
-            has_best = self._is_ours(BEST) and (self.path / BEST).exists()
-            if resume and is_own:
-                self._go_back_to(resume.manifest.step, lone)
-            elif last is not None or self._checkpoints.published() or lone or has_best:
-                self._set_aside([self.path / name for name in _RESULTS if self._is_ours(name)])
-            # The user's own may be the very file of --config, so it is moved and not refused.
-            if (
-                config.exists()
-                and config.read_bytes() != text.encode()
-                and not self._wrote_config()
-            ):
-                self._set_aside([config])
-            board = ["tensorboard"] * ("tensorboard" in self._config.trainer.trackers)
-            for name in (*self._needed(), *board):
-                if not (name in (*_MODELS, BEST) or self._ledger.is_foreign(name)):
-                    self._ledger.entries[name] = {}
-            self._ledger.claim(CONFIG, checksum=zlib.crc32(text.encode()))
-            config.write_text(text, encoding="utf-8")
+            self._make_room(resume)
+            self._write_config()
         except OSError as error:
             raise UserError(f"trainer.output_dir: cannot write there: {error}") from None
-        self._trackers = start_trackers()
+        self._trackers = Trackers(self._config.trainer, stored_settings(self._config), self.path)
+        return logged
 
     def __enter__(self) -> Self:
         return self
@@ -110,6 +106,7 @@ class RunFolder:
             self._trackers.close()
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Write a step's metrics to metrics.jsonl and the trackers, and print its progress line."""
         if not self._trackers or not metrics:
             return
         finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
@@ -119,13 +116,14 @@ class RunFolder:
             self.world.say(line)
 
     def append(self, name: str, records: list[Record]) -> None:
+        """Add lines to one of the folder's JSONL files."""
         if self.writes:
             with (self.path / name).open("a") as file:
                 file.write(json_lines(records))
 
     @contextmanager
     def exporting(self, name: str, step: int) -> Iterator[Path]:
-        """The folder for a model. If the user has taken its name meanwhile, it gets another."""
+        """Yield the folder for a model. If the user has taken its name meanwhile, it gets another."""
         since = 0.0
         with failing_together(self.world):
             if self.writes:
@@ -138,70 +136,90 @@ class RunFolder:
         if self.writes:
             self._ledger.seal(name, since)
 
+    def set_aside_best(self) -> None:
+        """Move `best/` to `earlier/`, so that a new record does not overwrite its model."""
+        if self.writes and self._is_ours(BEST):
+            self._set_aside([self.path / BEST])
+
     def _needed(self) -> list[str]:
-        """What this run may write or replace."""
+        """List the names that this run may write or replace."""
         trainer = self._config.trainer
+        lora = self._config.model.lora
         optional = {
             "samples": trainer.dump_samples,
             BEST: trainer.keep_best,
-            "adapter": self._config.model.lora.rank,
+            "adapter": lora.rank or lora.adapter,
         }
-        always = ["hf", "checkpoints", METRICS, EXAMPLES, ROLLOUTS, RUN_IDS, WORKER_LOGS]
+        always = ["hf", *_LOGS, RUN_IDS, WORKER_LOGS]
         return always + [name for name, is_used in optional.items() if is_used]
 
     def _is_ours(self, name: str) -> bool:
         return name in self._ledger.entries and not self._ledger.is_foreign(name)
 
-    def _wrote_config(self) -> bool:
-        checksum = zlib.crc32((self.path / CONFIG).read_bytes())
-        return bool(
-            self._ledger.entries.get(CONFIG, {"checksum": None}).get("checksum", checksum)
-            == checksum
-        )
-
-    def _written_without_ledger(self) -> list[str]:
-        """Release 0.1 kept none, and a copy may lack it. A run is known by its config."""
-        has_checkpoint = any((f / MANIFEST).exists() for f in self._checkpoints.published())
-        is_logged = has_checkpoint or (self.path / METRICS).exists()
-        if is_logged and "timeout_s" in self._stored().get("trainer", {}):
-            names = {*_RESULTS, RUN_IDS} - {
-                None if self._stored()["trainer"].get("keep_best") else BEST
-            }
-            return sorted(name for name in names if (self.path / name).exists())
-        return ["checkpoints", METRICS, EXAMPLES, ROLLOUTS] * has_checkpoint
-
     def _stored(self) -> dict[str, Any]:
-        """The sections of config.yaml."""
+        """Read the sections of the folder's config.yaml, if it has a readable one."""
         try:
-            tree = yaml.safe_load((self.path / CONFIG).read_bytes())
+            tree = yaml.safe_load(scrubbed_yaml((self.path / CONFIG).read_text("utf-8")))
             return {name: dict(section) for name, section in tree.items()}
         except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
             return {}
 
-    def _last_step(self) -> int | None:
-        return max((line["step"] for line in read_records(self.path / METRICS)), default=None)
+    def _logged_at(self, step: int) -> Metrics:
+        for line in read_records(self.path / METRICS):
+            if line.pop("step") == step:
+                return {name: math.nan if value is None else value for name, value in line.items()}
+        return {}
+
+    def _make_room(self, resume: Resume | None) -> None:
+        """Move to `earlier/` whatever results this run would overwrite."""
+        last = max((line["step"] for line in read_records(self.path / METRICS)), default=None)
+        models = self._models_without_checkpoint(resume, last)
+        if models:
+            self._refuse_other_settings(models[0], last)
+        has_best = self._is_ours(BEST) and (self.path / BEST).exists()
+        if resume:
+            self._go_back_to(resume.manifest.step, models)
+        elif last is not None or self.checkpoints.published() or models or has_best:
+            self._set_aside([self.path / name for name in _RESULTS if self._is_ours(name)])
+
+    def _write_config(self) -> None:
+        """Write config.yaml, and enter in the ledger all that this run is going to write."""
+        file = self.path / CONFIG
+        text = to_yaml(self._config).encode()
+        # The user's own may be the very file of --config, so it is moved and not refused.
+        if file.exists() and file.read_bytes() != text and not self._wrote_config():
+            self._set_aside([file])
+        names = self._needed()
+        if "tensorboard" in self._config.trainer.trackers:
+            names.append("tensorboard")
+        for name in names:
+            if name not in (*_FINAL_MODELS, BEST) and not self._ledger.is_foreign(name):
+                self._ledger.entries[name] = {}
+        self._ledger.claim(CONFIG, checksum=zlib.crc32(text))
+        file.write_bytes(text)
+
+    def _wrote_config(self) -> bool:
+        if CONFIG not in self._ledger.entries:
+            return False
+        checksum = zlib.crc32((self.path / CONFIG).read_bytes())
+        return bool(self._ledger.entries[CONFIG].get("checksum", checksum) == checksum)
 
     def _models_without_checkpoint(self, resume: Resume | None, last: int | None) -> list[Path]:
-        """The exported models that the run does not go on from, and so must not replace."""
+        """List the exported models that the run does not go on from, and so must not replace."""
 
         def is_continued(name: str) -> bool:
             if resume is None:
                 return False
-            step, keys = resume.manifest.step, resume.manifest.config
-            if (exported := self._ledger.entries[name].get("step")) is not None:
-                return bool(exported <= step)
-            # Without a record, only a checkpoint that ends its run vouches for the model.
-            rows = keys["trainer.epochs"] * int(resume.manifest.data.split()[0])
-            steps = keys["trainer.steps"]
-            return step >= (last or 0) and (
-                step == steps if steps else resume.manifest.pool.trained >= rows
-            )
+            exported = self._ledger.entries[name].get("step")
+            if exported is None:
+                return migrations.ends_its_run(resume.manifest, last or 0)
+            return bool(exported <= resume.manifest.step)
 
-        present = (name for name in _MODELS if self._is_ours(name) and (self.path / name).exists())
+        present = [n for n in _FINAL_MODELS if self._is_ours(n) and (self.path / n).exists()]
         return [self.path / name for name in present if not is_continued(name)]
 
     def _refuse_other_settings(self, model: Path, last: int | None) -> None:
-        """Such a rerun most likely has the wrong folder."""
+        """Refuse to start over a finished run with other keys, which is likely the wrong folder."""
         is_final = self._ledger.entries[model.name].get("step", last) == last
         if not is_final or self._config.trainer.resume != "auto":
             return
@@ -227,27 +245,28 @@ class RunFolder:
         for path in paths:
             if path.exists():
                 path.rename(target / path.name)
-            if path.name in (*_MODELS, BEST):
+            if path.name in (*_FINAL_MODELS, BEST):
                 del self._ledger.entries[path.name]
         self.world.say(f"moved earlier results to {target}")
         return target
 
     def _go_back_to(self, step: int, models: list[Path]) -> None:
-        """Forget what happened after the checkpoint. Its own step is logged again from it."""
+        """Forget what happened after the checkpoint. Its own step is going to be logged again."""
         file = self.path / METRICS
-        later = [path for path in self._checkpoints.published() if (step_of(path) or 0) > step]
+        later = [path for path in self.checkpoints.published() if (step_of(path) or 0) > step]
         if later or models:
             (self._set_aside(later + models) / METRICS).write_text(json_lines(read_records(file)))
         _keep_lines_before(file, step)
         for name in (EXAMPLES, ROLLOUTS):
             _keep_lines_before(self.path / name, step + 1)
-        for dump in self.path.glob("samples/step_*.jsonl") if self._is_ours("samples") else ():
-            if (step_of(dump.with_suffix("")) or 0) > step:
-                dump.unlink()
+        if self._is_ours("samples"):
+            for dump in self.path.glob("samples/step_*.jsonl"):
+                if (step_of(dump.with_suffix("")) or 0) > step:
+                    dump.unlink()
 
 
 def _differs(then: Any, now: Any) -> bool:
-    """A section such as `rollout.partial` may have gained keys since."""
+    """Compare two values of a config. Keys that a section has gained since do not count."""
     if isinstance(then, dict) and isinstance(now, dict) and then:
         return any(_differs(value, now.get(key)) for key, value in then.items())
     return bool(then != now)

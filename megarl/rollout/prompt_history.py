@@ -16,28 +16,41 @@ _LEAST_PROBABILITY = 0.05
 
 
 class PromptHistory:
-    """Each prompt's streak of dropped groups. All ranks hold it, and it changes between steps."""
+    """Counts, for each prompt of one task, how many of its latest groups were dropped in a row.
 
-    def __init__(self, prompts: Prompts, retry_probability: float, seed: int) -> None:
-        self._prompts, self._retry, self._seed = prompts, retry_probability, seed
+    All ranks hold the same counts, which change only between steps. `tasks` is the number of the
+    run's tasks, by which a group's id gives its position among the prompts.
+    """
+
+    def __init__(
+        self, prompts: Prompts, retry_probability: float, seed: int, tasks: int = 1
+    ) -> None:
+        self._prompts = prompts
+        self._retry_probability = retry_probability
+        self._seed = seed
+        self._tasks = tasks
         self._streaks = bytearray(len(prompts))
 
-    def skips(self, position: int) -> bool:
-        """Whether to pass over this position of the prompt stream. The draw needs no state."""
-        streak = self._streaks[self._prompts.index(position)]
-        digest = hashlib.blake2b(f"retry {self._seed} {position}".encode(), digest_size=6).digest()
-        return int.from_bytes(digest) / 2**48 >= max(self._retry**streak, _LEAST_PROBABILITY)
+    def skips(self, group: int) -> bool:
+        """Decide whether to pass over the prompt of this group id. The draw needs no state."""
+        streak = self._streaks[self._index(group)]
+        digest = hashlib.blake2b(f"retry {self._seed} {group}".encode(), digest_size=6).digest()
+        draw = int.from_bytes(digest) / 2**48
+        return draw >= max(self._retry_probability**streak, _LEAST_PROBABILITY)
 
     def record(self, trained: Iterable[int], dropped: Iterable[int]) -> None:
-        """The positions of a step's groups."""
+        """Update the prompts' streaks from the ids of a step's trained and dropped groups."""
         outcomes = dict.fromkeys(trained, False) | dict.fromkeys(dropped, True)
-        for position, is_dropped in sorted(outcomes.items()):
-            index = self._prompts.index(position)
+        for group, is_dropped in sorted(outcomes.items()):
+            index = self._index(group)
             self._streaks[index] = min(self._streaks[index] + 1, 255) if is_dropped else 0
 
     def state(self) -> str:
-        """A byte for each prompt, in zlib and base64. Checkpoints store this very form."""
+        """Return the streaks as checkpoints store them: a byte each, in zlib and base64."""
         return base64.b64encode(zlib.compress(self._streaks)).decode()
 
     def restore(self, state: str) -> None:
         self._streaks = bytearray(zlib.decompress(base64.b64decode(state)))
+
+    def _index(self, group: int) -> int:
+        return self._prompts.index(group // self._tasks)

@@ -1,7 +1,8 @@
-"""Which groups to admit, when to stop, and what to train or carry. Pure: no I/O and no clock.
+"""Decides which groups to admit, when to stop, and what to train or carry into the next step.
 
-Every replica's leader has a copy and feeds it the same events, so all take the same decisions.
-`RolloutScheduler.should_stop` is the stop signal of partial rollout.
+The code is pure: it has no I/O and no clock. Every replica's leader has a copy and feeds it the
+same events, so all take the same decisions. `RolloutScheduler.should_stop` is the stop signal of
+partial rollout. A run has one scheduler for each task, which task_scheduler.py joins.
 
 A group is due at the last policy version at which it may be trained. The scheduler never admits, or
 leaves behind, more groups than the coming steps can train by the time they are due.
@@ -10,16 +11,18 @@ leaves behind, more groups than the coming steps can train by the time they are 
 import copy
 import heapq
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from megarl.config import PartialConfig
 from megarl.utils.errors import UserError
 
 
 class State(IntEnum):
-    """Where a group stands."""
+    """The states that a group goes through in a rollout."""
 
     RUNNING = 0
     PAUSED = 1  # has used up this step's token budget
@@ -32,7 +35,7 @@ Event = tuple[int, State]  # a group's id and its new state
 
 @dataclass
 class Entry:
-    """A group that has been admitted, and not yet trained or dropped."""
+    """The scheduler's record of a group that it has admitted, and not yet trained or dropped."""
 
     start_version: int  # the policy version at which it was admitted
     replica: int
@@ -42,7 +45,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class SchedulerRules:
-    """The limits of a rollout, counted in groups."""
+    """The limits of one step's rollout, all counted in groups."""
 
     batch_size: int
     in_flight: int  # admitted at once; above `batch_size` when oversampling
@@ -50,11 +53,48 @@ class SchedulerRules:
     refills: int = 0  # how many accepted groups free their in-flight slot for a new one
     budgeted: bool = False  # groups that are not due have a token budget for each step
     max_dropped: int | None = None  # in one step
+    later_batches: tuple[int, ...] | None = None  # the next `max_age` sizes, if they differ
+
+    def room_in(self, steps: int) -> int:
+        """Return how many groups can be trained in so many steps after this one."""
+        if self.later_batches is None:
+            return steps * self.batch_size
+        return sum(self.later_batches[:steps])
+
+
+def training_rules(
+    batch_size: int, partial: PartialConfig, max_dropped_batches: int | None = None
+) -> SchedulerRules:
+    """Translate `rollout.partial` into the scheduler's limits.
+
+    With `max_dropped_batches`, groups whose scores are all equal are dropped and replaced. For
+    `oversample=auto` the result is the widest rules that the tuner may choose.
+    """
+    max_age = 0 if partial.mode == "none" else partial.max_age
+    oversample = partial.oversample
+    if oversample == "auto":  # at the same stale share, refills are no faster than oversampling
+        oversample = max_age + 1
+        refills = 0
+    elif partial.mode == "budget":  # refills would leave a step without a bound
+        refills = 0
+    elif partial.keep_kv:
+        refills = batch_size
+    else:  # a refill keeps the engine full, but what is unfinished at the stop costs a new prefill
+        refills = batch_size // 4
+    return SchedulerRules(
+        batch_size,
+        # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
+        in_flight=math.ceil(round(oversample * batch_size, 6)) if max_age else batch_size,
+        max_age=max_age,
+        refills=refills,
+        budgeted=partial.mode == "budget" and max_age > 0,
+        max_dropped=max_dropped_batches and max_dropped_batches * batch_size,
+    )
 
 
 @dataclass
 class Plan:
-    """What the replicas do next."""
+    """The scheduler's instruction to the replicas: stop the rollout, or start these groups."""
 
     stop: bool = False  # the stop signal: end the rollout, and carry what is unfinished
     start: list[int] = field(default_factory=list)  # groups to begin, or to go on with
@@ -65,44 +105,68 @@ def _no_group(group: int) -> bool:
 
 
 class RolloutScheduler:
-    """Decides which groups run on which replica, and when a step's rollout ends.
+    """Decides which of one task's groups run on which replica, and when it has enough of them.
 
-    A step is `begin`, then `record` and `plan` until a plan says stop, then `take_batch`.
-    Each group id below `cursor` has been trained, dropped or skipped, or is in `entries`.
+    A step is `begin`, then `record` and `plan` until a plan says stop, then `take_batch`. Each of
+    the task's ids below `cursor` has been trained, dropped or skipped, or is in `entries`.
+
+    Args:
+        cursor: the id of the task's next group.
+        stride: the distance between two of the task's ids, which is the number of tasks.
     """
 
-    def __init__(self, rules: SchedulerRules, replicas: int, cursor: int = 0) -> None:
-        self.rules, self.replicas, self.cursor = rules, replicas, cursor
+    def __init__(
+        self, rules: SchedulerRules, replicas: int, cursor: int = 0, stride: int = 1
+    ) -> None:
+        self.rules = rules
+        self.replicas = replicas
+        self.cursor = cursor
+        self.stride = stride
         self.entries: dict[int, Entry] = {}  # by id, and so oldest first
-        self.trained = self.dropped = 0
-        self.version = self.dropped_this_step = self.skipped_this_step = 0
+        self.trained = 0
+        self.dropped = 0
+        self.version = 0
+        self.dropped_this_step = 0
+        self.skipped_this_step = 0
         self.skips: Callable[[int], bool] = _no_group  # ids that are never admitted
+        self.task_name: str | None = None  # for messages, in a run with several tasks
 
     def copy(self) -> "RolloutScheduler":
-        """Between two steps: a scheduler to go back to."""
+        """Return a copy, between two steps, to which an interrupted rollout can go back."""
         other = copy.copy(self)
         other.entries = {group: copy.copy(entry) for group, entry in self.entries.items()}
         return other
 
     @property
     def span(self) -> range:
-        """A range of ids that covers all `entries`."""
-        return range(next(iter(self.entries), self.cursor), self.cursor)
+        """A range of group ids that covers every admitted group."""
+        return range(next(iter(self.entries), self.cursor), self.cursor, self.stride)
 
     def begin(self, version: int) -> Plan:
-        """Open a step. Carried groups go on before any new one starts."""
-        self.version, self.dropped_this_step, self.skipped_this_step = version, 0, 0
-        # Kept up as groups change, so that no decision has to visit every group.
-        self._counts: defaultdict[int, Counter[State]] = defaultdict(Counter)  # by steps left
-        self._loads = [0] * self.replicas
-        carried = [i for i, entry in self.entries.items() if entry.state is not State.ACCEPTED]
-        for entry in (self.entries[i] for i in carried):
-            entry.state = State.RUNNING
-            entry.capped = self.rules.budgeted and self._steps_left(entry) > 0
-        for entry in self.entries.values():
-            self._update_counts(entry, 1)
+        """Open a step and return its first plan. Carried groups go on before new ones start."""
+        carried = self.open_step(version, [0] * self.replicas)
         plan = self.plan()
         return plan if plan.stop else Plan(start=carried + plan.start)
+
+    def open_step(self, version: int, loads: list[int]) -> list[int]:
+        """Reset the step's counts, and return the unfinished groups that were carried into it.
+
+        `loads` counts each replica's unfinished groups. The schedulers of all tasks share it.
+        """
+        self.version = version
+        self.dropped_this_step = 0
+        self.skipped_this_step = 0
+        # Kept up as groups change, so that no decision has to visit every group.
+        self._counts: defaultdict[int, Counter[State]] = defaultdict(Counter)  # by steps left
+        self._loads = loads
+        carried = []
+        for group, entry in self.entries.items():
+            if entry.state is not State.ACCEPTED:
+                carried.append(group)
+                entry.state = State.RUNNING
+                entry.capped = self.rules.budgeted and self._steps_left(entry) > 0
+            self._update_counts(entry, 1)
+        return carried
 
     def record(self, events: Iterable[Event]) -> None:
         """Take note of groups that have changed state, on any replica."""
@@ -115,11 +179,11 @@ class RolloutScheduler:
                 self._change(self.entries[group], state)
 
     def should_stop(self) -> bool:
-        """The stop signal: a batch is accepted, and every other group can wait for a later step."""
+        """Give the stop signal once a batch is accepted, and every other group can wait."""
         return all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs())
 
     def plan(self) -> Plan:
-        """Stop, or start the groups that there is now room or need for."""
+        """Stop the rollout, or start the groups that there is now room or need for."""
         if self.should_stop():
             return Plan(stop=True)
         if self.rules.max_dropped is not None and self.dropped_this_step > self.rules.max_dropped:
@@ -127,7 +191,7 @@ class RolloutScheduler:
         return Plan(start=self._admit() + self._lift_caps())
 
     def take_batch(self) -> list[int]:
-        """End the step, and remove the oldest accepted groups. The others are carried."""
+        """End the step, and return the oldest accepted groups. The others are carried."""
         accepted = [i for i, entry in self.entries.items() if entry.state is State.ACCEPTED]
         batch = accepted[: self.rules.batch_size]
         for group in batch:
@@ -140,7 +204,8 @@ class RolloutScheduler:
 
     def _update_counts(self, entry: Entry, sign: int) -> None:
         self._counts[self._steps_left(entry)][entry.state] += sign
-        self._loads[entry.replica] += sign * (entry.state is not State.ACCEPTED)
+        if entry.state is not State.ACCEPTED:
+            self._loads[entry.replica] += sign
 
     def _change(self, entry: Entry, state: State) -> None:
         self._update_counts(entry, -1)
@@ -148,38 +213,40 @@ class RolloutScheduler:
         self._update_counts(entry, 1)
 
     def _count(self, steps: int, *states: State) -> int:
-        """The groups in these states that are due within so many steps."""
+        """Count the groups in these states that are due within so many steps."""
         due = (counts for left, counts in self._counts.items() if left <= steps)
         return sum(counts[state] for counts in due for state in states)
 
     def _needs(self) -> Iterator[tuple[int, int]]:
-        """Pairs (k, n): this step must train n of the groups that are due within k steps."""
-        batch = self.rules.batch_size
+        """Yield pairs (k, n): this step must train n of the groups that are due within k steps."""
+        rules = self.rules
         for steps in sorted(self._counts):
-            yield steps, min(self._count(steps, *State) - steps * batch, batch)
-        yield self.rules.max_age, batch
+            yield steps, min(self._count(steps, *State) - rules.room_in(steps), rules.batch_size)
+        yield rules.max_age, rules.batch_size
 
     def _admit(self) -> list[int]:
         """Give each free place to a new group, on the replica with the fewest unfinished ones."""
-        rules, accepted = self.rules, self._count(self.rules.max_age, State.ACCEPTED)
+        rules = self.rules
+        accepted = self._count(rules.max_age, State.ACCEPTED)
         if accepted >= rules.batch_size:
             return []  # only due groups are awaited, and new ones would slow them
         occupied = len(self.entries) - min(accepted, rules.refills)
-        capacity = (rules.max_age + 1) * rules.batch_size
+        capacity = rules.batch_size + rules.room_in(rules.max_age)
         count = min(rules.in_flight - occupied, capacity - len(self.entries))
         if count <= 0:
             return []
         loads = list(zip(self._loads, range(self.replicas), strict=True))
         heapq.heapify(loads)
-        wanted = itertools.filterfalse(self.skips, itertools.count(self.cursor))
+        wanted = itertools.filterfalse(self.skips, itertools.count(self.cursor, self.stride))
         admitted = list(itertools.islice(wanted, count))
         for group in admitted:
             load, replica = loads[0]
             heapq.heapreplace(loads, (load + 1, replica))
             self.entries[group] = Entry(self.version, replica, capped=rules.budgeted)
             self._update_counts(self.entries[group], 1)
-        self.skipped_this_step += admitted[-1] + 1 - self.cursor - count
-        self.cursor = admitted[-1] + 1
+        cursor = admitted[-1] + self.stride
+        self.skipped_this_step += (cursor - self.cursor) // self.stride - count
+        self.cursor = cursor
         return admitted
 
     def _lift_caps(self) -> list[int]:
@@ -197,9 +264,13 @@ class RolloutScheduler:
 
     def _starved(self) -> UserError:
         accepted = self._count(self.rules.max_age, State.ACCEPTED)
+        what = f"step {self.version + 1}"
+        if self.task_name:
+            what += f" for the task {self.task_name}"
         return UserError(
-            f"dynamic sampling cannot fill step {self.version + 1}: it dropped "
-            f"{self.dropped_this_step} groups whose scores were all equal, and accepted {accepted} "
-            f"of the {self.rules.batch_size} needed. Check that the reward varies, or raise "
+            f"dynamic sampling cannot fill {what}: it dropped "
+            f"{self.dropped_this_step} groups whose scores were all equal or missing, and "
+            f"accepted {accepted} of the {self.rules.batch_size} needed. Check that the reward "
+            "varies and does not always return None or NaN, or raise "
             "algorithm.max_dropped_batches, or set algorithm.filter_groups=false."
         )

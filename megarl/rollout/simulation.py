@@ -184,7 +184,7 @@ class Simulation:
         for engine in engines:
             engine.run(self.stride)
         last_end = max((at for engine in engines for _, at in engine.finished), default=0)
-        vote = status_sync.encode(self._events(engines, done, step), False, scheduler.span)
+        vote = status_sync.encode(self._events(engines, done, step), False, [scheduler.span])
         counted_at = max(e.clock for e in engines) + 2 * (self.replicas - 1) * self.hop_s
         for engine in engines:
             while engine.running and engine.clock < counted_at:
@@ -192,7 +192,7 @@ class Simulation:
             engine.clock = max(engine.clock, counted_at)
 
         start = time.perf_counter()
-        events = status_sync.decode(vote, scheduler.span).events
+        events = status_sync.decode(vote, [scheduler.span]).events
         scheduler.record(events)
         plan = scheduler.plan() if events else Plan()
         step.control_s += time.perf_counter() - start

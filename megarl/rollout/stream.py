@@ -1,150 +1,169 @@
-"""A run's stream of training batches, with the groups that partial rollout carries between them."""
+"""A run's stream of sampled batches, with the groups that partial rollout carries between them."""
 
 import itertools
 import math
 import pickle
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 from megarl.config import PartialConfig
 from megarl.distributed import device
 from megarl.distributed.runtime import failing_together
 from megarl.rollout.cost_model import TYPICAL_CPU_COST, TYPICAL_GPU_COST, Cost
-from megarl.rollout.episodes import EpisodeRunner
 from megarl.rollout.prompt_history import PromptHistory
-from megarl.rollout.scheduler import Entry, RolloutScheduler, SchedulerRules, State
+from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.scheduler import Entry, SchedulerRules, State
 from megarl.rollout.simulation import lengths_of
+from megarl.rollout.task_scheduler import TaskScheduler
 from megarl.rollout.tuner import OversampleTuner, TunerState
-from megarl.rollout.worker import RolloutWorker
-from megarl.types import CarriedGroup, Group, Rollout, StreamState
-
-
-def training_rules(
-    batch_size: int, partial: PartialConfig, max_dropped_batches: int | None = None
-) -> SchedulerRules:
-    """With `max_dropped_batches`, groups whose scores are all equal are dropped and replaced.
-
-    For `oversample=auto` these are the widest rules that the tuner may choose.
-    """
-    max_age = 0 if partial.mode == "none" else partial.max_age
-    # A refill keeps the engine full, but whatever is unfinished at the stop costs a new prefill
-    # unless its cache is kept. Under a budget, refills would leave a step without a bound.
-    refills = 0 if partial.mode == "budget" else batch_size if partial.keep_kv else batch_size // 4
-    oversample = partial.oversample
-    if oversample == "auto":  # at the same stale share, refills are no faster than oversampling
-        oversample, refills = max_age + 1, 0
-    return SchedulerRules(
-        batch_size,
-        # Rounded first, since 1.1 x 10 is a little over 11 in floating point.
-        in_flight=math.ceil(round(oversample * batch_size, 6)) if max_age else batch_size,
-        max_age=max_age,
-        refills=refills,
-        budgeted=partial.mode == "budget" and max_age > 0,
-        max_dropped=max_dropped_batches and max_dropped_batches * batch_size,
-    )
+from megarl.rollout.worker import RolloutWorker, never
+from megarl.tasks.mix import group_id
+from megarl.tasks.task import Task
+from megarl.types import CarriedGroup, Group, Rollout, StreamState, TaskProgress
 
 
 class RolloutStream:
-    """The scheduler and the episodes that outlive a step. All ranks call each method together."""
+    """Samples one batch after another, and holds the episodes that outlive a step.
+
+    All ranks call each method together.
+
+    Args:
+        weights: each task's share of the prompts.
+        rules: from `training_rules`.
+        retry_probability: if set, prompts whose groups keep being dropped are mostly skipped.
+    """
 
     def __init__(
         self,
         worker: RolloutWorker,
+        tasks: Sequence[Task],
+        weights: Sequence[float],
         rules: SchedulerRules,
-        runner: EpisodeRunner,
+        partial: PartialConfig,
         retry_probability: float | None = None,
     ) -> None:
-        """With a `retry_probability`, prompts whose groups keep being dropped are skipped."""
-        self.worker, self.runner = worker, runner
-        self.scheduler = RolloutScheduler(rules, worker.mesh.dp_size)
-        budget = math.ceil(runner.sampling.response_limit / (rules.max_age + 1))
-        runner.sampling = replace(
-            runner.sampling,
-            step_budget=budget if rules.budgeted else None,
-            keep_kv=worker.keeps_kv,
-            filter_groups=rules.max_dropped is not None,
-        )
-        self.tuner: OversampleTuner | None = None
-        if worker.partial.is_auto:
-            typical = TYPICAL_GPU_COST if device.is_gpu() else TYPICAL_CPU_COST
-            assumed = typical if worker.lockstep else None
-            replicas = worker.mesh.dp_size
-            self.tuner = OversampleTuner(rules, worker.partial, replicas, budget, assumed)
-        self.history: PromptHistory | None = None
-        if retry_probability is not None and runner.sampling.filter_groups:
-            self.history = PromptHistory(runner.prompts, retry_probability, runner.sampling.seed)
-            self.scheduler.skips = self.history.skips
+        self.worker = worker
+        budget_steps = rules.max_age + 1 if rules.budgeted else 0
+        self.runner = EpisodeRunner(tasks, budget_steps, partial.keep_kv)
+        # Under a budget a request ends with its step, and its KV blocks stay in the prefix cache.
+        self._keeps_requests = partial.keep_kv and not rules.budgeted
+        self.scheduler = TaskScheduler(rules, worker.mesh.dp_size, weights)
+        self.tuner = self._make_tuner(rules, partial) if partial.is_auto else None
+        self.histories: list[PromptHistory] = []
+        for task, scheduler in zip(tasks, self.scheduler.tasks, strict=True):
+            if len(tasks) > 1:
+                scheduler.task_name = task.name
+            if retry_probability is not None and rules.max_dropped is not None:
+                history = PromptHistory(
+                    task.prompts, retry_probability, task.sampling.seed, len(tasks)
+                )
+                self.histories.append(history)
+                scheduler.skips = history.skips
 
-    def next_batch(self, version: int) -> Rollout | None:
-        """None means that the run was asked to end before the batch was full."""
+    def next_batch(self, version: int, wants_halt: Callable[[], bool] = never) -> Rollout | None:
+        """Sample the next batch, or return None if the run was asked to end before it was full."""
         if self.tuner:
             self.scheduler.rules = self.tuner.rules()
         # With an environment, going back would run finished tool calls again.
-        can_repeat = self.worker.lockstep and not self.runner.task.environment
-        before = (self.scheduler.copy(), pickle.dumps(self.runner.groups)) if can_repeat else None
-        rollout = self.worker.run(self.scheduler, self.runner, version)
-        if rollout is None and before:
-            # The halt came at a random moment. Rewind, so that a resume samples the same tokens.
-            self.scheduler, self.runner.groups = before[0], pickle.loads(before[1])
+        has_turns = any(task.environment.has_turns for task in self.runner.tasks)
+        before = None
+        if self.worker.lockstep and not has_turns:
+            before = (self.scheduler.copy(), pickle.dumps(self.runner.groups))
+        rollout = self.worker.run(self.scheduler, self.runner, version, wants_halt, self._keeps_requests)
         if rollout:
             self._learn_from(rollout)
+        elif before:
+            # The halt came at a random moment. Rewind, so that a resume samples the same tokens.
+            self.scheduler = before[0]
+            self.runner.groups = pickle.loads(before[1])
         return rollout
+
+    def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
+        """Return the stream's state, valid on rank 0, and the groups that this rank must write."""
+        self.runner.prepare_save()
+        scheduler = self.scheduler
+        progress = []
+        for index, (task, own) in enumerate(zip(self.runner.tasks, scheduler.tasks, strict=True)):
+            streaks = self.histories[index].state() if self.histories else None
+            position = own.cursor // own.stride
+            progress.append(TaskProgress(task.name, position, own.trained, own.dropped, streaks))
+        carried = [
+            CarriedGroup(group, entry.start_version, entry.state is State.ACCEPTED, entry.replica)
+            for group, entry in scheduler.entries.items()
+        ]
+        tuner = asdict(self.tuner.state) if self.tuner else None
+        state = StreamState(progress, scheduler.replicas, carried, tuner)
+        coordinate = self.worker.mesh.coordinate
+        if not coordinate.is_collector:
+            return state, {}
+        return state, {coordinate.dp_rank: list(self.runner.groups.values())}
+
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
+        """Go on from a checkpoint. `read_part` reads the groups that one replica saved."""
+        runner = self.runner
+        mesh = self.worker.mesh
+        if self.tuner and state.tuner:
+            self.tuner.restore(TunerState(**state.tuner))
+        for index, progress in enumerate(state.tasks):
+            scheduler = self.scheduler.tasks[index]
+            scheduler.cursor = group_id(index, progress.cursor, len(state.tasks))
+            scheduler.trained = progress.trained
+            scheduler.dropped = progress.dropped
+            if self.histories and progress.streaks:
+                self.histories[index].restore(progress.streaks)
+        with failing_together(mesh.world):
+            if mesh.coordinate.is_collector:
+                self._take_over_groups(state, read_part)
+                runner.resume()
+        # A changed reward may have made a finished group constant. Started again, it is dropped.
+        own = [group for group in runner.groups if runner.state_of(group) is not State.ACCEPTED]
+        unfinished = itertools.chain.from_iterable(mesh.world.all_gather(own))
+        if mesh.coordinate.is_collector:
+            for group in unfinished:
+                self.scheduler.entry(group).state = State.RUNNING
+
+    def close(self) -> None:
+        """End the episodes that are still open."""
+        self.runner.close()
+
+    def _make_tuner(self, rules: SchedulerRules, partial: PartialConfig) -> OversampleTuner:
+        assumed_cost = None
+        if self.worker.lockstep:  # no clock may decide
+            assumed_cost = TYPICAL_GPU_COST if device.is_gpu() else TYPICAL_CPU_COST
+        response_limit = max(task.sampling.response_limit for task in self.runner.tasks)
+        budget = math.ceil(response_limit / (rules.max_age + 1))
+        return OversampleTuner(rules, partial, self.worker.mesh.dp_size, budget, assumed_cost)
 
     def _learn_from(self, rollout: Rollout) -> None:
         if self.tuner:
             rules = self.scheduler.rules
             rollout.metrics["partial/oversample"] = rules.in_flight / rules.batch_size
-            trained, dropped = lengths_of(rollout.summaries), list(rollout.dropped.values())
-            stale = sum(summary.stale for summary in rollout.summaries)
-            self.tuner.observe(trained, dropped, stale, Cost(*rollout.engine_cost))
-        if self.history:
-            rollout.metrics["filter/skipped_prompts"] = rollout.skipped
-            self.history.record((summary.group for summary in rollout.summaries), rollout.dropped)
-
-    def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
-        self.runner.prepare_save()
-        scheduler, coordinate = self.scheduler, self.worker.mesh.coordinate
-        groups = [
-            CarriedGroup(
-                group, entry.start_version, entry.state is State.ACCEPTED, part=entry.replica
+            self.tuner.observe(
+                trained=lengths_of(rollout.summaries),
+                dropped=list(rollout.dropped.values()),
+                stale_tokens=sum(summary.stale for summary in rollout.summaries),
+                cost=Cost(*rollout.engine_cost),
             )
-            for group, entry in scheduler.entries.items()
-        ]
-        counts = scheduler.cursor, scheduler.trained, scheduler.dropped
-        own = {coordinate.dp_rank: list(self.runner.groups.values())}
-        state = StreamState(*counts, scheduler.replicas, groups)
-        state.tuner = asdict(self.tuner.state) if self.tuner else None
-        state.streaks = self.history.state() if self.history else None
-        return state, own if coordinate.is_collector else {}
+        for index, history in enumerate(self.histories):
+            tasks = len(self.histories)
+            history.record(
+                trained=(s.group for s in rollout.summaries if s.group % tasks == index),
+                dropped=(group for group in rollout.dropped if group % tasks == index),
+            )
+            rollout.metrics["filter/skipped_prompts"] = rollout.skipped
 
-    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
-        scheduler, runner, mesh = self.scheduler, self.runner, self.worker.mesh
-        if self.tuner and state.tuner:
-            self.tuner.restore(TunerState(**state.tuner))
-        if self.history and state.streaks:
-            self.history.restore(state.streaks)
-        with failing_together(mesh.world):
-            if mesh.coordinate.is_collector:
-                self._take_over(state, read_part)
-                runner.resume()
-        # A changed reward may have made a finished group constant. Started again, it is dropped.
-        own = [group for group in runner.groups if runner.state_of(group) is not State.ACCEPTED]
-        for group in itertools.chain.from_iterable(mesh.world.all_gather(own)):
-            if group in scheduler.entries:
-                scheduler.entries[group].state = State.RUNNING
-
-    def _take_over(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
-        scheduler, coordinate = self.scheduler, self.worker.mesh.coordinate
-        scheduler.cursor = state.cursor
-        scheduler.trained, scheduler.dropped = state.trained, state.dropped
+    def _take_over_groups(
+        self, state: StreamState, read_part: Callable[[int], list[Group]]
+    ) -> None:
+        scheduler = self.scheduler
         part_of: dict[int, int] = {}  # the groups that this replica takes over
         for number, carried in enumerate(state.groups):
             # With as many replicas as before each gets its own groups, so that a run can repeat.
             is_alike = state.parts == scheduler.replicas
             replica = carried.part if is_alike else number % scheduler.replicas
             status = State.ACCEPTED if carried.accepted else State.RUNNING
-            scheduler.entries[carried.id] = Entry(carried.born, replica, status)
-            if replica == coordinate.dp_rank:
+            scheduler.task_of(carried.id).entries[carried.id] = Entry(carried.born, replica, status)
+            if replica == self.worker.mesh.coordinate.dp_rank:
                 part_of[carried.id] = carried.part
         for part in sorted(set(part_of.values())):
             self.runner.groups.update({g.id: g for g in read_part(part) if g.id in part_of})

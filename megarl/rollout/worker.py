@@ -1,5 +1,6 @@
 """Runs one rollout on all engine replicas, and gathers what every rank must know of it."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -9,23 +10,28 @@ from megarl.config import RolloutConfig
 from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all
 from megarl.distributed.world import World
 from megarl.rollout.cost_model import Cost, mean_cost
-from megarl.rollout.episodes import EpisodeRunner
-from megarl.rollout.loop import lead
+from megarl.rollout.loop import Outcome, lead
 from megarl.rollout.replica import Command, Engine, Replica
-from megarl.rollout.scheduler import RolloutScheduler, SchedulerRules
-from megarl.rollout.status_sync import GroupStatusSync
+from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.scheduler import SchedulerRules
 from megarl.rollout.stop_strings import Decode
-from megarl.types import EpisodeSummary, Group, Metrics, Rollout, episodes_by_id
+from megarl.rollout.task_scheduler import TaskScheduler
+from megarl.tasks.task import Task
+from megarl.types import EpisodeSummary, Group, Metrics, Rollout
 
-_OPEN_EPISODES = 256  # of a class or an agent, on each replica; each may hold a sandbox
+
+def never() -> bool:
+    return False
 
 
-def replica_mesh(world: World, replica_ranks: list[int]) -> Mesh:
-    """Each engine replica is one DP rank, and its first rank, the leader, returns its data."""
-    leader = replica_ranks[0]
-    return Mesh(
-        world, MeshCoordinate(leader // len(replica_ranks), is_collector=world.rank == leader)
-    )
+@functools.cache  # each mesh holds process groups, whose threads and sockets never end
+def replica_mesh(world: World, tensor_parallel: int) -> Mesh:
+    """Return the mesh of engine replicas, each of so many consecutive ranks.
+
+    A replica is one DP rank, and its first rank, the leader, returns its data.
+    """
+    replica, place = divmod(world.rank, tensor_parallel)
+    return Mesh(world, MeshCoordinate(replica, is_collector=place == 0))
 
 
 @dataclass
@@ -41,105 +47,149 @@ class _ReplicaResult:
 
 
 class RolloutWorker:
-    """The engine on its own mesh. It needs no trainer. All ranks call each method together."""
+    """Drives the engines of all replicas through a rollout. It needs no trainer.
+
+    All ranks call each method together. A `wants_halt` is asked between engine steps whether the
+    job should end before the batch is full.
+    """
 
     def __init__(self, mesh: Mesh, engine: Engine, config: RolloutConfig, decode: Decode) -> None:
-        self.mesh, self.replica = mesh, Replica(engine, mesh, decode)
-        self.lockstep, self.keeps_kv = config.deterministic, config.partial.keep_kv
-        self.partial = config.partial
-        self.wants_halt: Callable[[], bool] = lambda: False
+        self.mesh = mesh
+        self.replica = Replica(engine, mesh, decode)
+        self.lockstep = config.deterministic
+        self._keeps_kv = config.partial.keep_kv
         self._has_logprobs = config.calculate_log_probs
+        self._decode = decode
         self._last_runner: EpisodeRunner | None = None
 
-    def sample(self, runner: EpisodeRunner, positions: range, version: int) -> Rollout | None:
-        """Finished episodes for the prompts at these positions, without partial rollout."""
-        count = in_flight = len(positions)
-        if runner.task.environment and runner.task.environment.is_stateful:
-            in_flight = min(
-                count, math.ceil(_OPEN_EPISODES / runner.sampling.n) * self.mesh.dp_size
-            )
+    def replace_engine(self, engine: Engine) -> None:
+        """Go on with a new engine, in which carried episodes will be prefilled again."""
+        if self._last_runner:
+            self._last_runner.take_cancelled()
+            self._last_runner.release()
+        self.replica = Replica(engine, self.mesh, self._decode)
+
+    def clear_cache(self) -> None:
+        """Take kept requests out of the engines, and empty their prefix caches."""
+        if not self.mesh.coordinate.is_collector:
+            self.replica.follow()
+            return
+        self._abort_kept_requests()
+        self.replica.command(Command(clear_cache=True, stop=True))
+
+    def sample(self, task: Task, positions: range, version: int, wants_halt: Callable[[], bool] = never) -> Rollout | None:
+        """Play every episode of the task's prompts at these positions to its end.
+
+        The result is None if `wants_halt` came first.
+        """
+        count = len(positions)
+        in_flight = count
+        most_open = task.environment.most_open_episodes
+        if most_open:
+            in_flight = min(count, math.ceil(most_open / task.sampling.n) * self.mesh.dp_size)
         rules = SchedulerRules(count, in_flight, refills=count)
-        return self.run(
-            RolloutScheduler(rules, self.mesh.dp_size, positions.start), runner, version
-        )
+        scheduler = TaskScheduler(rules, self.mesh.dp_size, start=positions.start)
+        return self.run(scheduler, EpisodeRunner([task]), version, wants_halt)
 
     def run(
-        self, scheduler: RolloutScheduler, runner: EpisodeRunner, version: int
+        self, scheduler: TaskScheduler, runner: EpisodeRunner, version: int, wants_halt: Callable[[], bool] = never, keep: bool = False
     ) -> Rollout | None:
-        """Generate until the scheduler can fill a batch. None if `wants_halt` came first."""
-        results = self._run_replica(scheduler, runner, version)
+        """Generate until the scheduler can fill a batch, or return None if `wants_halt` came first.
+
+        With `keep`, unfinished requests stay in the engine with their KV cache.
+        """
+        results = self._run_replica(scheduler, runner, version, wants_halt, keep)
         if results[0].halted:
             return None
+        summaries = [summary for result in results for summary in result.summaries]
+        dropped = [item for result in results for item in result.dropped.items()]
         return Rollout(
             version,
-            sorted((s for result in results for s in result.summaries), key=lambda s: s.id),
+            sorted(summaries, key=lambda summary: summary.id),
             groups=results[self.mesh.coordinate.dp_rank].groups.value or [],
             has_logprobs=self._has_logprobs,
-            metrics=_metrics(results, runner),
+            metrics=_metrics(results, runner, scheduler.rules),
             engine_cost=mean_cost(result.cost for result in results),
-            dropped=dict(sorted(item for result in results for item in result.dropped.items())),
+            dropped=dict(sorted(dropped)),
             skipped=results[0].counts["skipped"],
         )
 
     @one_to_all
     def _run_replica(
-        self, scheduler: RolloutScheduler, runner: EpisodeRunner, version: int
+        self, scheduler: TaskScheduler, runner: EpisodeRunner, version: int, wants_halt: Callable[[], bool], keep: bool
     ) -> _ReplicaResult | None:
         if not self.mesh.coordinate.is_collector:
             self.replica.follow()
             return None
-        if self._last_runner not in (None, runner):  # or its kept requests would go on decoding
-            last = self._last_runner
-            self.replica.command(Command(last.take_cancelled(), abort=last.release()))
-        self._last_runner, reward_s = runner, runner.task.reward_seconds
-        sync = GroupStatusSync(self.mesh.collectors)
-        outcome = lead(
-            scheduler, runner, self.replica, sync, version, self.lockstep, self.wants_halt
-        )
-        keeps_requests = runner.sampling.keep_kv and runner.sampling.step_budget is None
-        # One that is queued or preempted has no KV cache to keep, and starts on a fresh one.
-        kept = self.replica.running() if keeps_requests else set()
-        cancel, abort = runner.take_cancelled(), runner.release(kept)
-        self.replica.command(Command(cancel, abort, clear_cache=not self.keeps_kv, stop=True))
+        if self._last_runner is not runner:
+            self._abort_kept_requests()
+        self._last_runner = runner
+        earlier_reward_s = runner.reward_seconds
+        outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt)
+
+        # A request that is queued or preempted has no KV cache to keep, and starts on a fresh one.
+        kept = self.replica.running() if keep else set()
+        cancel = runner.take_cancelled()
+        abort = runner.release(kept)
+        self.replica.command(Command(cancel, abort, clear_cache=not self._keeps_kv, stop=True))
         if self.mesh.coordinate.dp_rank == 0:
-            for workers in runner.task.workers:
-                workers.failure_rate.warn_once()
+            runner.warn_of_failures()
         if not outcome.is_full:
             return _ReplicaResult(halted=True)
+        result = self._take_batch(scheduler, runner, outcome, version)
+        result.reward_s = runner.reward_seconds - earlier_reward_s
+        return result
 
-        groups = [runner.groups.pop(i) for i in scheduler.take_batch() if i in runner.groups]
+    def _abort_kept_requests(self) -> None:
+        """End the requests that an earlier rollout left in the engine, or they would decode on."""
+        if self._last_runner:
+            cancel = self._last_runner.take_cancelled()
+            self.replica.command(Command(cancel, abort=self._last_runner.release()))
+
+    def _take_batch(
+        self, scheduler: TaskScheduler, runner: EpisodeRunner, outcome: Outcome, version: int
+    ) -> _ReplicaResult:
+        groups = [runner.groups.pop(id) for id in scheduler.take_batch() if id in runner.groups]
+        rank = self.mesh.world.rank
         summaries = []
-        for id, episode in episodes_by_id(groups).items():
-            summaries.append(EpisodeSummary.of(id, episode, self.mesh.world.rank, version))
-            for sequence in episode.sequences:
-                sequence.episode_id = id
+        for group in groups:
+            for index, episode in enumerate(group.episodes):
+                id = (group.id, index)
+                summaries.append(EpisodeSummary.of(id, episode, rank, version, group.task))
+                for sequence in episode.sequences:
+                    sequence.episode_id = id
         counts = runner.counts + Counter(carried=len(runner.groups), scored=len(runner.scores))
-        if self.mesh.coordinate.dp_rank == 0:  # every leader knows the whole number
-            counts["dropped"] = scheduler.dropped_this_step
-            counts["skipped"] = scheduler.skipped_this_step
-        reward_s = runner.task.reward_seconds - reward_s
-        scores, cost = math.fsum(runner.scores), self.replica.meter.cost()
+        if self.mesh.coordinate.dp_rank == 0:  # every leader knows the whole numbers
+            counts["dropped"] = sum(task.dropped_this_step for task in scheduler.tasks)
+            counts["skipped"] = sum(task.skipped_this_step for task in scheduler.tasks)
         return _ReplicaResult(
-            summaries, Local(groups), counts, reward_s, scores, outcome.dropped, cost
+            summaries,
+            Local(groups),
+            counts,
+            score_total=math.fsum(runner.scores),
+            dropped=outcome.dropped,
+            cost=self.replica.meter.cost(),
         )
 
 
-def _metrics(results: list[_ReplicaResult], runner: EpisodeRunner) -> Metrics:
+def _metrics(
+    results: list[_ReplicaResult], runner: EpisodeRunner, rules: SchedulerRules
+) -> Metrics:
     counts = sum((result.counts for result in results), Counter[str]())
     metrics: Metrics = {
         "partial/carried_groups": counts["carried"],
         "partial/reprefill_tokens": counts["reprefill"],
     }
-    if runner.task.scorer:
+    if any(task.reward for task in runner.tasks):
         metrics["timing_s/reward"] = max(result.reward_s for result in results)
         metrics["reward/failures"] = counts["failures"]
-    if runner.task.is_scored:
+    if any(task.is_scored for task in runner.tasks):
         metrics["filter/dropped_groups"] = counts["dropped"]
     metrics |= {name: counts[name] for name in runner.counted}
-    if runner.sampling.filter_groups:
+    if rules.max_dropped is not None:
         dropped = (lengths for result in results for lengths in result.dropped.values())
         metrics["filter/dropped_tokens"] = sum(sum(lengths[1:]) for lengths in dropped)
-    if runner.sampling.filter_groups and counts["scored"]:
-        total = sum(result.score_total for result in results)
-        metrics["filter/score_before_filter"] = total / counts["scored"]
+        if counts["scored"]:
+            total = sum(result.score_total for result in results)
+            metrics["filter/score_before_filter"] = total / counts["scored"]
     return metrics

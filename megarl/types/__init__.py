@@ -25,7 +25,7 @@ from megarl.types.episodes import (
     by_group,
     episodes_by_id,
 )
-from megarl.types.rollouts import CarriedGroup, Metrics, Rollout, Stream, StreamState
+from megarl.types.rollouts import CarriedGroup, Metrics, Rollout, Stream, StreamState, TaskProgress
 from megarl.types.sequences import NOT_SAMPLED, EpisodeId, PlacedImage, Sequence
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "SequenceInfo",
     "Stream",
     "StreamState",
+    "TaskProgress",
     "by_group",
     "episodes_by_id",
 ]

@@ -1,4 +1,4 @@
-"""The episodes of one step, and how far a run has come in its prompts."""
+"""The episodes of one step, and the record of how far a run has come in its prompts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Metrics = dict[str, float]
 
 @dataclass
 class Rollout:
-    """One step's episodes: the summaries of all, and the groups that this rank owns."""
+    """One step's batch as a rank sees it: summaries of all episodes, and its own whole groups."""
 
     version: int
     summaries: list[EpisodeSummary]
@@ -27,13 +27,13 @@ class Rollout:
 
     @cached_property
     def episodes(self) -> dict[EpisodeId, Episode]:
-        """Those that this rank owns."""
+        """The episodes whose tokens lie on this rank, by their ids."""
         return episodes_by_id(self.groups)
 
 
 @dataclass
 class CarriedGroup:
-    """A group that partial rollout has begun and that no step has trained yet."""
+    """A checkpoint's record of a group that partial rollout has begun and no step has trained."""
 
     id: int
     born: int  # the policy version at which it was begun
@@ -42,22 +42,36 @@ class CarriedGroup:
 
 
 @dataclass
-class StreamState:
-    """How far a run has come in its prompt stream. Checkpoints store these very names."""
+class TaskProgress:
+    """A checkpoint's record of how far a run has come in one task's prompts."""
 
-    cursor: int  # the position of the next prompt
-    trained: int
-    dropped: int
-    parts: int  # engine replicas
-    groups: list[CarriedGroup]
-    tuner: dict[str, Any] | None = None  # what `oversample=auto` has seen
+    name: str
+    cursor: int  # the position of the task's next prompt
+    trained: int  # groups
+    dropped: int = 0
     streaks: str | None = None  # what `skip_constant_prompts` has seen
+
+
+@dataclass
+class StreamState:
+    """A run's place in its data, with its carried groups. Checkpoints store these very names."""
+
+    tasks: list[TaskProgress]
+    parts: int = 0  # engine replicas
+    groups: list[CarriedGroup] = field(default_factory=list)
+    tuner: dict[str, Any] | None = None  # what `oversample=auto` has seen
+
+    @property
+    def trained(self) -> int:
+        """The number of groups that the run has trained so far, over all tasks."""
+        return sum(task.trained for task in self.tasks)
 
 
 class Stream(Protocol):
     """The source of a run's batches, as a checkpoint sees it. All ranks call both methods."""
 
     def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
-        """The state, valid on rank 0, and the carried groups that this rank has to write."""
+        """Return the stream's state, valid on rank 0, and the groups that this rank must write."""
 
-    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None: ...
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
+        """Go on from a checkpoint. `read_part` reads the groups that one replica saved."""

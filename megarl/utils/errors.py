@@ -1,5 +1,6 @@
 """The error that reaches the user as a message instead of a traceback."""
 
+import errno
 import os
 import re
 import sys
@@ -7,23 +8,43 @@ import time
 import traceback
 from typing import NoReturn
 
+from megarl.utils.secrets import hide_secrets
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
-    """Something that the user can mend. The text names the cause and the mend."""
+    """A mistake that the user can fix. Its text names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class SharedUserError(UserError):
-    """One that all ranks raise at the same point, so that they can go on together after it."""
+    """A user's mistake that all ranks raise at the same point, so that they can go on together."""
 
 
 def printable(text: str) -> str:
-    """Data and models write parts of our messages, and must not steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Make a text safe to print: without secrets, and with control characters spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], hide_secrets(text))
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Tell whether an error says that a disk, or the user's quota on it, has no room left."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def full_disk_error(error: BaseException) -> UserError:
+    return UserError(
+        f"cannot write, since the disk is full: {error}. Make room in trainer.output_dir (and in "
+        "TMPDIR), and run the same command again. It goes on from its newest checkpoint."
+    )
 
 
 def describe(error: BaseException) -> str:
+    """Return what to print for an error: a user's mistake as one message, else the traceback."""
+    if is_full_disk(error):
+        error = full_disk_error(error)
     if isinstance(error, UserError):
         return printable(f"megarl: error: {error}")
     trace = "".join(traceback.format_exception(error)).rstrip()
@@ -31,7 +52,7 @@ def describe(error: BaseException) -> str:
 
 
 def exit_now(code: int, message: str = "") -> NoReturn:
-    """Leave without teardown, which would wait for ranks that are stuck in a collective."""
+    """End the process without teardown, which would wait for ranks that are stuck in a collective."""
     sys.stdout.flush()
     sys.stderr.write(f"{message}\n" if message else "")
     sys.stderr.flush()

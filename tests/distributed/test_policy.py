@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import megarl
-from megarl.builder import Builder
+from megarl.distributed.runtime import sharing
 from megarl.training.inspection import whole_gradients
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, at
@@ -23,9 +23,8 @@ PROMPTS = ["one two", [{"role": "user", "content": "three"}], "four " * 9]
 def open_policy(world, folder, layout, *overrides):
     keys = [f"model.path={folder}", "actor.grad_clip=0", "rollout.max_response_length=12"]
     forget_parallel_state()
-    return megarl.Policy(
-        Builder(cases.mesh_and_config(world, layout, [*keys, *overrides])[1], world)
-    )
+    with sharing(world):
+        return megarl.Policy(cases.mesh_and_config(world, layout, [*keys, *overrides])[1])
 
 
 def targets(sample):

@@ -99,7 +99,7 @@ def test_every_group_is_accounted_for(
     carried = [group for leader in leaders for group in leader["carried"]]
     assert sorted(carried) == list(scheduler.entries)
     assert len(set(trained + carried)) == len(trained + carried)
-    missing = set(range(scheduler.cursor)) - set(trained + carried)
+    missing = set(range(scheduler.tasks[0].cursor)) - set(trained + carried)
     assert all(map(is_dropped, missing)) and not any(map(is_dropped, trained))
     assert len(missing) == sum(b.metrics["filter/dropped_groups"] for b in results[0]["batches"])
     if not constant:  # no token is generated twice, and none is lost

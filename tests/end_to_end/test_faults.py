@@ -42,7 +42,7 @@ def settings(model_folder, tmp_path):
         ("raise:backward:1", "ArithmeticError: planted"),
         pytest.param("raise:rollout:0", "ArithmeticError: planted", marks=slow),
         pytest.param("raise:save:1", "ArithmeticError: planted", marks=slow),
-        pytest.param("die:backward:0", "rank 0 (pid", marks=slow),
+        ("die:backward:0", "rank 0 (pid"),
     ],
 )
 def test_the_job_ends_with_the_real_cause(settings, monkeypatch, record_property, fault, cause):
@@ -132,4 +132,4 @@ def test_a_killed_run_with_open_episodes_resumes(settings, model_folder, tmp_pat
     assert code == 0 and "restarted episodes" in output, output
     trained = {sample["group"] for step in dumps(tmp_path / "run") for sample in step}
     pool = read_manifest(tmp_path / "run" / "checkpoints" / "step_8").pool
-    assert sorted([*trained, *(group.id for group in pool.groups)]) == list(range(pool.cursor))
+    assert sorted([*trained, *(group.id for group in pool.groups)]) == list(range(pool.tasks[0].cursor))

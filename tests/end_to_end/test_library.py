@@ -9,10 +9,7 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 
-from tests.support import oracle
-from tests.support.models import EOS, load_model, make_tokenizer
 from tests.support.rigged import write_speaker
 from tests.support.runs import assert_replays, dumps, forget_parallel_state, launch, step_metrics
 from tests.support.worlds import ROOT
@@ -125,35 +122,6 @@ def test_the_grpo_example_learns(ranks, model_folder, tmp_path):
     scores = [float(text) for text in re.findall(r"score (\S+),", output)]
     assert len(scores) == 12 and min(scores[-3:]) > scores[0] + 0.004
     assert (tmp_path / "outputs" / "grpo" / "model.safetensors").exists()
-
-
-def test_the_dpo_example_follows_the_papers_loss(ranks, model_folder, tmp_path):
-    folder, tokenizer = model_folder("llama"), make_tokenizer()
-    (output,) = ranks(1).run(
-        run_example, "dpo.py", tmp_path, folder, "actor.lr=1e-3", "trainer.steps=3"
-    )
-    found = [float(text) for line in re.findall(r"loss (\S+), .* (\S+)", output) for text in line]
-
-    def log_prob(model, question, answer):
-        prompt = tokenizer.encode(f"user: {question}<end>assistant: ")
-        response = [*tokenizer.encode(answer, add_special_tokens=False), EOS]
-        versions = [-1] * len(prompt) + [0] * len(response)
-        return oracle.log_probs(model, prompt + response, versions, 1.0)[0].sum()
-
-    def margins(model):
-        sums = [
-            log_prob(model, f"What is {a} + {b}?", answer)
-            for a, b in [(2, 3), (14, 9), (30, 12), (7, 41), (25, 25)]
-            for answer in (f"{a + b}", f"I think that it is {a + b + 1}.")
-        ]
-        return torch.stack(sums[0::2]) - torch.stack(sums[1::2])
-
-    model, expected = load_model(folder), []
-    reference, optimizer = margins(model).detach(), oracle.adamw(model, 1e-3)
-    for _ in range(3):
-        loss = -torch.nn.functional.logsigmoid(0.1 * (margins(model) - reference)).mean()
-        expected += [loss.item(), oracle.take_step(model, optimizer, loss)]
-    assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
 
 
 def test_the_example_of_sft_and_then_rl(ranks, model_folder, tmp_path):

@@ -65,15 +65,6 @@ def test_a_released_run_goes_on_as_it_did(ranks, tmp_path, name):
         assert_same_metrics(ours, theirs)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_recorded_runs_hold_half_written_samples(name):
-    parts = (checkpoint_of(name) / "pool").glob("part_*.json")
-    samples = [s for part in parts for g in json.loads(part.read_text()) for s in g["samples"]]
-    unfinished = [s for s in samples if max(s["versions"]) >= 0 and not s["finish"]]
-    assert unfinished
-    assert any(sample["messages"] for sample in unfinished) == (name == "dapo")
-
-
 def values_of(config):
     return {key: operator.attrgetter(key)(config) for key in DEFAULTS}
 

@@ -24,7 +24,9 @@ from tests.support.runs import (
     assert_replays,
     assert_same_run,
     dumps,
+    forget_parallel_state,
     launch,
+    message_of,
     read_lines,
     step_metrics,
     train_in_place,
@@ -126,7 +128,7 @@ def test_another_layout_gets_the_same_state_and_every_group(train, model_folder,
     assert_replays(model_folder("qwen3"), run, importance_cap=2.0)
     trained = [group for samples in dumps(run) for group in {s["group"] for s in samples}]
     pool = read_manifest(run / "checkpoints" / "step_6").pool
-    assert sorted(trained + [group.id for group in pool.groups]) == list(range(pool.cursor))
+    assert sorted(trained + [group.id for group in pool.groups]) == list(range(pool.tasks[0].cursor))
     assert_tokens_were_kept(groups, run)
 
 
@@ -135,14 +137,14 @@ def tokens_of(item):
 
 
 def save_again(world, overrides):
-    from megarl.trainer import Trainer
+    from megarl.config import load_config
+    from megarl.distributed.runtime import sharing
+    from megarl.run import Run
 
-    def fit(trainer):
-        trainer.is_saved = False
-        trainer.save()
-
-    with mock.patch.object(Trainer, "fit", fit):
-        train_in_place(world, overrides)
+    forget_parallel_state()
+    with sharing(world), Run(load_config(None, overrides)) as run:
+        run._is_saved = False
+        run._save()
 
 
 def assert_tokens_were_kept(groups, run):
@@ -171,12 +173,6 @@ def test_a_stop_file_and_a_time_limit(train, tmp_path):
     assert len(step_metrics(train(2))) == 1 and not (run / "STOP").exists()
     assert len(step_metrics(train(2, "trainer.time_limit_s=0.1"))) == 1
     assert len(step_metrics(train(2, "trainer.time_limit_s=1e6"))) == 3
-
-
-def message_of(world, overrides):
-    with pytest.raises(UserError) as error:
-        train_in_place(world, overrides)
-    return str(error.value)
 
 
 def test_what_has_changed_is_named(train, ranks, model_folder, tmp_path):

@@ -1,11 +1,12 @@
 """A run changes only what it wrote, has its folder to itself, and resumes only what is whole."""
 
 import contextlib
+import errno
 import fcntl
 import io
 import json
 import shutil
-import threading
+import socket
 from unittest import mock
 
 import pytest
@@ -84,28 +85,23 @@ def test_the_only_final_model_is_not_replaced(train, refusal, tmp_path):
     assert kept.read_bytes() == before[run / "hf" / "model.safetensors"]
 
 
-@pytest.fixture
-def hasty():
-    with mock.patch.multiple(folder_lock, BEAT_S=0.02, PATIENCE_S=0.3):
-        yield
-
-
 @pytest.mark.parametrize("locks", ["shared", "by node", "none"])
-def test_a_second_job_is_refused(tmp_path, hasty, locks):
-    flock = {"shared": fcntl.flock, "by node": lambda *_: None, "none": OSError}[locks]
+def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(tmp_path, monkeypatch, locks):
+    monkeypatch.setattr(folder_lock, "LEASE_S", 0.5)
+    no_locks = OSError(errno.ENOSYS, "no locks")
+    flock = {"shared": fcntl.flock, "by node": lambda *_: None, "none": no_locks}[locks]
     with mock.patch.object(fcntl, "flock", side_effect=flock):
-        with folder_lock.locked(tmp_path), mock.patch("socket.gethostname", lambda: "elsewhere"):
-            threading.Event().wait(0.05)
+        with folder_lock.locked(tmp_path):
+            lease = (tmp_path / ".lease").read_text()
             with pytest.raises(UserError, match="another job is running"):
                 folder_lock.locked(tmp_path).__enter__()
-        for holder in ("", "node7 pid 1, beat 5"):  # after a clean end, and after a kill
-            (tmp_path / ".lock").write_text(holder)
-            with folder_lock.locked(tmp_path):
-                pass
+        (tmp_path / ".lease").write_text(lease.replace(socket.gethostname(), "node7"))
+        with folder_lock.locked(tmp_path):
+            assert (tmp_path / ".lease").read_text() != lease
 
 
 def refusal_without_patience(world, overrides):
-    with mock.patch.object(folder_lock, "PATIENCE_S", 0):
+    with mock.patch.object(folder_lock, "LEASE_S", 0.1):
         return message_of(world, overrides)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from megarl.config import load_config
 from megarl.utils.errors import UserError
-from megarl.weight_sync.colocated import ColocatedWeightSync
+from megarl.weight_sync import WeightSync
 from tests.support.runs import forget_parallel_state
 
 
@@ -46,7 +46,7 @@ def swapped_gate_and_up():
 
 
 def stale_engine():
-    return mock.patch.object(ColocatedWeightSync, "weights_changed")
+    return mock.patch.object(WeightSync, "weights_changed")
 
 
 def two_checks_with(world, fault, keys):

@@ -9,8 +9,8 @@ import time
 from megarl.config import PartialConfig
 from megarl.distributed.balance import dp_shards, micro_batches
 from megarl.rollout.cost_model import Cost
+from megarl.rollout.scheduler import training_rules
 from megarl.rollout.simulation import Simulation
-from megarl.rollout.stream import training_rules
 from megarl.types import SequenceInfo
 from tests.support.batches import summary
 

@@ -74,7 +74,7 @@ def measure(world):
         config = RolloutConfig(engine_kwargs={"max_num_seqs": REQUESTS})
         arguments = engine_arguments(spec, config, torch.float32, 2 + TOKENS, REQUESTS)
         engine = VllmEngine(spec, arguments, with_log_probs=True, from_files=True)
-        mesh = replica_mesh(world, engine.replica_ranks)
+        mesh = replica_mesh(world, 1)
         loops = {"bare": lambda: bare_loop(engine), "megarl": lambda: step_loop(engine, mesh)}
         runs = {name: [] for name in loops}
         for _ in range(ROUNDS):  # in turns, so that a machine that slows down slows both

@@ -17,7 +17,7 @@ def strike(kind):
 
 
 def plant(kind, place):
-    from megarl.learners.on_policy import OnPolicyLearner
+    from megarl.batch_sources import SampledBatches
     from megarl.rollout.engine import VllmEngine
     from megarl.training import logprobs, state
 
@@ -26,14 +26,14 @@ def plant(kind, place):
         "backward": (logprobs._ChunkedSoftmax, "backward"),
         "save": (state, "save"),
     }[place]
-    collect = OnPolicyLearner.collect
+    collect = SampledBatches.next_batch
 
-    def arming(learner, version):
+    def arming(source, version):
         if version == 1:
             setattr(owner, name, lambda *_: strike(kind))
-        return collect(learner, version)
+        return collect(source, version)
 
-    OnPolicyLearner.collect = arming
+    SampledBatches.next_batch = arming
 
 
 if __name__ == "__main__":

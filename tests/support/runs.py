@@ -72,11 +72,23 @@ def train_in_place(world, overrides):
     from megarl.config import load_config
     from megarl.config.checks import check_training
 
-    config = load_config(None, overrides)
+    recipe = None
+    if overrides[0].startswith("--config="):
+        recipe, overrides = overrides[0].removeprefix("--config="), overrides[1:]
+    config = load_config(recipe, overrides)
     check_training(config, world.size)
     forget_parallel_state()
     world.barrier()
     train.run(config, world)
+
+
+def message_of(world, overrides):
+    """The message with which `megarl train` refuses or ends a run."""
+    from megarl.utils.errors import UserError
+
+    with pytest.raises(UserError) as error:
+        train_in_place(world, overrides)
+    return str(error.value)
 
 
 def torchrun(ranks, *options, script=ROOT / "launch" / "train.py"):

@@ -12,7 +12,7 @@ import pytest
 from megarl.checkpoint.episodes import read_groups, write_groups
 from megarl.checkpoint.format import Manifest, read_manifest, write_manifest
 from megarl.checkpoint.manager import CheckpointManager
-from megarl.types import Episode, Group, Score, Sequence, StreamState
+from megarl.types import Episode, Group, Score, Sequence, StreamState, TaskProgress
 from megarl.utils.errors import UserError
 
 
@@ -24,7 +24,7 @@ def save(manager, step, cursor=0, index=None, keep=1):
     (manager.draft / "tensors").mkdir(parents=True)
     (manager.draft / "tensors" / ".metadata").write_bytes(pickle.dumps(index))
     (manager.draft / "tensors" / "data").write_text("weights")
-    pool = StreamState(cursor, 0, 0, 1, [])
+    pool = StreamState([TaskProgress("default", cursor, 0)])
     write_manifest(manager.draft, Manifest(step, step, 0, "float32", "", "", {}, {}, pool))
     return manager.publish(step, keep)
 
@@ -58,7 +58,7 @@ def test_a_kill_at_any_point_leaves_a_whole_checkpoint(tmp_path, step):
             except Killed:
                 pass
         manager.tidy()
-        outcomes.append(manager.newest(pytest.fail)[1].pool.cursor)
+        outcomes.append(manager.newest(pytest.fail)[1].pool.tasks[0].cursor)
         assert not list(manager.folder.glob(".*"))
     assert outcomes == sorted(outcomes) and set(outcomes) == {10, 20}
     assert [path.name for path in manager.folder.iterdir()] == [f"step_{step}"]

@@ -8,8 +8,8 @@ import pytest
 
 from megarl.config import PartialConfig
 from megarl.rollout.cost_model import TYPICAL_GPU_COST, Cost
+from megarl.rollout.scheduler import training_rules
 from megarl.rollout.simulation import Simulation
-from megarl.rollout.stream import training_rules
 from megarl.rollout.tuner import OversampleTuner, TunerState
 
 LATENCY, COMPUTE = Cost(1, 0.02, 0, 0.01), Cost(0, 1, 0, 0.5)

@@ -8,17 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from megarl.builder import Builder
 from megarl.config import Config
-from megarl.data.rows import TRAIN
 from megarl.diagnostics.selftest.models import plain_results, random_sequences
 from megarl.distributed import device
+from megarl.distributed.runtime import sharing
 from megarl.distributed.world import World
 from megarl.models.storage import as_stored
 from megarl.policy import Policy
-from megarl.run import run
+from megarl.run import train
 from megarl.types import Metrics, Sequence
-from megarl.utils.user_code import pickled
 
 PROMPTS = [f"Prompt number {number}, " + "and some more words " * 2 for number in range(8)]
 LR = 3e-3  # one step of it moves the log-probs far beyond any rounding
@@ -48,8 +46,8 @@ def _limit(config: Config, float32: float, bfloat16: float) -> float:
 
 
 def _policy(config: Config, world: World) -> Policy:
-    (builder := Builder(config, world)).check_model()
-    return Policy(builder)
+    with sharing(world), contextlib.redirect_stderr(io.StringIO()):  # notes on unused keys
+        return Policy(config)
 
 
 def _mean_gap(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
@@ -145,11 +143,8 @@ def memory(config: Config, world: World) -> list[Measure]:
 def _train(config: Config, world: World) -> list[Metrics]:
     """A whole run on made-up rows. Returns the metrics of all steps in its folder."""
     rows = [{"prompt": prompt, "answer": prompt[::-1]} for prompt in PROMPTS]
-    reward = {
-        "reward.function": pickled("reward.function", lambda solution_str, **_: len(solution_str))
-    }
-    with contextlib.redirect_stdout(io.StringIO()):
-        result = run(Builder(config, world, {TRAIN: rows}, reward), started=0.0)
+    with sharing(world), contextlib.redirect_stdout(io.StringIO()):
+        result = train(config, rows, reward=lambda solution_str, **_: len(solution_str))
     text = (result.output_dir / "metrics.jsonl").read_text() if world.rank == 0 else ""
     return list(map(json.loads, world.all_gather(text)[0].splitlines()))
 

@@ -1,4 +1,4 @@
-"""Colocated weight sync (verl's hybrid engine): trainer and engine take turns on the same GPU."""
+"""The weight sync. As in verl's hybrid engine, trainer and engine take turns on the same GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,19 +12,22 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class ColocatedWeightSync:
-    """Streams the actor's weights into the engine, and hands the device's memory back and forth."""
+class WeightSync:
+    """Streams the actor's weights into the engine, and hands the device's memory back and forth.
+
+    All ranks call each method together. Asking twice for the same side does nothing.
+    """
 
     actor: "TrainEngine"
     sleeps: bool  # the engine drops its weights and KV cache while the trainer works
     offloads: bool  # the trainer's models wait in host memory while the engine works
     others: list["TrainEngine"] = field(default_factory=list)  # reference, critic, teacher
     engine: "VllmEngine | None" = None
-    is_with_engine: bool = False
+    is_with_engine: bool = False  # the trainer's models cannot compute before `to_trainer`
     _engine_is_current: bool = False
 
     def start_engine(self, build: Callable[[], "VllmEngine"]) -> "VllmEngine":
-        """vLLM needs its share of the GPU free when it starts, as it will during rollouts."""
+        """Build the engine, with as much of the GPU free as it will have during rollouts."""
         self.is_with_engine = True  # from here on, so that `to_trainer` can undo a failed start
         if self.offloads:
             for model in (self.actor, *self.others):
@@ -35,14 +38,19 @@ class ColocatedWeightSync:
         return self.engine
 
     def add_model(self, model: "TrainEngine") -> None:
+        """Include a reference, critic or teacher in the handover of memory."""
         self.others.append(model)
 
     def weights_changed(self) -> None:
+        """Note that the engine's copy of the weights is out of date."""
         self.to_trainer()
         self._engine_is_current = False
 
     def to_engine(self) -> None:
-        """In stages, so that beside the engine's weights only the actor's need room."""
+        """Make the engine ready to generate with the trainer's latest weights.
+
+        This goes in stages, so that beside the engine's weights only the actor's need room.
+        """
         assert self.engine is not None
         if self.is_with_engine:
             return
@@ -64,6 +72,7 @@ class ColocatedWeightSync:
         self._engine_is_current = True
 
     def to_trainer(self) -> None:
+        """Make the trainer's models ready to compute."""
         if not self.is_with_engine:
             return
         if self.sleeps and self.engine:
@@ -73,6 +82,8 @@ class ColocatedWeightSync:
         self.is_with_engine = False
 
     def close(self) -> None:
+        """End the engine, if one was started. Another may start later."""
         if self.engine:
             self.engine.close()
-        self.engine, self._engine_is_current = None, False
+        self.engine = None
+        self._engine_is_current = False

@@ -1,0 +1,128 @@
+"""The two places that a run's batches come from: the engine, or the rows themselves.
+
+Both have `next_batch`, `validate` and the two methods of a checkpoint's `Stream`. All ranks call
+each method together.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+
+from megarl.algorithms import Algorithm
+from megarl.build import Job
+from megarl.observability.scores import ScoreCheck
+from megarl.policy import Policy
+from megarl.rollout.scheduler import training_rules
+from megarl.rollout.stream import RolloutStream
+from megarl.tasks.mix import batch_shares, group_id
+from megarl.tasks.task import Task
+from megarl.types import Group, Metrics, Rollout, StreamState, TaskProgress
+
+
+def planned_steps(job: Job, done_steps: int = 0, done_groups: int = 0) -> int:
+    """Return the number of steps in the whole run, after it has trained so many already.
+
+    Epochs are counted from the rows that are left, since a resume may change the batch size.
+    """
+    trainer = job.config.trainer
+    rows = sum(len(task.prompts) for task in job.tasks)
+
+    def steps_for(epochs: int) -> int:
+        left = max(epochs * rows - done_groups, 0)
+        return done_steps + math.ceil(left / job.config.data.batch_size)
+
+    planned = trainer.steps or steps_for(trainer.epochs)
+    return min(planned, steps_for(trainer.max_epochs)) if trainer.max_epochs else planned
+
+
+class SampledBatches:
+    """Batches of episodes that the policy plays on the tasks' prompts, and rewards score.
+
+    Args:
+        steps: the number of steps in the run.
+        wants_halt: asked during a rollout whether the job should save and end at once.
+    """
+
+    def __init__(self, job: Job, policy: Policy, steps: int, wants_halt: Callable[[], bool]):
+        config = job.config
+        algorithm = config.resolved_algorithm
+        max_dropped_batches = None
+        if algorithm.filter_groups:
+            max_dropped_batches = algorithm.max_dropped_batches or sys.maxsize
+        self._stream = RolloutStream(
+            policy.rollout_worker(synced=False),
+            job.tasks,
+            job.weights,
+            training_rules(config.data.batch_size, config.rollout.partial, max_dropped_batches),
+            config.rollout.partial,
+            algorithm.retry_probability if algorithm.skip_constant_prompts else None,
+        )
+        if _ends_with_an_epoch(job, steps):
+            # Else a quick prompt of the next epoch would take the place of this one's slowest.
+            self._stream.scheduler.last_step = steps
+        self._score_check = ScoreCheck({t.name: t.reward.key for t in job.tasks if t.reward})
+        self._policy = policy
+        self._steps = steps
+        self._wants_halt = wants_halt
+        self.snapshot = self._stream.snapshot
+        self.restore = self._stream.restore
+        self.close = self._stream.close
+
+    def next_batch(self, version: int) -> Rollout | None:
+        """Sample the next batch, or return None if the run was asked to end before it was full."""
+        self._policy.rollout_worker()  # syncs the weights
+        with self._policy.timed("gen"):  # episodes are scored while others still decode
+            rollout = self._stream.next_batch(version, self._wants_halt)
+        if rollout:
+            self._score_check.add(rollout.summaries, is_last=version + 1 == self._steps)
+        return rollout
+
+    def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics | None:
+        """Play and measure a task's validation rows, or return None if the run is to end first."""
+        worker = self._policy.rollout_worker()
+        with self._policy.timed("testing"):
+            rollout = worker.sample(task, range(len(task.prompts)), version, self._wants_halt)
+            return algorithm.validation_metrics(rollout, task) if rollout else None
+
+
+def _ends_with_an_epoch(job: Job, steps: int) -> bool:
+    if steps != job.config.trainer.steps:
+        return True
+    rows = sum(len(task.prompts) for task in job.tasks)
+    return steps * job.config.data.batch_size % rows == 0
+
+
+class StoredBatches:
+    """Batches of the tasks' rows as they are: demonstrations, or pairs of preferences."""
+
+    def __init__(self, job: Job, policy: Policy) -> None:
+        self._job = job
+        self._policy = policy
+        self._trained = [0] * len(job.tasks)  # rows of each task
+
+    def next_batch(self, version: int) -> Rollout:
+        """Read each task's share of the next batch."""
+        job = self._job
+        sizes = next(batch_shares(job.weights, self._trained, job.config.data.batch_size))
+        ids = []
+        for task, size in enumerate(sizes):
+            positions = range(self._trained[task], self._trained[task] + size)
+            ids += [group_id(task, position, len(sizes)) for position in positions]
+            self._trained[task] += size
+        return job.algorithm.read_batch(job.tasks, sorted(ids), job.world)
+
+    def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics:
+        """Measure the policy on a task's validation rows."""
+        with self._policy.timed("testing"):
+            return algorithm.validate_rows(task)
+
+    def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
+        """Return the place in each task's rows. No groups are carried between steps."""
+        counts = zip(self._job.tasks, self._trained, strict=True)
+        return StreamState([TaskProgress(task.name, rows, rows) for task, rows in counts]), {}
+
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
+        self._trained = [task.cursor for task in state.tasks]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,104 @@
+"""Joins the schedulers of a run's tasks, so that every task fills its own share of each batch.
+
+A rollout stops only when all tasks can stop. Quick tasks therefore cannot crowd out a slow one, and
+the groups that the filter drops are replaced by others of the same task.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from megarl.rollout.scheduler import Entry, Event, Plan, RolloutScheduler, SchedulerRules
+from megarl.tasks.mix import batch_shares, group_id
+
+
+class TaskScheduler:
+    """Schedules a rollout over all tasks. It is as pure as the `RolloutScheduler`s that it holds.
+
+    Attributes:
+        rules: the limits for the whole batch. They may be changed between steps.
+        tasks: one scheduler for each task.
+        last_step: if set, no group is admitted that could only be trained after this step.
+    """
+
+    def __init__(
+        self, rules: SchedulerRules, replicas: int, weights: Sequence[float] = (1,), start: int = 0
+    ) -> None:
+        """Schedule tasks with these `weights`, from position `start` of their prompts on."""
+        self.rules = rules
+        self.replicas = replicas
+        self.weights = weights
+        self.last_step: int | None = None
+        count = len(weights)
+        self.tasks = [
+            RolloutScheduler(rules, replicas, group_id(task, start, count), stride=count)
+            for task in range(count)
+        ]
+
+    def copy(self) -> "TaskScheduler":
+        """Return a copy, between two steps, to which an interrupted rollout can go back."""
+        other = copy.copy(self)
+        other.tasks = [task.copy() for task in self.tasks]
+        return other
+
+    def task_of(self, group: int) -> RolloutScheduler:
+        return self.tasks[group % len(self.tasks)]
+
+    def entry(self, group: int) -> Entry:
+        return self.task_of(group).entries[group]
+
+    @property
+    def entries(self) -> dict[int, Entry]:
+        """The records of all groups that are admitted, and not yet trained or dropped, by id."""
+        return {group: entry for task in self.tasks for group, entry in task.entries.items()}
+
+    @property
+    def spans(self) -> list[range]:
+        """For each task, a range of group ids that covers its admitted groups."""
+        return [task.span for task in self.tasks]
+
+    def begin(self, version: int) -> Plan:
+        """Open a step and return its first plan. Carried groups go on before new ones start."""
+        self._divide_rules(version)
+        loads = [0] * self.replicas
+        carried = [group for task in self.tasks for group in task.open_step(version, loads)]
+        plan = self.plan()
+        return plan if plan.stop else Plan(start=carried + plan.start)
+
+    def record(self, events: Iterable[Event]) -> None:
+        """Take note of groups that have changed state, on any replica."""
+        for event in events:
+            self.task_of(event[0]).record([event])
+
+    def plan(self) -> Plan:
+        """Stop the rollout once every task can, or else start the groups that tasks ask for."""
+        plans = [task.plan() for task in self.tasks]
+        return Plan(
+            stop=all(plan.stop for plan in plans),
+            start=[group for plan in plans for group in plan.start],
+        )
+
+    def take_batch(self) -> list[int]:
+        """End the step, and return the ids of the groups to train. The others are carried."""
+        return sorted(group for task in self.tasks for group in task.take_batch())
+
+    def _divide_rules(self, version: int) -> None:
+        """Give each task its share of this step's limits, and of the batches that follow."""
+        rules = self.rules
+        later_steps = rules.max_age
+        if self.last_step is not None:
+            later_steps = max(min(later_steps, self.last_step - version - 1), 0)
+        trained = [task.trained for task in self.tasks]
+        shares = batch_shares(self.weights, trained, rules.batch_size)
+        batches = list(itertools.islice(shares, 1 + later_steps))
+        for index, task in enumerate(self.tasks):
+            size, *later = (batch[index] for batch in batches)
+            task.rules = replace(
+                rules,
+                batch_size=size,
+                in_flight=math.ceil(rules.in_flight * size / rules.batch_size),
+                refills=rules.refills * size // rules.batch_size,
+                later_batches=tuple(later),
+            )
