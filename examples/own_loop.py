@@ -28,7 +28,11 @@ def pair_loss(logprobs: torch.Tensor, fields: Any) -> tuple[torch.Tensor, dict[s
 
 
 if __name__ == "__main__":
-    keys = ["trainer.output_dir=outputs/own_loop", "rollout.partial.mode=stop", "trainer.save_every=5"]
+    keys = [
+        "trainer.output_dir=outputs/own_loop",
+        "rollout.partial.mode=stop",
+        "trainer.save_every=5",
+    ]
     with megarl.Run(megarl.load_config("quickstart", [*keys, *sys.argv[1:]])) as run:
         for groups in run.batches():
             pairs = []

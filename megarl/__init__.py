@@ -8,10 +8,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = ["Algorithm", "Needs", "Policy", "Run", "Sequence", "UserError", "load_config", "register_algorithm", "train"]
+__all__ = [
+    "Algorithm",
+    "Environment",
+    "Needs",
+    "Policy",
+    "Run",
+    "Sequence",
+    "UserError",
+    "load_config",
+    "register_algorithm",
+    "register_environment",
+    "train",
+]
 
 _MODULES = {
     "Algorithm": "megarl.algorithms",
+    "Environment": "megarl.envs.base",
     "Needs": "megarl.algorithms",
     "Policy": "megarl.policy",
     "Run": "megarl.run",
@@ -19,12 +32,15 @@ _MODULES = {
     "UserError": "megarl.utils.errors",
     "load_config": "megarl.config",
     "register_algorithm": "megarl.algorithms",
+    "register_environment": "megarl.envs.registry",
     "train": "megarl.run",
 }
 
 if TYPE_CHECKING:
     from megarl.algorithms import Algorithm, Needs, register_algorithm
     from megarl.config import load_config
+    from megarl.envs.base import Environment
+    from megarl.envs.registry import register_environment
     from megarl.policy import Policy
     from megarl.run import Run, train
     from megarl.types import Sequence

@@ -22,7 +22,7 @@ from megarl.data.loading import make_prompts
 from megarl.distributed import device
 from megarl.distributed.runtime import failing_together
 from megarl.distributed.world import World
-from megarl.envs import Environment
+from megarl.envs.base import Environment
 from megarl.inputs import (
     RowUse,
     ScriptObjects,
@@ -184,8 +184,6 @@ def load_job(
 
 def longest_sequence(task: Task) -> int:
     """Return the most tokens that one of a task's sampled sequences can reach."""
-    if task.environment.writes_prompt:  # its prompts are not known in advance
-        return task.sampling.total_limit
     return task.sampling.longest_sequence(task.prompts.longest)
 
 

@@ -63,7 +63,9 @@ def start_trainer(job: Job, spec: ModelSpec) -> "TrainEngine":
     temperature = sampling.temperature or 1.0
     mesh = start_megatron(job.world, config.actor, config.trainer.seed)
     settings = config.critic.over(config.actor) if spec.values else config.actor
-    return TrainEngine(mesh, spec, settings, job.dtype, temperature, config.trainer.seed, truncation)
+    return TrainEngine(
+        mesh, spec, settings, job.dtype, temperature, config.trainer.seed, truncation
+    )
 
 
 def engine_arguments(job: Job, load: EngineLoad, sleeps: bool = False) -> dict[str, Any]:

@@ -4,6 +4,7 @@ None of it needs the model, so a mistake here shows before that is even looked f
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +14,8 @@ from megarl.checkpoint.migrations.rows import reading_for
 from megarl.config import Config, RolloutConfig, key_prefix, task_configs
 from megarl.data.loading import TRAIN, VALIDATION, Reading, read_rows
 from megarl.data.store import Rows
-from megarl.envs import Environment, open_environment
+from megarl.envs.base import Environment
+from megarl.envs.registry import open_environment
 from megarl.rewards.reward import Reward, open_reward
 from megarl.utils.user_code import GIVEN_OBJECT, pickled
 
@@ -100,7 +102,10 @@ def open_task_environment(
     """Make a task's environment. Without an engine it only shows the model the tools' schemas."""
     rollout = config.rollout if needs.engine else RolloutConfig(tools=config.rollout.tools)
     given = objects.pickles.get("rollout.environment") or objects.pickles.get("rollout.agent")
-    return open_environment(rollout, given, prefix)
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    return open_environment(
+        rollout, given, prefix, model_name=config.model.path, speaks=is_first_rank
+    )
 
 
 def read_inputs(
@@ -124,8 +129,9 @@ def read_inputs(
     for name, task in task_configs(config).items():
         prefix = key_prefix(config, name)
         own = (objects or ScriptObjects()).used_by(task)
-        environment = open_task_environment(task, needs, own, prefix)
-        stack.callback(environment.close)
+        with _together(world):
+            environment = open_task_environment(task, needs, own, prefix)
+            stack.callback(environment.close)
         reward, val_reward = _open_rewards(task, needs, environment, own, prefix, world, stack)
         source = name if config.tasks else None
 

@@ -224,7 +224,9 @@ class Policy(Trainable):
         """Return the policy as the run began with it, frozen, for a KL penalty or for DPO."""
         if not self._job.config.model.lora.rank:
             return self.add_model(self.spec)
-        return _StartingPolicy(self.engine, self._to_trainer, self._aggregation, self.response_limit)
+        return _StartingPolicy(
+            self.engine, self._to_trainer, self._aggregation, self.response_limit
+        )
 
     def rollout_worker(self, synced: bool = True) -> RolloutWorker:
         """Return the worker of the engine, which starts on first use.
@@ -275,7 +277,7 @@ class Policy(Trainable):
             return
         # An engine for the model's whole context could take gigabytes for one KV cache.
         prompt_room = min(max(2 * task.prompts.longest, _MIN_PROMPT_ROOM), prompt_limit)
-        longest = max(sampling.longest_sequence(prompt_room), engines.longest_sequence(task))
+        longest = sampling.longest_sequence(prompt_room)
         requests = max(len(task.prompts) * sampling.n, self._load.requests)
         self._sync.close()
         self._load = EngineLoad(requests, longest)

@@ -142,7 +142,11 @@ class Run:
             objects = ScriptObjects.enter_into(
                 config,
                 {TRAIN: train_data, VALIDATION: val_data},
-                {"reward.function": reward, "rollout.environment": environment, "rollout.agent": agent},
+                {
+                    "reward.function": reward,
+                    "rollout.environment": environment,
+                    "rollout.agent": agent,
+                },
             )
             self.world = shared_world(config.trainer.timeout_s)
             check_training(config, self.world.size)
@@ -246,7 +250,9 @@ class Run:
         resume: Resume | None,
         stack: contextlib.ExitStack,
     ) -> Job:
-        return stack.enter_context(load_job(config, self.world, objects, resume and resume.manifest))
+        return stack.enter_context(
+            load_job(config, self.world, objects, resume and resume.manifest)
+        )
 
     def _steps(self) -> Generator[Groups, None, None]:
         """Go through the run: collect a batch, let the loop train on it, and end the step."""

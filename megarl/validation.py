@@ -49,7 +49,9 @@ def _core_metrics(job: Job) -> list[str]:
         measures = job.algorithm.validation_losses
         if task.is_scored:
             measures = (f"reward/mean@{task.sampling.n}", f"reward/pass@{task.sampling.n}")
-        names += [f"val-core/{source}/{name}" for source in _sources(job, task) for name in measures]
+        names += [
+            f"val-core/{source}/{name}" for source in _sources(job, task) for name in measures
+        ]
     return names
 
 
@@ -104,7 +106,6 @@ class Validation:
                 return {}
             metrics |= own
         return metrics
-
 
 
 def _fingerprint(job: Job) -> str:

@@ -40,7 +40,9 @@ def identity_of(job: "Job") -> RunIdentity:
     for task in job.tasks:
         prefix = f"{task.name}: " if job.config.tasks else ""
         data.append(prefix + task.prompts.fingerprint)
-        columns |= {prefix + name: value for name, value in task.prompts.column_fingerprints.items()}
+        columns |= {
+            prefix + name: value for name, value in task.prompts.column_fingerprints.items()
+        }
     return RunIdentity(
         model=functools.cache(lambda: WeightReader(job.spec).fingerprint()),
         adapter=adapter_start.fingerprint(job.actor_spec),

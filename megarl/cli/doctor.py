@@ -63,7 +63,9 @@ def memory_plan(job: Job, ranks: int) -> MemoryPlan:
     trained = [job.actor_spec]
     if job.needs.critic:
         trained.append(job.spec.with_value_head())
-    frozen = list({task.teacher.folder: task.teacher for task in job.tasks if task.teacher}.values())
+    frozen = list(
+        {task.teacher.folder: task.teacher for task in job.tasks if task.teacher}.values()
+    )
     if job.needs.reference and not config.model.lora.rank:  # with LoRA the policy is its own
         frozen.append(job.spec)
     prompt_tokens = max(task.prompts.longest for task in job.tasks)

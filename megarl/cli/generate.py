@@ -75,7 +75,9 @@ def _records(job: Job, task: Task, rollout: Rollout) -> list[Record]:
     if not job.config.tasks:
         left_out.add("task")
     if not any(each.environment.has_turns for each in job.tasks):
-        left_out |= {"versions", "turns", "sequence"}
+        left_out |= {"versions", "turns"}
+    if not any(each.environment.may_fork for each in job.tasks):
+        left_out.add("sequence")
     records = []
     for record in sample_records(rollout, [task]):
         record["reward"] = record["score"]

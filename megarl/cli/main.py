@@ -149,7 +149,9 @@ def _workload(arguments: argparse.Namespace, config: Config) -> "Workload":
     if arguments.sigma is not None and not arguments.median_length:
         raise UserError("--sigma needs --median-length")
     if not _needs_engine(config) and (arguments.prompt_tokens or arguments.median_length):
-        raise UserError(f"{config.algorithm.name} trains on its rows as they are. Drop the options on lengths.")
+        raise UserError(
+            f"{config.algorithm.name} trains on its rows as they are. Drop the options on lengths."
+        )
     if config.trainer.steps == 1:
         raise UserError("trainer.steps must be at least 2, since the first step is left out")
     from megarl.diagnostics.workload import Workload

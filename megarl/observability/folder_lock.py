@@ -21,7 +21,10 @@ def locked(folder: Path) -> Iterator[None]:
     patience_s = 1.2 * LEASE_S
     kernel_lock = filelock.FileLock(folder / ".lock", patience_s, fallback_to_soft=False)
     lease = filelock.SoftFileLease(
-        folder / ".lease", lease_duration=LEASE_S, heartbeat_interval=LEASE_S / 5, timeout=patience_s
+        folder / ".lease",
+        lease_duration=LEASE_S,
+        heartbeat_interval=LEASE_S / 5,
+        timeout=patience_s,
     )
     with contextlib.ExitStack() as stack:
         try:

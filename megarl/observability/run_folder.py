@@ -74,7 +74,9 @@ class RunFolder:
         """Refuse to run if a model that the run reads, given by its key, lies among its results."""
         if not self.writes:
             return
-        results = [(self.path / name).resolve() for name in (*self._needed(), *self._ledger.entries)]
+        results = [
+            (self.path / name).resolve() for name in (*self._needed(), *self._ledger.entries)
+        ]
         for key, model in models.items():
             if any(map(model.is_relative_to, results)):
                 raise UserError(f"{key} lies among this run's results. Change trainer.output_dir.")

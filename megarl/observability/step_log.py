@@ -29,7 +29,9 @@ class StepLog:
             value = given.item() if is_single else given
             if not isinstance(value, int | float):
                 raise UserError(f"run.log: {name} must be one number, not {given!r:.60}")
-            self._values.setdefault(name, []).append(int(value) if isinstance(value, bool) else value)
+            self._values.setdefault(name, []).append(
+                int(value) if isinstance(value, bool) else value
+            )
 
     def take(self) -> Metrics:
         """Return the mean of each name's numbers since the last call."""

@@ -69,7 +69,9 @@ class RolloutStream:
         before = None
         if self.worker.lockstep and not has_turns:
             before = (self.scheduler.copy(), pickle.dumps(self.runner.groups))
-        rollout = self.worker.run(self.scheduler, self.runner, version, wants_halt, self._keeps_requests)
+        rollout = self.worker.run(
+            self.scheduler, self.runner, version, wants_halt, self._keeps_requests
+        )
         if rollout:
             self._learn_from(rollout)
         elif before:

@@ -77,7 +77,9 @@ class RolloutWorker:
         self._abort_kept_requests()
         self.replica.command(Command(clear_cache=True, stop=True))
 
-    def sample(self, task: Task, positions: range, version: int, wants_halt: Callable[[], bool] = never) -> Rollout | None:
+    def sample(
+        self, task: Task, positions: range, version: int, wants_halt: Callable[[], bool] = never
+    ) -> Rollout | None:
         """Play every episode of the task's prompts at these positions to its end.
 
         The result is None if `wants_halt` came first.
@@ -92,7 +94,12 @@ class RolloutWorker:
         return self.run(scheduler, EpisodeRunner([task]), version, wants_halt)
 
     def run(
-        self, scheduler: TaskScheduler, runner: EpisodeRunner, version: int, wants_halt: Callable[[], bool] = never, keep: bool = False
+        self,
+        scheduler: TaskScheduler,
+        runner: EpisodeRunner,
+        version: int,
+        wants_halt: Callable[[], bool] = never,
+        keep: bool = False,
     ) -> Rollout | None:
         """Generate until the scheduler can fill a batch, or return None if `wants_halt` came first.
 
@@ -116,7 +123,12 @@ class RolloutWorker:
 
     @one_to_all
     def _run_replica(
-        self, scheduler: TaskScheduler, runner: EpisodeRunner, version: int, wants_halt: Callable[[], bool], keep: bool
+        self,
+        scheduler: TaskScheduler,
+        runner: EpisodeRunner,
+        version: int,
+        wants_halt: Callable[[], bool],
+        keep: bool,
     ) -> _ReplicaResult | None:
         if not self.mesh.coordinate.is_collector:
             self.replica.follow()

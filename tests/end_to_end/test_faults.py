@@ -132,4 +132,6 @@ def test_a_killed_run_with_open_episodes_resumes(settings, model_folder, tmp_pat
     assert code == 0 and "restarted episodes" in output, output
     trained = {sample["group"] for step in dumps(tmp_path / "run") for sample in step}
     pool = read_manifest(tmp_path / "run" / "checkpoints" / "step_8").pool
-    assert sorted([*trained, *(group.id for group in pool.groups)]) == list(range(pool.tasks[0].cursor))
+    assert sorted([*trained, *(group.id for group in pool.groups)]) == list(
+        range(pool.tasks[0].cursor)
+    )

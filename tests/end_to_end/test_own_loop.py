@@ -26,7 +26,11 @@ from tests.support.runs import (
 )
 from tests.support.worlds import ROOT
 
-PARTIAL = ["rollout.partial.mode=stop", "rollout.partial.oversample=2", "rollout.deterministic=true"]
+PARTIAL = [
+    "rollout.partial.mode=stop",
+    "rollout.partial.oversample=2",
+    "rollout.deterministic=true",
+]
 
 
 def loop_over_pairs(world, overrides, dies_in_step=None):
@@ -118,7 +122,9 @@ def resources_after_each_run(world, overrides):
 def test_a_run_leaves_no_threads_or_files_open(ranks, model_folder, tmp_path):
     keys = arguments(model_folder("llama"), tmp_path, "trainer.steps=1")
     for counts in ranks(2).run(resources_after_each_run, keys):
-        assert all(later <= first for first, later in zip(counts[0], counts[2], strict=True)), counts
+        assert all(later <= first for first, later in zip(counts[0], counts[2], strict=True)), (
+            counts
+        )
 
 
 def validating(model_folder, tmp_path, *keys):

@@ -128,7 +128,9 @@ def test_another_layout_gets_the_same_state_and_every_group(train, model_folder,
     assert_replays(model_folder("qwen3"), run, importance_cap=2.0)
     trained = [group for samples in dumps(run) for group in {s["group"] for s in samples}]
     pool = read_manifest(run / "checkpoints" / "step_6").pool
-    assert sorted(trained + [group.id for group in pool.groups]) == list(range(pool.tasks[0].cursor))
+    assert sorted(trained + [group.id for group in pool.groups]) == list(
+        range(pool.tasks[0].cursor)
+    )
     assert_tokens_were_kept(groups, run)
 
 

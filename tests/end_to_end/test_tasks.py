@@ -104,7 +104,12 @@ def test_a_dead_grader_ends_the_run_although_its_task_is_small(ranks, recipe, tm
 
 def two_tasks(model_folder, tmp_path):
     keys = [f"model.path={model_folder('llama')}", f"trainer.output_dir={tmp_path / 'run'}"]
-    keys += ["data.batch_size=2", "rollout.n=2", "rollout.max_response_length=8", "reward.workers=1"]
+    keys += [
+        "data.batch_size=2",
+        "rollout.n=2",
+        "rollout.max_response_length=8",
+        "reward.workers=1",
+    ]
     for name, count in (("few", 2), ("many", 6)):
         file = write_prompts(tmp_path / f"{name}.jsonl", count)
         keys += [f"tasks.{name}.data.{key}={file}" for key in ("train_files", "val_files")]

@@ -3,13 +3,18 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
+from megarl.envs.registry import open_environment
+from megarl.tasks.task import Task
+
+from megarl.algorithms import find_algorithm
 from megarl.config import load_config
 from megarl.data.store import Row
-from megarl.rollout.episodes import EpisodeRunner, Task
 from megarl.rollout.replica import Delta
 from megarl.rollout.sampling import Sampling
-from megarl.rollout.stream import RolloutStream, training_rules
+from megarl.rollout.scheduler import training_rules
+from megarl.rollout.stream import RolloutStream
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.types import Score
 from megarl.workers.failures import FailureRate
@@ -92,7 +97,8 @@ def log_prob(version, sampled):
 class ScriptedData:
     """Prompts, tokenizer and reward in one. A score is the length, or 0 in a `constant` group."""
 
-    seconds, takes_groups, takes_context, is_math = 0.0, False, False, False
+    seconds, takes_groups = 0.0, False
+    reasoning = SimpleNamespace(split=lambda text, _: ("", text))
 
     def __init__(self, constant):
         self.failure_rate, self.constant = FailureRate("", "", 0, ""), constant
@@ -115,35 +121,39 @@ class ScriptedData:
     def decode(self, tokens, skip_special=True):
         return "x" * len(tokens)
 
-    def submit_group(self, samples):
-        return [self.submit(**sample) for sample in samples]
+    def opens_reasoning(self, context):
+        return False
 
-    def submit(self, solution_str, ground_truth, **_):
-        future = Future()
-        is_constant = self.constant[ground_truth % len(self.constant)]
-        future.set_result(Score(0.0 if is_constant else float(len(solution_str))))
-        return future
+    def without_control(self, text):
+        return text
+
+    def submit(self, row, transcripts):
+        futures = [Future() for _ in transcripts]
+        is_constant = self.constant[row.ground_truth % len(self.constant)]
+        for future, transcript in zip(futures, transcripts, strict=True):
+            future.set_result(Score(0.0 if is_constant else float(len(transcript.text))))
+        return futures
+
+
+def scripted_task(config, sampling, constant=(False,)):
+    data = ScriptedData(constant)
+    grade = find_algorithm(config.algorithm.name).grader(config, sampling.response_limit)
+    return Task("default", data, data, open_environment(config.rollout), data, sampling, grade)
 
 
 def scripted_stream(mesh, engine, overrides, constant=(False,)):
     config = load_config(None, overrides)
-    data = ScriptedData(constant)
-    sampling = ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0)
-    algorithm = config.algorithm
+    task = scripted_task(config, ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0), constant)
+    algorithm, partial = config.algorithm, config.rollout.partial
     max_dropped = algorithm.max_dropped_batches if algorithm.filter_groups else None
     return RolloutStream(
-        RolloutWorker(mesh, engine, config.rollout, data.decode),
-        training_rules(config.data.batch_size, config.rollout.partial, max_dropped),
-        EpisodeRunner(data, Task(data, data), sampling),
+        RolloutWorker(mesh, engine, config.rollout, task.renderer.decode),
+        [task],
+        [1],
+        training_rules(config.data.batch_size, partial, max_dropped),
+        partial,
         algorithm.retry_probability if algorithm.skip_constant_prompts else None,
     )
 
 
-_meshes = {}
-
-
-def mesh_of(world, tp):
-    if tp not in _meshes:
-        first = world.rank // tp * tp
-        _meshes[tp] = replica_mesh(world, list(range(first, first + tp)))
-    return _meshes[tp]
+mesh_of = replica_mesh
