@@ -125,7 +125,7 @@ class RunFolder:
 
     @contextmanager
     def exporting(self, name: str, step: int) -> Iterator[Path]:
-        """Yield the folder for a model. If the user has taken its name meanwhile, it gets another."""
+        """Yield the folder for a model, under another name if the user has taken this one."""
         since = 0.0
         with failing_together(self.world):
             if self.writes:

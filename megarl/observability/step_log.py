@@ -1,5 +1,6 @@
 """Checks and holds what a training loop adds to a step: its metrics, and its own state."""
 
+import math
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ class StepLog:
         for name, given in metrics.items():
             if not isinstance(name, str) or name == "step":
                 raise UserError(f"run.log: {name!r} cannot be a metric's name")
-            is_single = getattr(given, "numel", lambda: getattr(given, "size", 0))() == 1
+            is_single = hasattr(given, "shape") and math.prod(given.shape) == 1
             value = given.item() if is_single else given
             if not isinstance(value, int | float):
                 raise UserError(f"run.log: {name} must be one number, not {given!r:.60}")

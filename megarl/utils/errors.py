@@ -21,7 +21,7 @@ class UserError(Exception):
 
 
 class SharedUserError(UserError):
-    """A user's mistake that all ranks raise at the same point, so that they can go on together."""
+    """A user's mistake that all ranks raise at one point, so that they can go on together."""
 
 
 def printable(text: str) -> str:

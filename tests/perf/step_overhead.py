@@ -34,9 +34,8 @@ def step_loop(engine, mesh):
     from tests.support.scripted import scripted_stream
 
     stream = scripted_stream(mesh, engine, [f"data.batch_size={GROUPS}"])
-    stream.runner.sampling = replace(
-        stream.runner.sampling, n=SAMPLES, response_limit=TOKENS, stop_ids=()
-    )
+    (task,) = stream.runner.tasks
+    task.sampling = replace(task.sampling, n=SAMPLES, response_limit=TOKENS, stop_ids=())
     stream.next_batch(version=0)
 
 
