@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from megarl import types
 from megarl.images import thumbnail
-from megarl.observability import old_samples
 from megarl.observability.report.runs import EXAMPLES, ROLLOUTS
 from megarl.observability.run_folder import Record, RunFolder, json_lines
 from megarl.renderers.chat import Renderer
@@ -26,11 +25,8 @@ _EXAMPLES_A_STEP = 8
 _NULLABLE_NUMBERS = ("score", "reward", "advantage")
 
 
-def sample_records(rollout: Rollout, tasks: Sequence["Task"], *old: Any) -> Iterator[Record]:
+def sample_records(rollout: Rollout, tasks: Sequence["Task"]) -> Iterator[Record]:
     """Yield a record for each sequence that this rank owns, ordered by group and sample."""
-    if old:
-        yield from old_samples.sample_records(rollout, tasks, *old)
-        return
     renderers = {task.name: task.renderer for task in tasks}
     for group in sorted(rollout.groups, key=lambda group: group.id):
         for index, episode in enumerate(group.episodes):
@@ -69,11 +65,6 @@ class SampleLog:
     steps: int
     dumps_all: bool
     replicas: int
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) + len(keywords) == 6:
-            return old_samples.SampleLog(*arguments, **keywords)
-        return super().__new__(cls)
 
     def add(self, step: int, rollout: Rollout) -> None:
         """Record a batch that has been trained. All ranks call this together."""

@@ -79,6 +79,7 @@ class RewardConfig:
 
     @property
     def is_math(self) -> bool:
+        """Tell whether the reward of training is the default one, and nothing else."""
         return self.function == "math" and not self.model
 
     def check(self) -> None:

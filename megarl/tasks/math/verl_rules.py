@@ -15,14 +15,9 @@ _DAPO = ("math_dapo", "math", "math_dapo_reasoning")
 _NOT_MATH = ("codecontests", "apps", "codeforces", "taco", "hiyouga/geometry3k")
 
 
-def lacks_rule(data_source: str) -> bool:
-    """Tell whether verl scores a data source by something other than a math problem's answer."""
-    return data_source in _NOT_MATH or data_source.startswith("searchR1_")
-
-
 def check_source(data_source: str) -> None:
     """Refuse a data source for which verl has a scorer that megarl lacks."""
-    if lacks_rule(data_source):
+    if data_source in _NOT_MATH or data_source.startswith("searchR1_"):
         raise UserError(f"megarl lacks verl's scorer for {data_source}. Set reward.function.")
 
 
