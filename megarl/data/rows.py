@@ -229,7 +229,8 @@ class RowReader:
         return prompt
 
     def _add_system_prompt(self, row: Row, record: Record) -> None:
-        own = record.get("system", "system_prompt")
+        key = record.first_key(["system", "system_prompt"])
+        own = key and record.peek(key)
         system = own if isinstance(own, str) and own.strip() else self._data.system_prompt
         if row.is_text and self._data.raw_text_prompts:
             if system or pictures.sources_in(row.messages):
@@ -242,6 +243,8 @@ class RowReader:
         row.messages = with_system_prompt(row.messages, system)
         if row.rejected:
             row.rejected = with_system_prompt(row.rejected, system)
+        if key and row.messages and row.messages[0]["content"] == own:  # or its own message wins
+            record.get(key)
 
     # The other columns.
 
@@ -249,9 +252,11 @@ class RowReader:
         try:
             return tool_schemas(structured(record.get_clean("tools")))
         except (ValueError, RecursionError) as error:
-            if self._reading.has_answers:
-                raise UserError(f"{record.where}: {error}") from None
-            if self._reading.form != "columns":
+            is_for_code = self._reading.form == "columns" or "tools" in self._reading.named_columns
+            has_schemas = "{" in str(record.peek("tools"))  # and not just the tools' names
+            if self._reading.has_answers or (has_schemas and not is_for_code):
+                self._rows.refuse("tools", f"{record.where}: {error}")
+            elif not is_for_code:
                 note = f"{record.where}: the model is shown no tools: {error}"
                 self._rows.notes.setdefault("tools", note)
             return None

@@ -41,13 +41,8 @@ def check_unread(
     images = []
     if not sources_in(messages):
         images = [column for column in unread if holds_image(column, record.cells[column])]
-    if rows.reading.passes_columns:
-        for column in lost + images:
-            note = f"your code is handed the column {column}, and the model is not shown it"
-            rows.notes.setdefault(f"column {column}", note)
-        return
-
-    rows.unread |= dict.fromkeys(c for c in unread if c in lost or not _is_part(c, record))
+    if not rows.reading.passes_columns:  # or a reward may read them in a way that does not show
+        rows.unread |= dict.fromkeys(c for c in unread if c in lost or not _is_part(c, record))
     if lost and not has_template:
         rows.refuse("unread", _describe_lost(record, prompt_key, lost))
     if images and not has_template:
@@ -90,7 +85,7 @@ def _describe_lost(record: Record, prompt_key: str, lost: Sequence[str]) -> str:
     return (
         f"{record.where}: the model would be asked without {' and '.join(lost)}, which the prompt "
         f"does not hold and nothing else reads. Set data.prompt_template='{template}' to show "
-        "it. A template shows only the columns that it names."
+        "it, or leave it out of the template to ask without it."
     )
 
 

@@ -90,8 +90,8 @@ def test_what_is_held_read_or_no_part_of_the_question_refuses_nothing():
     named = Reading("prompts", named_columns=frozenset({"context"}))
     assert list(read_records(other, named).unread) == ["id", "level"]
     assert not remarks_on("key", read_records(other, Reading("columns", passes_columns=True)))
-    (note,) = remarks_on("key", read_records(other, Reading("prompts", passes_columns=True)))
-    assert "context, and the model is not shown it" in note
+    with pytest.raises(UserError, match="without context"):  # a reward's **kwargs read nothing
+        read_records(other, Reading("prompts", passes_columns=True))
     assert "context" in read_records(other, prompt_template="{prompt}").unread
 
 
@@ -129,6 +129,14 @@ def test_a_template_on_a_table_and_on_messages(tmp_path):
 def test_a_key_that_does_not_fit_the_rows_is_refused(settings, message):
     with pytest.raises(UserError, match=re.escape(message)):
         read_records([{"question": "q", "answer": 1, "id": 2}], **settings)
+
+
+def test_tools_or_a_system_prompt_that_the_model_would_not_see():
+    with pytest.raises(UserError, match="tools must be a list of schemas"):
+        read_records([{"prompt": "?", "tools": [{"description": "Adds."}]}])
+    own = [{"role": "system", "content": "a"}, user("?")]
+    assert not read_records([{"prompt": "?", "system": "b"}, {"prompt": own, "system": "a"}]).unread
+    assert list(read_records([{"prompt": own, "system": "b"}]).unread) == ["system"]
 
 
 def picture(color):
