@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from megarl.config import AlgorithmConfig
-from megarl.types import Episode, EpisodeId, EpisodeSummary
-from megarl.utils.errors import UserError
+from megarl.types import EpisodeId, EpisodeSummary
 from megarl.utils.statistics import Stats
 
 
@@ -26,40 +24,6 @@ class Advantages:
     rewards: dict[EpisodeId, float]
     advantages: dict[EpisodeId, float]
     stats: Stats = field(default_factory=dict)
-
-    @classmethod
-    def zeros(cls, summaries: Sequence[EpisodeSummary]) -> "Advantages":
-        ids = [summary.id for summary in summaries]
-        return cls(dict.fromkeys(ids, 0.0), dict.fromkeys(ids, 0.0))
-
-
-def shaped_rewards(
-    summaries: Sequence[EpisodeSummary], config: AlgorithmConfig, response_limit: int
-) -> dict[EpisodeId, float]:
-    """The score, less the overlong penalty."""
-    return {
-        s.id: s.score.value - overlong_penalty(s.sampled, config, response_limit) for s in summaries
-    }
-
-
-def overlong_penalty(length: int, config: AlgorithmConfig, response_limit: int) -> float:
-    """DAPO's (Yu et al., 2025). It grows linearly over the last `overlong_buffer` tokens."""
-    buffer = config.overlong_buffer or response_limit / 5
-    return config.overlong_penalty * max(0.0, length - (response_limit - buffer)) / buffer
-
-
-def filter_value(config: AlgorithmConfig, response_limit: int, episode: Episode) -> float:
-    """What dynamic sampling compares within a group, by `algorithm.filter_metric`."""
-    score, name = episode.score, config.filter_metric
-    assert score is not None
-    if name == "reward":
-        return score.value - overlong_penalty(episode.sampled, config, response_limit)
-    if name in ("score", "acc") or score.failure:  # as in verl, a lone number is its own `acc`
-        return score.extras.get(name, score.value)
-    if name not in score.extras:
-        known = ", ".join(["score", "reward", *score.extras])
-        raise UserError(f"algorithm.filter_metric={name}, but a sample has only: {known}")
-    return score.extras[name]
 
 
 def whitened(

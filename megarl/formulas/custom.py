@@ -12,25 +12,20 @@ from megarl.formulas.objectives import OBJECTIVES, Losses, Objective
 from megarl.utils.errors import UserError
 from megarl.utils.user_code import load_function
 
-# The keywords with which the function that each key names is called.
-ARGUMENTS = {
-    "algorithm.advantage": ("rewards", "lengths"),
-    "algorithm.loss": ("log_probs", "old_log_probs", "advantages", "lengths"),
-}
-
 
 def load_advantage(name: str) -> Callable[..., Any] | None:
     """Load the function that `algorithm.advantage` names, or return None for a built-in name."""
     if name in GROUP_ADVANTAGES + TOKEN_ADVANTAGES:
         return None
-    return load_function("algorithm.advantage", name, ARGUMENTS["algorithm.advantage"])
+    return load_function("algorithm.advantage", name, ("rewards", "lengths"))
 
 
 def load_objective(name: str) -> Objective:
     """Return the objective that `algorithm.loss` names, whether it is built in or the user's."""
     if name in OBJECTIVES:
         return OBJECTIVES[name]
-    return objective(load_function("algorithm.loss", name, ARGUMENTS["algorithm.loss"]))
+    keywords = ("log_probs", "old_log_probs", "advantages", "lengths")
+    return objective(load_function("algorithm.loss", name, keywords))
 
 
 def _checked(who: str, result: Any, shape: torch.Size) -> Tensor:

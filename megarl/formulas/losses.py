@@ -26,9 +26,6 @@ class PolicyLoss:
     config: AlgorithmConfig
     objective: objectives.Objective
 
-    def advantages(self, fields: LossFields, old_logprobs: Tensor) -> Tensor:
-        return fields["advantages"]
-
     def __call__(self, logprobs: Tensor, fields: LossFields) -> Tensor:
         config = self.config
         metrics = fields.metrics
@@ -36,7 +33,7 @@ class PolicyLoss:
         assert entropy is not None
         old = fields[config.old_logprobs_field]
         rollout = fields.get("rollout_logprobs")
-        advantages = self.advantages(fields, old)
+        advantages = fields["advantages"]
         loss, is_clipped = self.objective(logprobs, old, advantages, fields.lengths, config)
         metrics.add(pg_clipfrac=is_clipped, ppo_kl=old - logprobs, entropy=entropy)
 
@@ -71,25 +68,6 @@ class PolicyLoss:
             loss = loss + config.kl_coef * kl
             metrics.add(kl_loss=kl * fields.weights)
         return loss
-
-
-class DistillationLoss(PolicyLoss):
-    """On-policy distillation (Agarwal et al., 2024), as a policy gradient.
-
-    A token's advantage is log q - log pi_old, for the teacher q: minus a one-sample estimate of
-    the reverse KL. It reads `teacher_logprobs` in place of `advantages`.
-    """
-
-    def advantages(self, fields: LossFields, old_logprobs: Tensor) -> Tensor:
-        gap, cap = fields["teacher_logprobs"] - old_logprobs, self.config.teacher_gap_cap
-        return gap.clamp(-cap, cap) if cap else gap
-
-
-def sft_loss(logprobs: Tensor, fields: LossFields) -> Tensor:
-    """Supervised fine-tuning's cross-entropy, -log pi."""
-    assert fields.entropy is not None
-    fields.metrics.add(sft_loss=-logprobs * fields.weights, entropy=fields.entropy)
-    return -logprobs
 
 
 @dataclass(frozen=True)

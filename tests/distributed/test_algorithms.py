@@ -1,16 +1,16 @@
-"""Each algorithm's gradients, from the scores on, against its definition in plain autograd."""
+"""These tests compare each algorithm's gradients with its definition in plain autograd."""
 
+import contextlib
 import functools
 import random
-from unittest import mock
+from dataclasses import replace
 
 import pytest
 import torch
 
-from megarl.builder import Builder
-from megarl.formulas.losses import PolicyLoss, ValueLoss
+from megarl.build import load_job
+from megarl.formulas.losses import ValueLoss
 from megarl.policy import Policy
-from megarl.run import make_learner
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, at
 from tests.support import algorithm_oracle as plain
@@ -78,7 +78,7 @@ ALGORITHMS = {
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """The policy, the old policy and the reference: all different, so that the clips take hold."""
+    """Write a policy, an old policy and a reference that all differ, so that ratios get clipped."""
     return tuple(
         write_model(tmp_path_factory.mktemp("model"), **MODELS["qwen3"], seed=seed)
         for seed in range(3)
@@ -89,35 +89,34 @@ def value_head(seed):
     return torch.randn(1, 48, generator=torch.Generator().manual_seed(seed)) / 7
 
 
-def learner_of(world, folder, layout, overrides):
-    """The built-in learner, without an engine or data."""
+def algorithm_on(world, folder, layout, overrides, stack):
+    """Make the built-in algorithm for a model, without an engine or data."""
     limit = f"rollout.max_response_length={cases.RESPONSE_LIMIT}"
     keys = [f"model.path={folder}", "trainer.steps=1", limit, *overrides]
     keys.append("actor.max_tokens_per_microbatch=60")  # less than a forked episode has
-    builder = Builder(cases.mesh_and_config(world, layout, keys)[1], world)
-    with mock.patch.object(Policy, "rollout_worker"), mock.patch.object(Builder, "stream"):
-        return make_learner(builder, Policy(builder))
+    _, config = cases.mesh_and_config(world, layout, keys)
+    job = stack.enter_context(load_job(config, world, rows="none"))
+    return job.algorithm(config, stack.enter_context(Policy.of_job(job)), [], steps=1)
 
 
 def step_gradients(world, folders, layout, overrides):
-    now, before, base = learners = [learner_of(world, f, layout, overrides) for f in folders]
-    before.reference = base.reference
-    for seed, critic in enumerate([now.critic, before.critic]):
-        if critic and critic.engine.chunks[-1].post_process:
-            critic.engine.chunks[-1].output_layer.weight.data.copy_(value_head(seed))
+    rollout = rollout_of(SAMPLES, world.rank, world.size)
+    rollout.summaries = [replace(s, reward=s.score.value) for s in rollout.summaries]
+    with contextlib.ExitStack() as stack:
+        now, before, base = (algorithm_on(world, f, layout, overrides, stack) for f in folders)
+        before.reference = base.reference
+        for seed, critic in enumerate([now.critic, before.critic]):
+            if critic and critic.engine.chunks[-1].post_process:
+                critic.engine.chunks[-1].output_layer.weight.data.copy_(value_head(seed))
 
-    _, (batch,) = before.prepare(rollout_of(SAMPLES, world.rank, world.size))
-    before.policy.forward(batch, into="old_logprobs")
-    losses = {
-        now.policy: PolicyLoss(now.algorithm, now.objective),
-        now.critic: ValueLoss(now.critic_config.clip_value),
-    }
-    results = []
-    for model in filter(None, losses):
-        norm = now.optimize(model, [batch], losses[model], lr=0.0)["grad_norm"].mean
-        results.append((cases.whole_gradients(model.engine), norm))
-    for learner in learners:
-        learner.policy.close()
+        _, (batch,) = before.prepare(rollout)
+        before.policy.forward(batch, into="old_logprobs")
+        losses = {now.policy: now.loss, now.critic: ValueLoss(now.config.critic.clip_value)}
+        results = []
+        for model in filter(None, losses):
+            now.optimize(model, [batch], losses[model], lr=0.0)
+            norm = model.take_stats()["grad_norm"].mean
+            results.append((cases.whole_gradients(model.engine), norm))
     return results
 
 
@@ -131,7 +130,8 @@ def plain_critic(folder, seed):
 def plain_gradients(folders, keys):
     settings = {"advantage": grpo} | ALGORITHMS[keys]
     model, old, reference = map(load_model, folders)
-    critic, old_critic = plain_critic(folders[0], 0), plain_critic(folders[1], 1)
+    critic = plain_critic(folders[0], 0)
+    old_critic = plain_critic(folders[1], 1)
     advantages, returns = plain.advantages_and_returns(
         settings, SAMPLES, old, reference, old_critic
     )
