@@ -1,4 +1,4 @@
-"""Calls vLLM's tool parsers without its server."""
+"""This module calls vLLM's tool parsers without its server."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ for _name in ("vllm.tool_parsers", "vllm.parser"):
 
 
 class _AddedTokensOnly:
-    """Each new parser copies the vocabulary, which takes 0.1 s for a whole one."""
+    """This wrapper hides most of a tokenizer's vocabulary, which each new parser copies (0.1 s)."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -28,13 +28,19 @@ class _AddedTokensOnly:
 
 
 def names() -> list[str]:
+    """Return the names of all tool parsers that vLLM has."""
     return list(ToolParserManager.list_registered())
 
 
 def parse(
     name: str, tokenizer: Any, text: str, tools: list[dict[str, Any]]
 ) -> tuple[str, list[dict[str, Any]]]:
-    """The text outside the calls, and each call's name and arguments, typed by `tools`."""
+    """Split a turn into the text outside its tool calls, and each call's name and arguments.
+
+    Args:
+        name: The name of one of vLLM's tool parsers.
+        tools: The tools' schemas, from which formats without JSON take the arguments' types.
+    """
     request = ChatCompletionRequest(messages=[], tools=tools)
     parser = ToolParserManager.get_tool_parser(name)(_AddedTokensOnly(tokenizer), request.tools)
     found = parser.extract_tool_calls(text, request)

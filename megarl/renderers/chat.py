@@ -1,86 +1,59 @@
-"""The tokenizer and its chat template: the only crossing between text and token ids."""
+"""This module holds the renderer, which is the only crossing between messages and token ids."""
 
-import json
-import re
+import contextlib
+import inspect
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+import jinja2
 
 from megarl import images
 from megarl.config import DataConfig
 from megarl.models.spec import ModelSpec
 from megarl.models.tokenizer import load_tokenizer
-from megarl.renderers import hermes, pictures, reasoning
+from megarl.renderers import harmony, losses, pictures, reasoning
+from megarl.renderers.fitting import Fitter
 from megarl.renderers.messages import RAW, Messages
+from megarl.renderers.template import MARK, QUESTION, ChatTemplate, Options, Tools
+from megarl.renderers.vocabulary import Vocabulary
 from megarl.types import PlacedImage
 
-Tools = list[dict[str, Any]] | None  # schemas in OpenAI's form
+__all__ = ["QUESTION", "Renderer", "TemplateKwargs", "Tools"]
+
 TemplateKwargs = dict[str, Any] | None  # a row's own, which override data.chat_template_kwargs
 _TAG_TOKENS = 40  # enough to hold an opening tag, one byte to a token
 
-# A small conversation, to learn from the template's output what the template does.
-MARK = "x7mark7x"
-QUESTION: Messages = [{"role": "user", "content": "?"}]
-_PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}}
-PROBE_TOOL: dict[str, Any] = {
-    "type": "function",
-    "function": {
-        "name": "forecast",
-        "description": "Gives the weather.",
-        "parameters": {
-            "type": "object",
-            "properties": {k: v | {"description": "As named."} for k, v in _PARAMETERS.items()},
-            "required": list(_PARAMETERS),
-        },
-    },
-}
-PROBE_CALL: dict[str, Any] = {
-    "id": "call00001",
-    "type": "function",
-    "function": {"name": "forecast", "arguments": {"city": "Oslo", "days": 3}},
-}
 
+class Renderer(Vocabulary):
+    """A renderer turns messages into the tokens that one model reads, and its tokens into text.
 
-class Renderer:
-    """A model's tokenizer and chat template.
+    Each method that takes messages raises a ValueError if a part of them would be lost.
 
     Attributes:
-        added: the tokenizer's added tokens with their ids.
-        control: those of them that text must not contain, since they mark turns and roles.
-        tools: the schemas of the run's tools.
+        tools: The schemas of the task's tools. They are shown where a row has none of its own.
+        reasoning: The marks around the model's reasoning.
+        vocab_size: The number of token ids that the model has.
     """
 
     def __init__(self, spec: ModelSpec, data: DataConfig | None = None) -> None:
-        self.tokenizer: Any = load_tokenizer(spec.folder, bool(spec.family.tower))
-        self.data, self._spec, self._known_ids = data or DataConfig(), spec, len(self.tokenizer)
+        super().__init__(load_tokenizer(spec.folder, bool(spec.family.tower)))
+        self.data = data or DataConfig()
         self.tools: Tools = None
-        self.reasoning = reasoning.marks_of(self.template)
-        added = self.tokenizer.added_tokens_decoder.items()
-        self.added: dict[str, int] = {token.content: i for i, token in added}
-        self.control = {
-            t.content: i for i, t in added if t.special and t.content not in reasoning.TAGS
-        }
-        self._control_ids = frozenset(self.control.values())
+        self.template = ChatTemplate(self, spec, self.data.chat_template_kwargs)
+        self.reasoning = self.template.reasoning
+        self._fitter = Fitter(self.template)
+        self._spec = spec
+        self.vocab_size = spec.vocab
 
     @property
-    def template(self) -> str:
-        """Its source. Some models have a second one for tools."""
-        template = self.tokenizer.chat_template or ""
-        return "".join(template.values()) if isinstance(template, dict) else template
+    def stop_ids(self) -> tuple[int, ...]:
+        """Give the ids of the tokens at which generation stops."""
+        return self.template.stop_ids
 
-    # Messages to text.
-
-    def render(
-        self,
-        messages: Messages,
-        add_generation_prompt: bool = True,
-        tools: Tools = None,
-        template_kwargs: TemplateKwargs = None,
-    ) -> str:
-        """The text that the model reads. `tools` replace the run's own."""
-        return self._render(
-            messages, tools, add_generation_prompt=add_generation_prompt, **template_kwargs or {}
-        )
+    @property
+    def reads_images(self) -> bool:
+        return self._spec.tower is not None
 
     def prompt(
         self,
@@ -90,41 +63,96 @@ class Renderer:
         *,
         new_turn: bool = False,
     ) -> str:
-        """The text that the model goes on from, also where a row has begun the answer."""
+        """Return the text from which the model generates its answer to a conversation.
+
+        Args:
+            new_turn: The messages are finished turns. Otherwise a last message of the assistant
+                is a begun answer, and a text that is rendered already stays as it is.
+        """
         if not messages:  # an environment or an agent will write them
             return ""
+        if new_turn:
+            return self.render(messages, True, tools, template_kwargs)
         if (len(messages) == 1 and messages[0].get(RAW)) or self._is_rendered(messages, tools):
+            losses.check_characters(self.template, messages)
             return str(messages[0]["content"])
-        if messages[-1]["role"] == "assistant" and not new_turn:
-            return self._render(
-                messages, tools, continue_final_message=True, **template_kwargs or {}
+        if messages[-1]["role"] != "assistant":
+            return self.render(messages, True, tools, template_kwargs)
+        options = self._options(template_kwargs) | {"continue_final_message": True}
+        text = self._fitter.write(messages, tools or self.tools, options)
+        if not losses.has_whole_turn(self.template, messages[-1], text):
+            raise losses.Loss(
+                "the chat template leaves out the reasoning of the begun answer. Give the prompt "
+                "as text that you have rendered yourself"
             )
-        return self.render(messages, True, tools, template_kwargs)
+        return text
 
-    def _render(self, messages: Messages, tools: Tools, **ending: bool) -> str:
-        if (tools := tools or self.tools) and not self.shows_tools:
-            messages, tools = hermes.with_tools_described(messages, tools), None
-        if any("tool_calls" in message for message in messages) and not self.writes_calls:
-            messages = list(map(hermes.with_calls_in_text, messages))
-        return self._apply(messages, tools, **ending)
+    def render(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
+    ) -> str:
+        """Return the text of a conversation of finished turns, as the model reads it."""
+        options = self._options(template_kwargs) | {"add_generation_prompt": add_generation_prompt}
+        return self._fitter.write(messages, tools or self.tools, options)
 
-    def _apply(self, messages: Messages, tools: Tools = None, **ending: bool) -> str:
-        if not self.template:
-            return "\n\n".join(message["content"] for message in messages)
-        options = self.data.chat_template_kwargs | ending
-        if self._spec.family.tower:  # SmolVLM's template drops a content that is a plain text
-            messages = [
-                pictures.with_parts(m) if "images" in m or self._needs_parts else m
-                for m in messages
-            ]
-        return str(
-            self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
-        )
+    def render_after_turn(
+        self,
+        calls: Sequence[dict[str, Any]],
+        messages: Messages,
+        tools: Tools = None,
+        template_kwargs: TemplateKwargs = None,
+    ) -> str:
+        """Return the text between a sampled turn, which made these `calls`, and the next one."""
+        options = self._options(template_kwargs)
+        return self._fitter.write_after_turn(calls, messages, tools or self.tools, options)
+
+    def _options(self, template_kwargs: TemplateKwargs) -> Options:
+        """Check a row's template arguments, and leave out the empty ones that nothing reads."""
+        options = {}
+        for name, value in (template_kwargs or {}).items():
+            is_empty = value in (None, "", [], {})
+            if value is None or (is_empty and name not in self._variables):
+                continue
+            self.check_template_kwarg(f"chat_template_kwargs.{name}", name)
+            options[name] = value
+        return options
+
+    def check_template_kwarg(self, key: str, name: str) -> None:
+        """Raise a ValueError, which names the config's `key`, if the template has no such input."""
+        if name in self._reserved_names:
+            raise ValueError(f"{key} is megarl's to set. Remove it.")
+        if name not in self._variables:
+            raise ValueError(
+                f"{key} would have no effect, since the model's chat template does not read it. "
+                "Remove it."
+            )
+
+    @cached_property
+    def _reserved_names(self) -> set[str]:
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages"} - {"documents"}
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        """Give the names that the template's code uses, apart from attributes."""
+        names = set()
+        previous = ""
+        with contextlib.suppress(jinja2.TemplateSyntaxError):  # rendering will report it
+            for _, kind, text in jinja2.Environment().lex(self.template.source):
+                if kind == "name" and previous != ".":
+                    names.add(text)
+                previous = text
+        return names
 
     def _is_rendered(self, messages: Messages, tools: Tools) -> bool:
-        """Whether a row's text has been through the chat template already."""
-        text, start, end = messages[-1]["content"], *self._around_a_question
-        if len(messages) > 2 or not ((start and text.startswith(start)) or (end and end in text)):
+        """Return whether a row's text has been through the chat template already."""
+        text = messages[-1]["content"]
+        start, end = self._around_a_question
+        has_marks = (start and text.startswith(start)) or (end and end in text)
+        if len(messages) > 2 or not has_marks:
             return False
         if len(messages) > 1 or tools or self.tools or not (end and text.rstrip().endswith(end)):
             raise ValueError(
@@ -133,107 +161,40 @@ class Renderer:
             )
         return True
 
-    # What the template does.
-
-    def probe(self, messages: Messages, tools: Tools = None, **ending: bool) -> str:
-        """The template's own output, or nothing if it refuses."""
-        try:
-            return self._apply(messages, tools, **ending)
-        except Exception:  # a template may raise anything, and then lacks what was asked for
-            return ""
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        question = [{"role": "user", "content": MARK}]
-        return MARK not in self.tokenizer.apply_chat_template(question, tokenize=False)
-
-    def split_at_added(self, text: str) -> list[str]:
-        """Plain text and added tokens in alternation."""
-        return self._added_pattern.split(text)
-
-    @cached_property
-    def _added_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.added, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
     @cached_property
     def _around_a_question(self) -> tuple[str, str]:
-        """The token that opens a prompt and the text that ends it, if they have control tokens."""
-        text = self.probe([{"role": "user", "content": MARK}], add_generation_prompt=True)
+        """Give the token that opens a prompt and the text that ends it, where they are special."""
+        text = self.template.probe([{"role": "user", "content": MARK}], add_generation_prompt=True)
         before, _, after = text.partition(MARK)
         start = next((token for token in self.control if before.startswith(token)), "")
-        has_token = any(piece in self.control for piece in self.split_at_added(after))
+        has_token = after != self.without_control(after)
         return start, after.strip() if has_token else ""
-
-    @cached_property
-    def shows_tools(self) -> bool:
-        return self.probe(QUESTION, [PROBE_TOOL]) != self.probe(QUESTION)
-
-    @cached_property
-    def written_call(self) -> str:
-        """`PROBE_CALL` as the template writes it into a turn. Empty if it leaves calls out."""
-        turns = [{"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}]
-        prompt = self.probe(QUESTION, [PROBE_TOOL], add_generation_prompt=True)
-        text = self.probe(QUESTION + turns, [PROBE_TOOL])
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b), None
-        )
-        start = len(prompt) if shared is None else shared
-        if shared and prompt[shared - 1] == "<":  # as in <think> against <tool_call>
-            start -= 1
-        text = text[start:].rpartition("</think>")[2]
-        for stop in self.tokenizer.convert_ids_to_tokens(list(self.stop_ids)):
-            text = text.partition(stop)[0] if stop else text
-        return text.strip() if "Oslo" in text else ""
-
-    @property
-    def writes_calls(self) -> bool:
-        return bool(self.written_call)
-
-    @cached_property
-    def end_of_turn(self) -> str:
-        """What the template writes after an answer."""
-        return self.probe([*QUESTION, {"role": "assistant", "content": MARK}]).partition(MARK)[2]
-
-    @cached_property
-    def stop_ids(self) -> tuple[int, ...]:
-        """The EOS tokens, and the template's end of turn, which a base model's config lacks."""
-        spec, file = self._spec, self._spec.folder / "generation_config.json"
-        generation = json.loads(file.read_bytes()) if file.exists() else {}
-        ids = generation.get("eos_token_id", getattr(spec.hf_config, "eos_token_id", None))
-        found = {self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])}
-        closing = [token for token in self.split_at_added(self.end_of_turn)[1::2] if token.strip()]
-        found.update(self.added[token] for token in closing[:1])
-        return tuple(sorted(i for i in found if i is not None and i < spec.vocab))
-
-    # Text to tokens and back.
-
-    def encode(self, rendered: list[str]) -> list[list[int]]:
-        # A chat template writes its own BOS.
-        return list(self.tokenizer(rendered, add_special_tokens=not self.template)["input_ids"])
-
-    @property
-    def reads_images(self) -> bool:
-        return self._spec.tower is not None
 
     def with_images(
         self, tokens: list[int], messages: Messages, offset: int = 0
     ) -> tuple[list[int], list[PlacedImage]]:
-        """The template writes one token for an image. This puts all of its tokens in that place.
+        """Replace the one token that the template writes for each image by all of its tokens.
 
-        `offset` is where `tokens` will stand in their sequence. Raises a BadImage.
+        Args:
+            offset: Where `tokens` will stand in their sequence.
+
+        Raises:
+            BadImage: The model cannot read one of the messages' images.
         """
-        if not (sources := pictures.sources_in(messages)):
+        sources = pictures.sources_in(messages)
+        if not sources:
             return tokens, []
-        if not (tower := self._spec.tower):
+        tower = self._spec.tower
+        if not tower:
             raise images.BadImage(f"there is an image, and {self._spec.why_no_images}")
         places = [place for place, token in enumerate(tokens) if token == tower.token]
         if len(places) != len(sources):
             raise images.BadImage(
                 f"for {len(sources)} images, the text after the chat template has "
-                f"{self.decode([tower.token], False)} {len(places)} times"
+                f"{self.template.image_token} {len(places)} times"
             )
-        result, placed = tokens[: places[0]], []
+        result = tokens[: places[0]]
+        placed = []
         for place, end, source in zip(places, [*places[1:], None], sources, strict=True):
             digest, height, width = images.facts(source)
             block, grid = tower.block(height, width, self.tokenizer)
@@ -241,17 +202,19 @@ class Renderer:
             result += block + tokens[place + 1 : end]
         return result, placed
 
-    def without_control(self, text: str) -> str:
-        return "".join(piece for piece in self.split_at_added(text) if piece not in self.control)
-
     def opens_reasoning(self, context: Sequence[int]) -> bool:
-        """Whether a turn after these tokens starts inside its reasoning."""
+        """Return whether a turn that follows the tokens `context` starts inside its reasoning."""
         tail = self.decode(context[-_TAG_TOKENS:], skip_special=False)
         return tail.rstrip().endswith(self.reasoning.open)
 
-    def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
-        """Tags such as <think> stay, even where the tokenizer counts them as special."""
-        skipped = self._control_ids if skip_special else ()
-        # A model's vocabulary may be padded beyond its tokenizer's, and such ids do get sampled.
-        known = [token for token in tokens if token < self._known_ids and token not in skipped]
-        return str(self.tokenizer.decode(known))
+    def answer_of(self, context: Sequence[int], text: str) -> str:
+        """Return what a sampled turn says to the user: no reasoning, headers or special tokens.
+
+        Args:
+            context: The tokens before the turn.
+            text: The turn, decoded with its special tokens.
+        """
+        _, answer = self.reasoning.split(text, self.opens_reasoning(context))
+        if self.reasoning == reasoning.HARMONY:
+            answer, _ = harmony.parse(answer)
+        return self.without_control(answer)

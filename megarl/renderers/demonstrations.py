@@ -1,81 +1,175 @@
-"""Turns a finished conversation into sequences for supervised fine-tuning, with their loss mask."""
+"""This module turns a finished conversation into sequences to train on, with their loss mask."""
 
 import itertools
 import operator
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Callable
 
+from megarl.renderers import losses, rewrites
 from megarl.renderers.chat import Renderer, TemplateKwargs
-from megarl.renderers.messages import Messages, is_trained
+from megarl.renderers.losses import Loss
+from megarl.renderers.messages import BEGUN, Message, Messages, is_trained
+from megarl.renderers.reasoning import THINK, reasoning_and_text
+from megarl.renderers.template import MARK, Tools, shared_length, unique_word
 from megarl.types import NOT_SAMPLED, Sequence
+
+Render = Callable[[Messages, bool], str]  # the flag says whether to open the model's turn
+_PLACE_OF_REASONING = unique_word()
 
 
 def demonstration(
     renderer: Renderer,
     messages: Messages,
-    tools: Any = None,
+    tools: Tools = None,
     template_kwargs: TemplateKwargs = None,
 ) -> list[Sequence]:
-    """Each trained turn, with its end-of-turn token, in the context that the model would see.
+    """Return sequences that train each of the assistant's turns once, up to its stop token.
 
-    That is one sequence, unless the chat template rewrites earlier turns, as Qwen3's does when it
-    drops their reasoning. A turn that later ones do not extend then ends a sequence of its own.
+    Each turn stands in the context that the model would see when it generates that turn. That makes
+    one sequence, unless the chat template rewrites earlier turns, as Qwen3's does when it drops
+    their reasoning. `fields["weight"]` has each token's factor on the loss, [length].
+
+    Raises:
+        ValueError: A part of the conversation would be lost.
     """
+
+    def render(messages: Messages, opens_turn: bool) -> str:
+        if opens_turn and messages[-1]["role"] == "user":  # whose text may be rendered already
+            return renderer.prompt(messages, tools, template_kwargs)
+        return renderer.render(messages, opens_turn, tools, template_kwargs)
+
+    if renderer.template.writes_one_call:
+        messages = rewrites.one_call_per_turn(messages)
     sequences: list[Sequence] = []
-    for index in filter(lambda i: is_trained(messages, i), range(len(messages))):
-        tokens, start = _up_to_end_of_turn(renderer, messages[: index + 1], tools, template_kwargs)
-        plain = len(tokens)
-        tokens, images = renderer.with_images(tokens, messages[:index])
-        start += len(tokens) - plain
-        earlier = sequences[-1].tokens if sequences else None
-        if earlier is None or len(earlier) > start or tokens[: len(earlier)] != earlier:
-            sequences.append(Sequence([], []))
-        context = tokens[len(sequences[-1].tokens) : start]
-        sequences[-1].extend(context, [0.0] * len(context), NOT_SAMPLED)
-        sequences[-1].extend(tokens[start:], [0.0] * (len(tokens) - start), version=0)
+    for index, message in enumerate(messages):
+        if not is_trained(messages, index):
+            continue
+        context, turn = _context_and_turn(renderer, render, messages, index)
+        prompt, plain = renderer.encode([context, context + turn])
+        # A token that merges across the border belongs to the turn.
+        start = max(sum(itertools.takewhile(bool, map(operator.eq, prompt, plain))), 1)
+        if plain[-1] not in renderer.stop_ids:
+            raise Loss(f"the tokenizer does not end message {index + 1} with a stop token")
+        tokens, images = renderer.with_images(plain, messages[:index])
+        start += len(tokens) - len(plain)
+        _add_turn(sequences, tokens, start, float(message.get("weight", 1)))
         sequences[-1].images = images
-        weights = sequences[-1].fields.setdefault("weight", [])
-        weights += [1.0] * len(context)
-        weights += [float(messages[index].get("weight", 1))] * (len(tokens) - start)
     return sequences
 
 
-def _up_to_end_of_turn(
-    renderer: Renderer, messages: Messages, tools: Any, template_kwargs: TemplateKwargs
-) -> tuple[list[int], int]:
-    """The conversation's tokens, and where those of its last message start."""
-    context = renderer.render(messages[:-1], True, tools, template_kwargs)
-    text = renderer.render(messages, False, tools, template_kwargs)
-    if not text.startswith(context):
-        context, text = _joined_anew(renderer, context, messages[-1], tools)
-    prompt, whole, content = renderer.encode([context, text, messages[-1]["content"]])
-    start = max(_common_length(prompt, whole), 1)  # tokens may merge across the border
-    if not renderer.tokenizer.chat_template:
-        eos = renderer.tokenizer.eos_token_id
-        return whole + [eos] * (eos is not None and whole[-1] != eos), start
-    # Whatever the template writes after the stop token, such as a newline, no model ever samples.
-    stops = (i + 1 for i in range(start, len(whole)) if whole[i] in renderer.stop_ids)
-    quoted = sum(token in renderer.stop_ids for token in content)
-    return whole[: next(itertools.islice(stops, quoted, None), None)], start
+def _add_turn(sequences: list[Sequence], tokens: list[int], start: int, weight: float) -> None:
+    """Train `tokens[start:]`, in the last sequence if they continue it and else in a new one."""
+    earlier = sequences[-1].tokens if sequences else None
+    if earlier is None or len(earlier) > start or tokens[: len(earlier)] != earlier:
+        sequences.append(Sequence([], [], {"weight": []}))
+    sequence = sequences[-1]
+    context = tokens[len(sequence.tokens) : start]
+    turn = tokens[start:]
+    sequence.extend(context, [0.0] * len(context), NOT_SAMPLED)
+    sequence.extend(turn, [0.0] * len(turn), version=0)
+    sequence.fields["weight"] += [1.0] * len(context) + [weight] * len(turn)
 
 
-def _joined_anew(
-    renderer: Renderer, context: str, message: dict[str, Any], tools: Any
+def _context_and_turn(
+    renderer: Renderer, render: Render, messages: Messages, index: int
 ) -> tuple[str, str]:
-    """The context and the whole text, where adding a turn changes how earlier ones are written.
+    """Return the text before an assistant's message, and the message's own text to train."""
+    history = messages[:index]
+    message = messages[index]
+    prompt = render(history, True)
+    context, turn = _as_the_template_writes(render, prompt, history, message)
+    if not losses.has_whole_turn(renderer.template, message, turn):
+        context, turn = _with_reasoning_put_back(renderer, render, prompt, history, message)
+    turn = _up_to_stop_token(renderer, turn, message, messages[index + 1 : index + 2])
+    if not losses.has_whole_turn(renderer.template, message, turn):
+        raise Loss(f"the chat template ends the turn before all of message {index + 1} is written")
+    given = _begun_length(message, turn)
+    return context + turn[:given], turn[given:]
 
-    Mistral's template, for one, drops the system prompt unless a user's message is the last. The
-    turn's own text is taken from a conversation that has nothing to change.
-    """
-    opening = [{"role": "user", "content": "?"}]
-    before = renderer.render(opening, tools=tools)
-    after = renderer.render([*opening, message], add_generation_prompt=False, tools=tools)
-    shared = _common_length(before, after)
-    if len(before) - shared > len(before.rpartition("?")[2]):
-        raise ValueError("it writes a prompt differently once an answer follows")
-    context = context.removesuffix(before[shared:])  # such as a <think> that only prompts get
-    return context, context + after[shared:]
+
+def _as_the_template_writes(
+    render: Render, prompt: str, history: Messages, message: Message
+) -> tuple[str, str]:
+    """Return a turn's context and its text, where `prompt` is the rendered `history`."""
+    whole = render([*history, message], False)
+    if whole.startswith(prompt):
+        return prompt, whole.removeprefix(prompt)
+    # Adding the turn has changed how earlier ones are written: Mistral's template, for one, drops
+    # the system prompt. So its text is taken from a conversation that has nothing to change.
+    question = [{"role": "user", "content": MARK}]
+    opening = render(question, True).partition(MARK)[2]
+    answered = render([*question, message], False).partition(MARK)[2]
+    shared = shared_length(opening, answered)
+    # A <think> that only prompts get is no part of this turn's context.
+    return prompt.removesuffix(opening[shared:]), answered[shared:]
 
 
-def _common_length(first: Iterable[Any], second: Iterable[Any]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+def _with_reasoning_put_back(
+    renderer: Renderer, render: Render, prompt: str, history: Messages, message: Message
+) -> tuple[str, str]:
+    """Return a turn's context and its text, for a template that leaves its reasoning out."""
+    thought, text = reasoning_and_text(message)
+    stand_in = message | {"content": _PLACE_OF_REASONING + text.lstrip(), "reasoning_content": ""}
+    context, turn = _as_the_template_writes(render, prompt, history, stand_in)
+    before, _, after = turn.partition(_PLACE_OF_REASONING)
+    marks = renderer.reasoning
+    empty_block = rf"({re.escape(marks.open)}\s*)?({re.escape(marks.close)}\s*)?\Z"
+    head = re.sub(empty_block, "", context + before)
+    if prompt.endswith(marks):  # DeepSeek-V3.1 writes no line breaks around its marks
+        block = f"{marks.open}{thought.strip()}{marks.close}"
+    else:
+        block = f"{marks.open}\n{thought.strip()}\n{marks.close}"
+        if marks == THINK:
+            block += "\n\n"
+    whole = head + block + after
+    start = len(prompt) if whole.startswith(prompt) else min(len(context), len(head))
+    return whole[:start], whole[start:]
+
+
+def _up_to_stop_token(renderer: Renderer, turn: str, message: Message, following: Messages) -> str:
+    """Cut a turn's text after the token that stops generation, or append one if it has none."""
+    template = renderer.template
+    stops = template.stop_tokens
+    quoted = sum(token in stops for token in renderer.added_in(losses.all_text(message)))
+    pieces = renderer.split_at_added(turn)
+    ends = [place for place in range(1, len(pieces), 2) if pieces[place] in stops]
+    if len(ends) > quoted:
+        # No model ever samples what the template writes after it, such as a line break.
+        return "".join(pieces[: ends[quoted] + 1])
+    if turn.endswith(tuple(stops)):
+        return turn
+    awaits_result = following[0]["role"] == "tool" if following else "tool_calls" in message
+    candidates = [
+        template.token_before("tool" if awaits_result else "user"),
+        renderer.tokenizer.eos_token,
+        *stops,
+    ]
+    for token in candidates:
+        if token in stops:
+            return turn + token
+    raise Loss(
+        "the model has no EOS token with which to end an answer. Name one in its "
+        "tokenizer_config.json"
+    )
+
+
+def _begun_length(message: Message, turn: str) -> int:
+    """Return how many characters of a turn's text the row's prompt has given already."""
+    if BEGUN not in message:
+        return 0
+    # The template lays out reasoning in its own way, so only the part where they meet is sought.
+    content = message["content"]
+    thought, text = reasoning_and_text(message)
+    start_of_text = len(content) - len(text)
+    if message[BEGUN] >= start_of_text:
+        begun = content[start_of_text : message[BEGUN]].lstrip()
+        start = turn.rfind(text.strip()) if text.strip() else 0
+    else:
+        begun = content[: message[BEGUN]].lstrip().removeprefix(THINK.open).lstrip()[: len(thought)]
+        start = turn.find(thought)
+    if start < 0:
+        raise Loss(
+            "the chat template rewrites the answer that the prompt has begun. Move that beginning "
+            "into the completion"
+        )
+    return start + len(begun)

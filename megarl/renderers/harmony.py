@@ -1,25 +1,39 @@
-"""Tool calls in gpt-oss's harmony format. vLLM's parser for it downloads a vocabulary."""
+"""This module reads turns in gpt-oss's harmony format, whose vLLM parser downloads a vocabulary.
+
+A turn is a row of messages. Each has a header, which names its channel and perhaps a tool.
+"""
 
 import json
 import re
+from typing import Any
 
-from megarl.renderers.messages import Message
+CHANNEL = "<|channel|>"
+BODY = "<|message|>"  # ends a header
+NEXT_MESSAGE = "<|end|><|start|>assistant"
 
-_MESSAGE = "<|message|>"
 
+def parse(text: str) -> tuple[str, list[dict[str, Any] | None]]:
+    """Split a turn, from which the reasoning is gone, into its text without headers and its calls.
 
-def parse(text: str) -> tuple[str, list[Message | None]]:
-    """As `hermes.parse`, for a turn without its analysis. A call names its tool in a header."""
-    content, calls = "", list[Message | None]()
-    for part in text.split("<|end|><|start|>assistant"):
-        header, _, body = part.rpartition(_MESSAGE)
-        if not (recipient := re.search(r"to=functions\.([\w.-]+)", header)):
-            content += body
+    Each call is a dict with a name and arguments, or None if it cannot be read.
+    """
+    content = ""
+    calls: list[dict[str, Any] | None] = []
+    for part in text.split(NEXT_MESSAGE):
+        header, has_body, body = part.rpartition(BODY)
+        if not has_body and CHANNEL in part:  # a limit has cut the turn inside a header
             continue
-        try:
-            arguments = json.loads(body)
-        except (ValueError, RecursionError):
-            arguments = None
-        call = {"name": recipient[1], "arguments": arguments}
-        calls.append(call if isinstance(arguments, dict) else None)
+        recipient = re.search(r"to=functions\.([\w.-]+)", header)
+        if recipient:
+            calls.append(_call(recipient[1], body))
+        else:
+            content += body
     return content, calls
+
+
+def _call(name: str, body: str) -> dict[str, Any] | None:
+    try:
+        arguments = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    return {"name": name, "arguments": arguments} if isinstance(arguments, dict) else None

@@ -1,37 +1,41 @@
-"""Tokenises what an environment or an agent says to the model, without touching history.
+"""This module tokenizes what an environment or an agent says, without touching sampled tokens.
 
-Only the template's own special tokens count as such: a message cannot forge a turn.
+Only the special tokens that the template writes count as such, so a message cannot forge a turn.
 """
 
 import json
 import re
-import secrets
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from megarl.renderers.chat import QUESTION, Renderer, TemplateKwargs, Tools
+from megarl.renderers.chat import Renderer, TemplateKwargs
 from megarl.renderers.messages import Message, Messages, is_message
+from megarl.renderers.template import Tools, unique_word
 from megarl.utils.errors import UserError
 
 MOST_CHARS_PER_TOKEN = 256  # a text with more, over a limit in tokens, is too long unseen
+_HIDDEN = unique_word()  # opens the spelling in letters of a special token that a text holds
 
 
 class ObservationEncoder:
-    """Renders messages through the chat template, and tokenizes only what is new."""
+    """An observation encoder gives the tokens that stand before and between the model's turns.
+
+    Its methods raise a UserError where a part of the messages would not reach the model.
+    """
 
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, self._nonce = renderer, f"x{secrets.token_hex(12)}"
+        self._renderer = renderer
         self.with_images = renderer.with_images
-        self._stops = [t for t, id in renderer.added.items() if id in renderer.stop_ids]
 
     def exceeds(self, messages: Messages, limit: int) -> bool:
-        """Whether the texts alone have well over `limit` tokens. It reads little more than that."""
-        text, size = "".join(message["content"].strip() for message in messages), 8 * limit + 256
+        """Return whether messages have well over `limit` tokens, reading little more than that."""
+        text = "".join(message["content"].strip() for message in messages)
         if len(text) > MOST_CHARS_PER_TOKEN * limit:
             return True
+        size = 8 * limit + 256
         while size < len(text):
             if len(self._renderer.encode([_valid(text[:size])])[0]) > limit + 32:
                 return True
@@ -46,15 +50,19 @@ class ObservationEncoder:
         *,
         new_turn: bool = False,
     ) -> list[int]:
-        """The tokens of a whole conversation, up to the model's turn."""
+        """Return the tokens of a whole conversation, up to where the model goes on.
+
+        Args:
+            new_turn: A last message of the assistant is finished, and is not to be continued.
+        """
         hidden = [self._hidden(m, every_added=m["role"] == "tool") for m in messages]
         try:
             rendered = self._renderer.prompt(
                 hidden, self._hidden(tools), template_kwargs, new_turn=new_turn
             )
-        except Exception as error:  # a template may raise anything
-            raise _refusal("a conversation", messages, error) from None
-        if self._nonce in rendered:
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        if _HIDDEN in rendered:
             return list(self._encode_hidden(rendered))
         return self._renderer.encode([_valid(rendered)])[0]
 
@@ -66,15 +74,25 @@ class ObservationEncoder:
         tools: Tools = None,
         template_kwargs: TemplateKwargs = None,
     ) -> list[int]:
-        """The tokens from the end of a turn, which made these `calls`, to the start of the next."""
+        """Return the tokens from the end of a sampled turn to the start of the next one.
+
+        Args:
+            messages: What is said between the two turns, perhaps nothing.
+            last_token: The sampled turn's last token.
+            calls: The sampled turn's tool calls.
+        """
         renderer = self._renderer
         hidden = [self._hidden(m, every_added=m["role"] != "assistant") for m in messages]
         try:
-            rendered = self._after_turn(hidden, calls, tools, template_kwargs)
-        except Exception as error:
-            raise _refusal("a reply", messages, error) from None
-        rendered += "" if renderer.template else "\n\n"
-        if self._nonce in rendered:
+            rendered = renderer.render_after_turn(
+                self._hidden(list(calls)), hidden, self._hidden(tools), template_kwargs
+            )
+        except ValueError as error:
+            raise UserError(f"in a reply to the model: {error}") from None
+        if not renderer.template.source:
+            rendered += "\n\n"
+        rendered = self._without_sampled_text(rendered, last_token)
+        if _HIDDEN in rendered:
             tokens = list(self._encode_hidden(rendered))
         else:
             tokens = renderer.tokenizer.encode(_valid(rendered), add_special_tokens=False)
@@ -84,55 +102,49 @@ class ObservationEncoder:
             raise UserError("the chat template puts nothing between two turns of the model")
         return tokens
 
-    def _closes_turn(self, sampled: int, written: int) -> bool:
-        """Whether the model has closed its turn itself. Llama 3 and gpt-oss have two ways to."""
-        renderer = self._renderer
-        if sampled not in renderer.stop_ids or sampled == written:
-            return sampled in renderer.stop_ids
-        own, theirs = renderer.tokenizer.convert_ids_to_tokens([sampled, written])
-        has_closing = any(stop in renderer.end_of_turn for stop in self._stops)
-        return (
-            has_closing
-            and own in self._stops
-            and own in renderer.template
-            and (theirs in renderer.control)
-        )
+    def _without_sampled_text(self, rendered: str, last_token: int) -> str:
+        """Remove from an observation's start what the model has written to end its turn.
 
-    def _after_turn(
-        self,
-        messages: Messages,
-        calls: Sequence[Message],
-        tools: Tools,
-        template_kwargs: TemplateKwargs,
-    ) -> str:
-        """What the template writes after a stand-in for the model's turn."""
-        renderer, end = self._renderer, self._nonce + "z"
-        # Some templates name the tool in its reply. Others allow only one call in a turn.
-        for shown in (calls, calls[-1:]) if calls and renderer.writes_calls else ():
-            marked = [c | {"function": c["function"] | {"arguments": {"x": end}}} for c in shown]
-            turn = {"role": "assistant", "content": "", "tool_calls": self._hidden(marked)}
-            try:
-                rest = renderer.render(
-                    [*QUESTION, turn, *messages], True, tools, template_kwargs
-                ).rpartition(end)[2]
-            except Exception:
-                continue
-            if starts := [rest.index(stop) for stop in self._stops if stop in rest]:
-                return rest[min(starts) :]
-        turn = {"role": "assistant", "content": end}
-        return renderer.render(
-            [*QUESTION, turn, *messages], True, tools, template_kwargs
-        ).partition(end)[2]
+        That is all before its stop token, or the plain text that `rollout.stop` has matched.
+        """
+        template = self._renderer.template
+        sampled = self._renderer.decode([last_token], skip_special=False).strip()
+        if not sampled:
+            return rendered
+        if last_token in template.stop_ids:
+            before, found, after = rendered.partition(sampled)
+            is_closing = not before.strip() or template.end_of_turn.startswith(before + found)
+            return found + after if found and is_closing else rendered
+        ending = template.end_of_turn.rstrip()
+        if not template.closing_token and ending.endswith(sampled):
+            return rendered.removeprefix(ending)
+        return rendered
+
+    def _closes_turn(self, sampled: int, written: int) -> bool:
+        """Return whether a sampled stop token takes the place of the one that the template writes.
+
+        The two need not be equal, since Llama 3 and gpt-oss have several ways to end a turn.
+        """
+        renderer = self._renderer
+        template = renderer.template
+        if sampled not in template.stop_ids:
+            return False
+        if sampled == written:
+            return True
+        own, theirs = renderer.tokenizer.convert_ids_to_tokens([sampled, written])
+        is_templates = own in template.stop_tokens and own in template.source
+        return bool(template.closing_token) and is_templates and theirs in renderer.control
 
     def _hidden(self, value: Any, every_added: bool = False) -> Any:
-        """With each special token in its texts replaced by letters that `_encode_hidden` reads."""
+        """Spell the special tokens in a value's texts in letters, which `_encode_hidden` reads."""
         if isinstance(value, dict):
-            return {
-                self._hidden(k): v
-                if k == "images" and is_message(value)
-                else self._hidden(v, every_added)
-                for k, v in value.items()
-            }
+            hidden = {}
+            for key, item in value.items():
+                holds_sources = key == "images" and is_message(value)
+                hidden[self._hidden(key)] = (
+                    item if holds_sources else self._hidden(item, every_added)
+                )
+            return hidden
         if isinstance(value, list):
             return [self._hidden(item, every_added) for item in value]
         if not isinstance(value, str):
@@ -140,12 +152,12 @@ class ObservationEncoder:
         pieces = self._renderer.split_at_added(value)
         for index in range(1, len(pieces), 2):
             if pieces[index] in self._renderer.control or (every_added and pieces[index].strip()):
-                pieces[index] = f"{self._nonce}y{pieces[index].encode().hex()}y"
+                pieces[index] = f"{_HIDDEN}y{pieces[index].encode().hex()}y"
         return "".join(pieces)
 
     @cached_property
     def _plain(self) -> Tokenizer:
-        """A copy without the added tokens, which spells them out like any other text."""
+        """Give a copy of the tokenizer without added tokens, which reads those as plain text."""
         description = json.loads(self._renderer.tokenizer.backend_tokenizer.to_str())
         bare: dict[str, object] = {"added_tokens": [], "truncation": None, "padding": None}
         return Tokenizer.from_str(json.dumps(description | bare))
@@ -157,15 +169,10 @@ class ObservationEncoder:
             if number % 2:
                 yield renderer.added[piece]
                 continue
-            piece = re.sub(f"{self._nonce}y(\\w+?)y", lambda m: bytes.fromhex(m[1]).decode(), piece)
+            piece = re.sub(f"{_HIDDEN}y(\\w+?)y", lambda m: bytes.fromhex(m[1]).decode(), piece)
             ids = self._plain.encode(_valid(piece), add_special_tokens=False).ids
-            yield from (i for i in ids if i not in control)  # some vocabularies hold them too
+            yield from (id for id in ids if id not in control)  # some vocabularies hold them too
 
 
 def _valid(text: str) -> str:
     return text.encode(errors="replace").decode()  # a lone surrogate is no text
-
-
-def _refusal(what: str, messages: Messages, error: Exception) -> UserError:
-    roles = ", ".join(message["role"] for message in messages)
-    return UserError(f"the chat template refuses {what} with the roles {roles:.200}: {error}")

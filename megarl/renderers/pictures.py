@@ -1,4 +1,4 @@
-"""Images in messages.
+"""This module places images in messages.
 
 A message's content stays a text, with a `MARK` where each image stands, and its `images` are their
 sources (see images.py). Only the chat template gets content parts.
@@ -17,11 +17,12 @@ PART_TYPES = ("image", "image_url", "input_image")
 
 
 def sources_in(messages: Iterable[Message]) -> list[str]:
+    """Return the sources of all images in a conversation, in their order."""
     return [source for message in messages for source in message.get("images", ())]
 
 
 def attached(messages: list[Message], sources: list[str]) -> list[Message]:
-    """With the images at the `TAG`s, or without any at the start of the first user's message."""
+    """Put images at a conversation's <image> tags, or else before the user's first message."""
     if not sources:
         return messages
     tags = sum(m["content"].count(TAG) for m in messages if m["role"] != "assistant")
@@ -37,6 +38,7 @@ def attached(messages: list[Message], sources: list[str]) -> list[Message]:
 
 
 def has_tag(message: Message) -> bool:
+    """Return whether a message that may hold images has an <image> tag in its text."""
     return message["role"] != "assistant" and TAG in message["content"]
 
 
@@ -49,13 +51,14 @@ def _filled(message: Message, next_source: Callable[[], str]) -> Message:
 
 
 def tagged(message: Message) -> Message:
-    """As users' functions see it, and as verl's data has it: with a `TAG` for each image."""
+    """Return a message with an <image> tag for each image, as users' functions get it."""
     if "images" not in message:
         return message
     return message | {"content": message["content"].replace(MARK, TAG)}
 
 
 def without_images(message: Message, stand_in: str = TAG) -> Message:
+    """Return a message with the text `stand_in` in place of each image."""
     if "images" not in message:
         return message
     rest = {key: value for key, value in message.items() if key != "images"}
@@ -63,8 +66,10 @@ def without_images(message: Message, stand_in: str = TAG) -> Message:
 
 
 def with_parts(message: Message) -> Message:
-    """The content as the list that the chat templates of vision models read."""
+    """Return a message whose content is a list of parts, as vision models' templates want it."""
     texts = message["content"].split(MARK) if "images" in message else [message["content"]]
-    parts = [p for text in texts for p in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    parts = [{"type": "text", "text": texts[0]}]
+    for text in texts[1:]:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
     shown = [part for part in parts if part.get("text") != ""]
     return without_images(message) | {"content": shown or parts}

@@ -1,34 +1,62 @@
-"""Tells a turn's reasoning from its answer."""
+"""This module tells a turn's reasoning from its answer, by the marks that the model writes."""
 
 from typing import NamedTuple
 
+from megarl.renderers import harmony
+from megarl.renderers.messages import Message
+
 
 class Marks(NamedTuple):
-    """What stands before and after the reasoning."""
+    """These two texts stand before and after a model's reasoning, as <think> and </think> do."""
 
     open: str
     close: str
 
     def split(self, text: str, is_open: bool = False) -> tuple[str, str]:
-        """The reasoning and the answer. Reasoning that was cut off leaves no answer.
+        """Split a sampled turn into its reasoning and its answer.
 
-        `is_open` says that the template has opened it, so that `text` may have neither mark.
+        Reasoning that a limit has cut off leaves no answer.
+
+        Args:
+            is_open: The prompt has opened the reasoning, so that `text` may have neither mark.
         """
         thought, closed, rest = text.rpartition(self.close)
         if self.open in rest or (is_open and not closed):
             return text.replace(self.open, "", 1).strip(), ""
-        return thought.replace(self.open, "", 1).strip(), rest.lstrip() if closed else rest
+        if not closed:
+            return "", rest
+        return thought.replace(self.open, "", 1).strip(), rest.lstrip()
 
 
-_THINK = Marks("<think>", "</think>")
+THINK = Marks("<think>", "</think>")
+HARMONY = Marks(f"{harmony.CHANNEL}analysis{harmony.BODY}", harmony.NEXT_MESSAGE)  # gpt-oss
 _OTHERS = (
     Marks("[THINK]", "[/THINK]"),  # Mistral
     Marks("<|channel>thought", "<channel|>"),  # Gemma 4
     Marks("<seed:think>", "</seed:think>"),
-    Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),  # gpt-oss
+    HARMONY,
 )
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")  # that rewards read
 
 
 def marks_of(template: str) -> Marks:
-    return next((marks for marks in _OTHERS if marks.open in template), _THINK)
+    """Return the marks around reasoning that a chat template's source names, or else <think>."""
+    return next((marks for marks in _OTHERS if marks.open in template), THINK)
+
+
+def reasoning_and_text(message: Message) -> tuple[str, str]:
+    """Split a written message into its reasoning and the rest of its content.
+
+    The reasoning is the field `reasoning_content`, or else a <think> block at the start of an
+    assistant's content. That may lack its opening tag, as DeepSeek-R1's output does.
+    """
+    content = message["content"]
+    if message["role"] != "assistant":
+        return "", content
+    if message.get("reasoning_content"):
+        return message["reasoning_content"], content
+    before, closed, after = content.partition(THINK.close)
+    before = before.strip()
+    if not closed or before.find(THINK.open) > 0:
+        return "", content
+    return before.removeprefix(THINK.open).strip(), after

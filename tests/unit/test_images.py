@@ -17,8 +17,7 @@ from PIL import Image
 from megarl import images
 from megarl.config import DataConfig
 from megarl.config.schema.model import VisionConfig
-from megarl.data.prompts import measure
-from megarl.data.rows import read_rows
+from megarl.data.loading import TRAIN, Reading, make_prompts, read_rows
 from megarl.envs import tools
 from megarl.models.files import find_model
 from megarl.renderers import pictures
@@ -78,7 +77,9 @@ def read(tmp_path):
                 csv.writer(table).writerows([records[0], *(r.values() for r in records)])
         else:
             file.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return read_rows("key", [str(file)], DataConfig(**settings), "prompt")
+        return read_rows(
+            TRAIN, DataConfig(train_files=[str(file)], **settings), Reading("prompts"), None
+        )
 
     return write_and_read
 
@@ -86,6 +87,13 @@ def read(tmp_path):
 @pytest.fixture(scope="module")
 def renderer(model_folder):
     return Renderer(find_model(str(model_folder("qwen3_vl+tower"))).with_tower(VisionConfig()))
+
+
+def measure(rows, renderer):
+    prompts = make_prompts(
+        TRAIN, rows, DataConfig(), renderer, 999, None, is_training=False, seed=0
+    )
+    return prompts.lengths
 
 
 def shown(row):
@@ -109,14 +117,16 @@ def test_every_form_gives_the_same_row(read, ending, record):
 
 def test_a_dataset_with_an_image_column_and_its_parquet_file(tmp_path):
     data = datasets.Dataset.from_dict({"question": ["what?", "text"], "image": [FIRST, None]})
-    data.to_parquet(file := str(tmp_path / "rows.parquet"))
+    file = str(tmp_path / "rows.parquet")
+    data.to_parquet(file)
     for given in (None, data):
-        rows = read_rows("data.train_files", [file], DataConfig(), "prompt", given)
+        rows = read_rows(TRAIN, DataConfig(train_files=[file]), Reading("prompts"), None, given)
         assert list(map(shown, rows)) == [("<image>what?", [FIRST.tobytes()]), ("text", [])]
 
 
 def _rotated():
-    (exif := Image.Exif())[0x0112] = 6  # to be turned clockwise
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
     return encoded(FIRST.rotate(90, expand=True), "PNG", exif=exif)
 
 
@@ -135,9 +145,8 @@ FILES = {
 
 @pytest.mark.parametrize(("data", "expected"), FILES.values(), ids=FILES)
 def test_the_model_sees_what_a_viewer_shows(data, expected):
-    assert images.decoded(source := images.source_of(data)).tobytes() == (
-        expected.convert("RGB").tobytes()
-    )
+    source = images.source_of(data)
+    assert images.decoded(source).tobytes() == expected.convert("RGB").tobytes()
     assert images.facts(source)[1:] == (expected.height, expected.width)
 
 

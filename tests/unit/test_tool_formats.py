@@ -10,6 +10,7 @@ from megarl.renderers.observations import ObservationEncoder
 from megarl.renderers.turns import TurnParser
 from megarl.utils.errors import UserError
 from tests.support.rigged import CHATML, real_template, renderer_of
+from tests.support.templates import Model, published_models
 
 ARGUMENTS = {"code": "007", "times": 2}  # XML's formats tell the two apart by the schema alone
 HERMES = f"<tool_call>\n{json.dumps({'name': 'repeat', 'arguments': ARGUMENTS})}\n</tool_call>"
@@ -110,3 +111,35 @@ def test_a_format_that_cannot_be_told_is_an_error(tmp_path):
     assert TurnParser(renderer, "llama3_json").parse([], LLAMA, SCHEMAS).calls
     with pytest.raises(UserError, match=r"must be one of .*mistral.*not 'mistrel'"):
         _ = TurnParser(renderer, "mistrel").format
+
+
+def test_gpt_oss_stops_at_a_call_although_its_first_generation_config_does_not(tmp_path):
+    renderer = Model(real_template("gptoss"), "<|return|>", ends=["<|endoftext|>"]).renderer(
+        tmp_path
+    )
+    assert renderer.added["<|call|>"] in renderer.stop_ids
+    assert renderer.added["<|end|>"] not in renderer.stop_ids
+    assert TurnParser(renderer).format == "openai"
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (Model(real_template("deepseekv3")), "deepseek_v3"),
+        (published_models().get("DeepSeek-V3.1"), "deepseek_v31"),
+    ],
+)
+def test_deepseek_is_asked_for_calls_in_its_own_format(tmp_path, model, expected):
+    if model is None:
+        pytest.skip("needs the published template")
+    renderer = model.renderer(tmp_path)
+    parser = TurnParser(renderer)
+    prompt = renderer.prompt(ASK, SCHEMAS)
+    assert parser.format == expected and "Repeats a code." in prompt and "<tool_call>" not in prompt
+    # A model that follows the prompt's example is understood.
+    example = prompt.partition("To call one:\n")[2].partition("<\uff5cUser")[0]
+    text = example.replace("NAME", "repeat").replace('{"KEY": "VALUE"}', json.dumps(ARGUMENTS))
+    turn = parser.parse([], text, SCHEMAS)
+    replies, _ = tools.answer({"repeat": repeat}, turn.calls, parser.example)
+    tokens = ObservationEncoder(renderer).observation(replies, renderer.stop_ids[-1], turn.calls)
+    assert "output▁begin\uff5c>007007<" in renderer.decode(tokens, False)

@@ -1,0 +1,265 @@
+"""This module runs a model's chat template, and learns from small conversations what it does."""
+
+import json
+import os
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+from megarl.models.spec import ModelSpec
+from megarl.renderers import pictures, reasoning
+from megarl.renderers.messages import REASONING_KEYS, Message, Messages, as_openai
+from megarl.renderers.reasoning import THINK, reasoning_and_text
+from megarl.renderers.vocabulary import Vocabulary
+
+Tools = list[dict[str, Any]] | None  # schemas in OpenAI's form
+Options = dict[str, Any]  # keywords of transformers' apply_chat_template
+
+MARK = "x7mark7x"  # a text to look for in the template's output
+QUESTION: Messages = [{"role": "user", "content": "?"}]
+_ANSWERED: Messages = [*QUESTION, {"role": "assistant", "content": MARK}]
+_PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}}
+PROBE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "forecast",
+        "description": "Gives the weather.",
+        "parameters": {
+            "type": "object",
+            "properties": {k: v | {"description": "As named."} for k, v in _PARAMETERS.items()},
+            "required": list(_PARAMETERS),
+        },
+    },
+}
+PROBE_CALL: dict[str, Any] = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "forecast", "arguments": {"city": "Oslo", "days": 3}},
+}
+_EMPTY_REASONING = re.compile(r"\s*(<think>)?\s*</think>")
+
+
+def unique_word() -> str:
+    """Return a word that no text holds, to stand in for something while a template runs."""
+    return f"x{secrets.token_hex(12)}"
+
+
+def shared_length(first: str, second: str) -> int:
+    """Return how many characters two texts share at their start, without half of a <tag>."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071
+    half_tag = re.search(r"<[^<>\s]*\Z", shared)
+    return half_tag.start() if half_tag else len(shared)
+
+
+def _calling(calls: list[Message]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+_SHIELDED_CLOSE = unique_word()
+
+
+class ChatTemplate:
+    """A chat template writes messages as the text that its model reads.
+
+    Nothing here checks the result: `fitting.Fitter` does.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, spec: ModelSpec, kwargs: Options) -> None:
+        self.vocabulary = vocabulary
+        self._spec = spec
+        self._kwargs = kwargs
+        self.reasoning = reasoning.marks_of(self.source)
+
+    @property
+    def source(self) -> str:
+        """The template's Jinja source is empty without one. Some models have a second for tools."""
+        source = self.vocabulary.tokenizer.chat_template or ""
+        return "".join(source.values()) if isinstance(source, dict) else source
+
+    def apply(self, messages: Messages, tools: Tools, options: Options) -> str:
+        """Return the template's text for messages. A template may raise any exception."""
+        if not self.source:
+            return "\n\n".join(message["content"] for message in messages)
+        messages = [self._with_own_reasoning(message) for message in messages]
+        if any("tool_calls" in message for message in messages) and self._takes_json_text:
+            messages = list(map(as_openai, messages))
+        return self._run(messages, tools, options).replace(_SHIELDED_CLOSE, THINK.close)
+
+    def probe(self, messages: Messages, tools: Tools = None, **options: Any) -> str:
+        """Return the template's text for messages, or an empty text if it refuses them."""
+        try:
+            return self.apply(messages, tools, options)
+        except Exception:
+            return ""
+
+    def _run(self, messages: Messages, tools: Tools, options: Options) -> str:
+        has_tower = bool(self._spec.family.tower)
+        messages = [
+            pictures.with_parts(m) if self._needs_parts or (has_tower and "images" in m) else m
+            for m in messages
+        ]
+        return self._run_jinja(messages, tools, options)
+
+    def _run_jinja(self, messages: Messages, tools: Tools, options: Options) -> str:
+        apply = self.vocabulary.tokenizer.apply_chat_template
+        return str(apply(messages, tools=tools, tokenize=False, **self._kwargs | options))
+
+    def _with_own_reasoning(self, message: Message) -> Message:
+        """Put an assistant's reasoning where the template looks for it."""
+        if message["role"] != "assistant":
+            return message
+        thought, text = reasoning_and_text(message)
+        block = message["content"].removesuffix(text)
+        if block and self._has_other_marks:
+            block = ""
+            text = text.lstrip()
+        # Templates drop all that comes before a </think>, also where the answer only quotes it.
+        message = message | {"content": block + text.replace(THINK.close, _SHIELDED_CLOSE)}
+        if thought and not block:
+            message |= dict.fromkeys(REASONING_KEYS, thought)
+        return message
+
+    # How the template wants its input.
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates, such as SmolVLM's, drop a content that is not a list of parts."""
+        question = {"role": "user", "content": MARK}
+        for message, has_parts in ((question, False), (pictures.with_parts(question), True)):
+            try:
+                if MARK in self._run_jinja([message], None, {}):
+                    return has_parts
+            except Exception:
+                continue
+        return False
+
+    @cached_property
+    def _takes_json_text(self) -> bool:
+        """Some templates, such as DeepSeek's, take a call's arguments only as JSON text."""
+        try:
+            return "{'city'" in self._run([*QUESTION, _calling([PROBE_CALL])], None, {})
+        except Exception as error:
+            return isinstance(error, TypeError)  # it has added the dict to a text
+
+    @cached_property
+    def _has_other_marks(self) -> bool:
+        """Some templates, such as gpt-oss's, mark reasoning in another way than with <think>."""
+        if self.reasoning != THINK:
+            return True
+        return THINK.close not in self.source and bool(self._around_reasoning)
+
+    @cached_property
+    def _around_reasoning(self) -> str:
+        """A template that shows reasoning writes this text between it and the answer."""
+        turn = {"role": "assistant", "content": MARK, "reasoning_content": "x7thought7x"}
+        return self.probe([*QUESTION, turn]).partition("x7thought7x")[2].partition(MARK)[0]
+
+    # What the template does with tools.
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Tell whether the template describes the available tools to the model."""
+        return PROBE_TOOL["function"]["name"] in self.probe(QUESTION, [PROBE_TOOL])
+
+    def written(self, calls: list[Message]) -> str:
+        """Return tool calls as the template writes them into a turn, without the turn's end."""
+        prompt = self.probe(QUESTION, [PROBE_TOOL], add_generation_prompt=True)
+        text = self.probe([*QUESTION, _calling(calls)], [PROBE_TOOL])
+        text = text[shared_length(prompt, text) :]
+        empty_reasoning = _EMPTY_REASONING.match(text)
+        if empty_reasoning:
+            text = text[empty_reasoning.end() :]
+        for stop in self.stop_tokens:
+            text = text.partition(stop)[0]
+        return text.strip()
+
+    @cached_property
+    def written_call(self) -> str:
+        """Give `PROBE_CALL` in the template's format, or an empty text if it leaves calls out."""
+        text = self.written([PROBE_CALL])
+        return text if "Oslo" in text else ""
+
+    @cached_property
+    def writes_one_call(self) -> bool:
+        """Tell whether the template writes calls, but only one in a turn, as Llama 3's does."""
+        other = PROBE_CALL | {"id": "call00002"}
+        other["function"] = other["function"] | {"arguments": {"city": "Rome"}}
+        text = self.written([PROBE_CALL, other])
+        return bool(self.written_call) and not ("Oslo" in text and "Rome" in text)
+
+    @cached_property
+    def has_header_before_text(self) -> bool:
+        """Tell whether an answer's text gets a header that calls lack, as gpt-oss's `final` is."""
+        prompt = self.probe(QUESTION, add_generation_prompt=True)
+        before = self.probe(_ANSWERED).partition(MARK)[0]
+        header = before[shared_length(prompt, before) :]
+        return header != self.vocabulary.without_control(header)
+
+    # How turns begin and end.
+
+    @cached_property
+    def opens_turn_after_answer(self) -> bool:
+        """Tell whether the template can open a turn of the model right after another one."""
+        opened = self.probe(_ANSWERED, add_generation_prompt=True)
+        return not self.source or opened not in ("", self.probe(_ANSWERED))
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """Give the text that the template writes after a conversation's last answer."""
+        return self.probe(_ANSWERED).partition(MARK)[2]
+
+    @cached_property
+    def closing_token(self) -> str | None:
+        """Give the token with which the template closes an answer, if there is one."""
+        # One that also closes the reasoning stands in the middle of turns.
+        inner = self.vocabulary.added_in(self._around_reasoning)
+        closing = self.vocabulary.added_in(self.end_of_turn)
+        return next((token for token in closing if token not in inner), None)
+
+    def token_before(self, role: str) -> str | None:
+        """Return the token that opens a role's message right after an answer, if there is one.
+
+        In GLM's template such a token is all that ends the model's turn.
+        """
+        text = self.probe([*_ANSWERED, {"role": role, "content": "?"}]).partition(MARK)[2]
+        return next(
+            (t for t in self.vocabulary.added_in(text) if text.lstrip().startswith(t)), None
+        )
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Give the ids that end a turn: the model's EOS tokens and the template's ends of turns.
+
+        The configs of base models lack the latter, and gpt-oss's first one lacked <|call|>.
+        """
+        added = self.vocabulary.added
+        if self.closing_token:
+            ends = [self.closing_token]
+        else:
+            ends = [token for token in map(self.token_before, ("user", "tool")) if token]
+        ids = self._eos_ids() | {added[token] for token in ends}
+        after_call = self.probe([*QUESTION, _calling([PROBE_CALL])]).partition("Oslo")[2]
+        closing = self.vocabulary.added_in(after_call)
+        is_open = not any(added[token] in ids for token in closing)
+        if self.closing_token and closing and is_open and closing[-1] in self.vocabulary.control:
+            ids.add(added[closing[-1]])
+        return tuple(sorted(id for id in ids if id < self._spec.vocab))
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """Give the texts of the added tokens that end a turn."""
+        return [token for token, id in self.vocabulary.added.items() if id in self.stop_ids]
+
+    def _eos_ids(self) -> set[int]:
+        file = self._spec.folder / "generation_config.json"
+        generation = json.loads(file.read_bytes()) if file.exists() else {}
+        ids = generation.get("eos_token_id", getattr(self._spec.hf_config, "eos_token_id", None))
+        listed = ids if isinstance(ids, list) else [ids]
+        return {id for id in (self.vocabulary.tokenizer.eos_token_id, *listed) if id is not None}
+
+    @property
+    def image_token(self) -> str | None:
+        """Give the token that stands for an image, or None if the model reads no images."""
+        tower = self._spec.tower
+        return self.vocabulary.decode([tower.token], skip_special=False) if tower else None
