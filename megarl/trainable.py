@@ -94,7 +94,11 @@ class Trainable:
         )
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
-        """Add the log-probs (a critic's values) to a batch as the field `into`, for a loss."""
+        """Add the log-probs (a critic's values) to a batch as the field `into`, for a loss.
+
+        Args:
+            with_adapters: if false, a model with LoRA computes as it did when the run began.
+        """
         self.engine.forward(batch, into, with_adapters)
 
     def without_truncation(self) -> AbstractContextManager[None]:

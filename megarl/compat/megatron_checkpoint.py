@@ -1,7 +1,7 @@
-"""Strategies for Megatron's distributed checkpoint that plan over a process group of our choice.
+"""Saves and loads Megatron's distributed checkpoint over a process group of our choice.
 
-Megatron's own gather the ranks' plans over the default group. With NCCL that takes new buffers for
-each peer on rank 0's GPU. Its writer also starts processes, which outlive a killed rank or hang
+Its own strategies gather the ranks' plans over the default group. With NCCL that takes new buffers
+for each peer on rank 0's GPU. Its writer also starts processes, which outlive a killed rank or hang
 the save. The files are the same as theirs.
 """
 
@@ -24,7 +24,7 @@ Shards = dict[str, list[ShardedTensor]]  # this rank's parts of each tensor, by 
 
 
 class SaveStrategy(TorchDistSaveShardedStrategy):
-    """Writes in this process. `group` is a gloo group of all ranks."""
+    """Writes a checkpoint's shards from this process. `group` is a gloo group of all ranks."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__("torch_dist", 1)
@@ -43,7 +43,7 @@ class SaveStrategy(TorchDistSaveShardedStrategy):
 
 
 class LoadStrategy(TorchDistLoadShardedStrategy):
-    """Fills the shards in place. `group` is a gloo group of all ranks."""
+    """Fills this rank's shards from a checkpoint, in place. `group` is a gloo group of all."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()

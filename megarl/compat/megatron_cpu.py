@@ -36,7 +36,10 @@ class _CpuAsCuda(TorchFunctionMode):
 
 
 def cuda_names() -> contextlib.AbstractContextManager[Any]:
-    """Redirect CUDA names. It slows each operation, so forward and backward stay outside it."""
+    """Return a context in which Megatron's requests for CUDA tensors get CPU ones on a CPU.
+
+    It slows each operation, so the forward and backward passes stay outside it.
+    """
     return contextlib.nullcontext() if device.is_gpu() else _CpuAsCuda()
 
 
@@ -52,7 +55,7 @@ class _TorchForSchedules:
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Skips a collective of one rank onto its own buffer, which gloo would copy several times."""
+    """Wrap a collective to skip it where a single rank would only copy onto its own buffer."""
 
     def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
         if group.size() == 1 and output.data_ptr() == source.data_ptr():
@@ -63,7 +66,7 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ApexWeightGradients:
-    """Apex's kernel that adds a weight's gradient to Megatron's buffer, in plain torch."""
+    """Stands in for Apex's kernel that adds a weight's gradient to Megatron's buffer."""
 
     @staticmethod
     def wgrad_gemm_accum_fp32(
@@ -74,6 +77,8 @@ class _ApexWeightGradients:
 
 
 class _FastProducts(TorchFunctionMode):
+    """Sends `torch.matmul` to the faster CPU kernel that `torch_matmul` chooses."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -83,7 +88,7 @@ class _FastProducts(TorchFunctionMode):
 
 
 def _with_fast_products(linear: Any) -> Any:
-    """One of Megatron's autograd functions for a linear layer, with `torch_matmul`'s kernel."""
+    """Wrap Megatron's autograd function of a linear layer so that large products use oneDNN."""
 
     def kernel(ctx: Any) -> contextlib.AbstractContextManager[Any]:
         return _FastProducts() if ctx.uses_onednn else contextlib.nullcontext()
@@ -104,22 +109,23 @@ def _with_fast_products(linear: Any) -> Any:
 
 
 def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
-    """The MoE dispatcher's copy of its split sizes to the host, without CUDA streams."""
+    """Turn the expert dispatcher's split sizes into arrays, where Megatron uses a CUDA stream."""
     for name in ("input_splits", "output_splits", "output_splits_tp"):
-        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+        splits = getattr(dispatcher, name)
+        if isinstance(splits, torch.Tensor):
             setattr(dispatcher, name, splits.numpy())
     return tokens_per_expert
 
 
 def accumulates_in_place(dtype: torch.dtype) -> bool:
-    """Whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
+    """Say whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
     return tensor_parallel.layers._grad_accum_fusion_available and (
         device.is_gpu() or dtype == torch.float32
     )
 
 
 def patches() -> list[tuple[Any, str, Any]]:
-    """Each attribute to replace on a CPU: its owner, its name and the replacement."""
+    """List what Megatron needs replaced on a CPU: each attribute's owner, name and new value."""
     found: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", lambda *_: None),

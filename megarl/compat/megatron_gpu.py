@@ -12,7 +12,7 @@ from megatron.core.utils import local_multi_tensor_l2_norm
 def l2_norm(
     _chunk_size: int, _noop_flag: torch.Tensor, tensor_lists: list[list[torch.Tensor]], *_: Any
 ) -> tuple[torch.Tensor, None]:
-    """The norm [1] of all the tensors together, with the signature of Apex's kernel.
+    """Return the norm [1] of many tensors together, with the signature of Apex's kernel.
 
     Without Apex or Transformer Engine, Megatron reads each parameter's norm back to the host.
     """
@@ -28,7 +28,7 @@ def permute(
     num_out_tokens: int,
     **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Sorts tokens [tokens, hidden] by expert, with a copy for each expert that a token goes to.
+    """Sort tokens [tokens, hidden] by expert, with a copy for each expert that a token goes to.
 
     `routing_map` and `probs` are [tokens, experts]. Returns the copies, their probabilities and
     their tokens' indices. Megatron 0.16 calls `masked_select` twice, which waits for the result's
@@ -40,7 +40,7 @@ def permute(
 
 
 def avoid_host_syncs() -> None:
-    """Install both, where Megatron has no better version of its own. May be called again."""
+    """Replace Megatron's gradient norm and token permutation, where its own wait for the GPU."""
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = l2_norm
     if megatron.core.__version__.startswith("0.16."):

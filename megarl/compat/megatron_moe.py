@@ -1,4 +1,4 @@
-"""Patches to Megatron's mixture-of-experts layer."""
+"""Patches Megatron's mixture-of-experts layer."""
 
 from typing import Any
 
@@ -8,14 +8,15 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 
 def define_router_gemm() -> None:
-    """Megatron 0.16's router reads a name that it defines only beside Transformer Engine."""
+    """Define a name that Megatron 0.16's router reads, but has only with Transformer Engine."""
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 class _SingleRankDispatcher(MoEAlltoAllTokenDispatcher):
-    """Without expert parallel, tokens are in the experts' order after the first permutation.
+    """Dispatches tokens to experts that are all on this rank, without waiting for the GPU.
 
-    Megatron still waits for the token counts to reach the host, to sort them a second time.
+    The first permutation already puts them in the experts' order. Megatron would still wait for the
+    token counts to reach the host, to sort them a second time.
     """
 
     def _maybe_dtoh_and_synchronize(self, _point: str, tokens_per_expert: Any = None) -> Any:
@@ -31,13 +32,19 @@ class _SingleRankDispatcher(MoEAlltoAllTokenDispatcher):
 
 
 def keep_token_counts_on_device(dispatcher: Any) -> None:
-    """For experts that read their token counts on the device. An all-to-all needs the host's."""
+    """Stop Megatron from copying the experts' token counts to the host, where nothing needs them.
+
+    The experts must read the counts on the device. An all-to-all between ranks needs the host's.
+    """
     if dispatcher.ep_size == dispatcher.tp_size == 1:
         dispatcher.__class__ = _SingleRankDispatcher
 
 
 def allow_expert_biases(experts: Any) -> None:
-    """Megatron adds the bias in place, to a view that autograd forbids to change under TP."""
+    """Let Megatron's experts have biases under tensor parallel.
+
+    It adds a bias in place to a view that autograd forbids to change, so it is given a copy.
+    """
     for expert in experts.local_experts:
         expert.linear_fc2.bias.sequence_parallel = False  # or its gradient is summed over TP twice
         expert.linear_fc2.register_forward_hook(

@@ -1,4 +1,4 @@
-"""What Megatron's optimizer expects of its own initialisation and scheduler, which megarl skips."""
+"""Sets what Megatron's optimizer expects from its initialisation and scheduler, which we skip."""
 
 from typing import Any
 

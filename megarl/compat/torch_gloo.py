@@ -26,7 +26,8 @@ class _SharedDeviceFactory(type):
             cls.first = _Gloo(store, rank, size, timeout=timeout)
             return cls.first
         options = _Gloo._Options()
-        options._devices, options._threads = cls.first.options._devices, cls.first.options._threads
+        options._devices = cls.first.options._devices
+        options._threads = cls.first.options._threads
         options._timeout = timeout
         return _Gloo(store, rank, size, options)
 
@@ -38,5 +39,5 @@ _factory = _SharedDeviceFactory("ProcessGroupGloo", (), {})
 
 
 def share_polling_thread() -> None:
-    """Applies to the groups that are made from now on."""
+    """Make the gloo process groups that are created from now on share one polling thread."""
     vars(distributed_c10d)["ProcessGroupGloo"] = _factory

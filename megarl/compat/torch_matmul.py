@@ -1,4 +1,4 @@
-"""Float32 matrix products on a CPU by oneDNN, where torch's own choice is slower.
+"""Computes float32 matrix products on a CPU with oneDNN, where torch's own choice is slower.
 
 torch sends them to MKL, which uses AVX-512 only on Intel's processors. The kernel follows from the
 processor and the shapes, never from a timing, so that a run can be repeated bit for bit.
@@ -19,7 +19,7 @@ def has_faster_kernel() -> bool:
 
 
 def uses_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
-    """For a product of `matrix`, or its transpose, with `rows` [..., either of its sizes]."""
+    """Say whether oneDNN is the faster kernel for `rows` times `matrix` or its transpose."""
     return (
         rows.shape[:-1].numel() * matrix.numel() >= _LEAST_WORK
         and matrix.is_cpu
@@ -30,7 +30,7 @@ def uses_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
 
 
 def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """`rows @ matrix`, of [..., inner] and [inner, columns]. For use outside autograd."""
+    """Multiply [..., inner] by [inner, columns] with the faster kernel, outside autograd."""
     if not uses_onednn(rows, matrix):
         return rows @ matrix
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
@@ -46,4 +46,7 @@ def weight_gradient(
         return
     factors = (each.contiguous().to_mkldnn() for each in (grad_output, inputs))
     gradient, _ = torch.ops.aten.mkldnn_linear_backward_weights(*factors, out, False)
-    (out.add_ if adds else out.copy_)(gradient)
+    if adds:
+        out.add_(gradient)
+    else:
+        out.copy_(gradient)

@@ -20,7 +20,7 @@ from megarl.compat.noise import quiet
 
 
 def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
-    """`vllm.LLM(**arguments)`, without its side effects on the rest of the process."""
+    """Create a `vllm.LLM`, without its side effects on the rest of the process."""
     vllm_sampler.keep_ties()
     for_device = contextlib.nullcontext() if is_gpu else _on_cpu()
     with quiet(), _keeping_random_state(is_gpu), for_device:
@@ -32,8 +32,9 @@ def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
 
 @contextlib.contextmanager
 def _keeping_random_state(is_gpu: bool) -> Iterator[None]:
-    """vLLM seeds the global generators of Python, numpy, torch and every GPU."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restore the global random generators of Python, numpy and torch, which vLLM seeds."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count() if is_gpu else 0)):
             yield
@@ -60,7 +61,7 @@ def _on_cpu() -> Iterator[None]:
 
 
 def has_batch_in_flight(engine: Any) -> bool:
-    """Whether asynchronous scheduling has launched a batch whose tokens are not yet delivered.
+    """Say whether vLLM has launched a batch asynchronously whose tokens are not yet delivered.
 
     `LLMEngine` does not tell, and pausing it does not wait for that batch.
     """
@@ -68,7 +69,7 @@ def has_batch_in_flight(engine: Any) -> bool:
 
 
 def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
-    """vLLM's own shutdown of an `LLMEngine`, less the end of torch's default process group."""
+    """Shut an `LLMEngine` down as vLLM does, but leave torch's default process group alive."""
 
     def destroy_only_vllms_world() -> None:
         parallel_state.get_world_group().destroy()
@@ -88,7 +89,7 @@ def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
 
 
 def _forget_reload_records(model: torch.nn.Module) -> None:
-    """After a weight update, vLLM's global record of each layer would keep its weights for ever."""
+    """Drop vLLM's global records of a model's reloaded layers, which keep its weights alive."""
     for layer in model.modules():
         LAYERWISE_INFO.pop(layer, None)
 

@@ -1,4 +1,4 @@
-"""Where vLLM's model classes need help, or differ from each other."""
+"""Works around the places where vLLM's model classes need help, or differ from each other."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _PATCHED: dict[type, Any] = {}  # the `__init__` that vLLM has given a class
 
 @contextlib.contextmanager
 def prepared(architecture: str) -> Iterator[None]:
-    """Start an engine inside."""
+    """Prepare a model class of vLLM's, so that an engine for it can start inside this block."""
     _register(architecture)
     if architecture != "Olmo2ForCausalLM":
         yield
@@ -24,24 +24,28 @@ def prepared(architecture: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _PATCHED[model], model.__init__, model.do_not_compile = model.__init__, plain, True
+        _PATCHED[model] = model.__init__
+        model.__init__ = plain
+        model.do_not_compile = True
 
 
 def _register(architecture: str) -> None:
-    """Given only a name, vLLM would inspect the class in a new process, which takes long."""
-    if type(entry := ModelRegistry.models.get(architecture)).__name__ == "_LazyRegisteredModel":
+    """Import a model class for vLLM, which would otherwise inspect it in a slow new process."""
+    entry = ModelRegistry.models.get(architecture)
+    if type(entry).__name__ == "_LazyRegisteredModel":
         del ModelRegistry.models[architecture]  # or vLLM would warn of the replacement
         ModelRegistry.register_model(architecture, entry.load_model_cls())
 
 
 def text_part(model: Any) -> Any:
-    """The module with the LM head, of a model that may have a vision tower."""
+    """Return the module that has the LM head, of a vLLM model that may have a vision tower."""
     return getattr(model, "language_model", model)
 
 
 def layers_of(model: Any) -> tuple[Any, Any, Any]:
-    """The embedding, the layers, and a function that finds the hidden states in their outputs."""
-    body, adds_residual = text_part(model).model, type(model).__name__.startswith("Granite")
+    """Return a vLLM model's embedding, its layers, and a function from outputs to hidden states."""
+    adds_residual = type(model).__name__.startswith("Granite")
+    body = text_part(model).model
     body = getattr(body, "text_model", body)  # SmolVLM's
 
     def hidden(output: Any) -> Any:  # most layers leave their residual for the next one to add

@@ -1,4 +1,4 @@
-"""Repairs around vLLM's `reload_weights`. On a CPU its kernels read packed copies of weights."""
+"""Repairs what vLLM's `reload_weights` leaves stale, such as a CPU's packed copies of weights."""
 
 from typing import Any
 
@@ -8,25 +8,25 @@ from megarl.compat.vllm_models import text_part
 
 
 def forget_expert_kernels(model: Any) -> None:
-    """Call before a reload. vLLM packs the experts' weights only when it builds their kernel."""
+    """Drop the experts' kernels before a reload: vLLM packs their weights only as it builds one."""
     for module in model.modules():
         if hasattr(module, "w13_weight"):
             module.quant_method.moe_kernel = None
 
 
 def repack_tied_head(model: Any) -> None:
-    """Call after a reload, which leaves the packed copy of a tied LM head stale."""
+    """Pack a tied LM head again after a reload, which leaves its packed copy stale."""
     head = text_part(model).lm_head
     head.quant_method.process_weights_after_loading(head)
 
 
 def forget_encoded_images(engine: Any) -> None:
-    """Call after a reload, which drops the features that the scheduler believes to be cached."""
+    """Tell vLLM's scheduler that a reload has dropped the cached features of images."""
     engine.engine_core.engine_core.scheduler.reset_encoder_cache()
 
 
 def copy_sinks(model: Any, sinks: list[Any]) -> None:
-    """Call after a reload, which loses gpt-oss's sinks on any device. `sinks` has each layer's."""
+    """Write each layer's attention sinks into vLLM's gpt-oss, since a reload loses them."""
     tp = get_tp_group()
     for layer, whole in zip(model.model.layers, sinks, strict=True):
         layer.attn.sinks.data.copy_(whole.chunk(tp.world_size)[tp.rank_in_group])

@@ -9,18 +9,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_tp_group
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 
 def so_far(engine: Any, request_id: str) -> np.ndarray | None:
-    """Of an unfinished request. vLLM itself hands them out only at a request's end."""
+    """Return the experts chosen for an unfinished request, which vLLM gives only at its end."""
     processor = engine.output_processor
     (internal,) = processor.external_req_ids[request_id]
     chunks = processor.request_states[internal].routed_experts_chunks
     return np.concatenate(chunks) if chunks else None
 
 
+def expect_only_on_first_rank(engine: Any) -> None:
+    """Keep the schedulers of a replica's other ranks from asking for the chosen experts.
+
+    On a GPU only the first tensor-parallel rank's worker reports them. vLLM assumes one scheduler,
+    but under `external_launcher` each rank has its own, which would fail at the first token.
+    """
+    if not get_tp_group().is_first_rank:
+        engine.engine_core.engine_core.scheduler.aux_output_connector = None
+
+
 def record_on_cpu(engine: Any) -> None:
+    """Make vLLM's CPU runner record each token's experts, as its GPU runner can."""
     (runner,) = engine.collective_rpc(lambda worker: worker.model_runner)
     modules = runner.get_model().modules()
     routers = [m.router for m in modules if hasattr(getattr(m, "router", None), "set_capture_fn")]
@@ -30,10 +42,11 @@ def record_on_cpu(engine: Any) -> None:
 
 
 class _Recorder:
-    """Keeps the routes beside the KV cache, slot by slot, so that a cached prefix has its own."""
+    """Stores each token's experts by its slot in the KV cache, so a cached prefix has them too."""
 
     def __init__(self, states: dict[str, Any], runner: Any, layers: int) -> None:
-        self._states, self._runner = states, runner
+        self._states = states
+        self._runner = runner
         self._chosen: list[Any] = [None] * layers
         self._by_block: dict[int, np.ndarray] = {}  # each [block size, layers, chosen]
         # A window's blocks are freed as it moves on.
@@ -43,25 +56,30 @@ class _Recorder:
     def capture(self, layer: int, chosen: torch.Tensor) -> None:
         self._chosen[layer] = chosen.numpy().astype(np.int16)
         if layer == len(self._chosen) - 1:
-            self._file(np.stack(self._chosen, axis=1))
+            self._store(np.stack(self._chosen, axis=1))
 
-    def _file(self, routes: np.ndarray) -> None:
-        """`routes` are those of one engine step's tokens, request after request."""
-        batch, starts = self._runner.input_batch, self._runner.query_start_loc.np
+    def _store(self, routes: np.ndarray) -> None:
+        """Store the experts of one engine step's tokens, by cache block and by request.
+
+        Args:
+            routes: [the step's tokens, layers, chosen], request after request.
+        """
+        batch = self._runner.input_batch
+        starts = self._runner.query_start_loc.np
         table = batch.block_table[self._group]
-        blocks, size = table.get_numpy_array(), table.block_size
+        blocks = table.get_numpy_array()
+        size = table.block_size
         unknown = np.full((size, *routes.shape[1:]), -1, np.int16)
         # vLLM schedules a request after those whose blocks it shares, but may reorder the batch.
         rows = sorted(range(batch.num_reqs), key=lambda row: batch.num_computed_tokens_cpu[row])
         for row in rows:
-            done, new = (
-                int(batch.num_computed_tokens_cpu[row]),
-                routes[starts[row] : starts[row + 1]],
-            )
-            for position, each in enumerate(new, done):
-                if (block := blocks[row, position // size]) not in self._by_block:
+            done = int(batch.num_computed_tokens_cpu[row])
+            new = routes[starts[row] : starts[row + 1]]
+            for position, experts in enumerate(new, done):
+                block = blocks[row, position // size]
+                if block not in self._by_block:
                     self._by_block[block] = unknown.copy()
-                self._by_block[block][position % size] = each
+                self._by_block[block][position % size] = experts
             chunks = self._states[batch.req_ids[row]].routed_experts_chunks
             if not chunks or len(new) > 1:  # a prefill, perhaps again after a preemption
                 cached = [self._by_block.get(b, unknown) for b in blocks[row, : done // size + 1]]

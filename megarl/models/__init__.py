@@ -1,1 +1,1 @@
-"""Hugging Face models: their architectures, their files, and their mapping to Megatron."""
+"""Describes Hugging Face models: their architectures, files, and mapping to Megatron."""

@@ -18,9 +18,10 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
             f"actor.tensor_parallel={actor.tensor_parallel} x actor.context_parallel="
             f"{actor.context_parallel} does not divide this model's {spec.heads} attention heads"
         )
-    if spec.has_state and actor.context_parallel > 1:
+    splits_context = all(mixer.allows_context_parallel for mixer in spec.mixers)
+    if actor.context_parallel > 1 and not splits_context:
         raise UserError(
-            "actor.context_parallel is not supported for this model, whose delta nets pass a state "
+            "actor.context_parallel is not supported for this model, whose layers pass a state "
             "from token to token. Use actor.tensor_parallel, or actor.recompute."
         )
     levels = spec.tower.extra_levels if spec.tower else 0

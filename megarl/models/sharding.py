@@ -1,8 +1,9 @@
-"""Cuts Hugging Face tensors into a tensor-parallel rank's shard, and joins shards again.
+"""Splits Hugging Face tensors into a tensor-parallel rank's shard, and joins shards again.
 
 Both directions follow the same list of pieces, so they cannot disagree.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from megarl.models.towers import PREFIX
 
 
 class Piece(NamedTuple):
-    """A range of a Hugging Face tensor, along the axis that tensor parallel divides."""
+    """Names a range of a Hugging Face tensor, along the axis that tensor parallel divides."""
 
     name: str
     start: int
@@ -27,33 +28,43 @@ def _axis(weight: Weight) -> int:
 
 
 def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece]:
-    """The ranges of Hugging Face tensors that lie end to end in `rank`'s shard."""
+    """Return the ranges of Hugging Face tensors that lie end to end in one rank's shard."""
     sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
     if not weight.mapping.shard.divides:
         return [Piece(name, 0, size) for name, size in sizes.items()]
-    parts = [  # a tensor's name, and the start and size of one of its fused parts
-        (name, sum(fused[:number]), size)
-        for name, fused in ((name, weight.fused.get(name, (sizes[name],))) for name in sizes)
-        for number, size in enumerate(fused)
-    ]
-    is_qkv = weight.mapping.shard is ShardKind.QKV
-    blocks = spec.kv_heads if is_qkv else ranks if len(parts) > 1 else 1
+
+    parts = []  # the tensors, or their fused parts, such as the gate and the up projection
+    for name, size in sizes.items():
+        ends = itertools.accumulate(weight.fused.get(name, (size,)), initial=0)
+        parts += [Piece(name, start, stop) for start, stop in itertools.pairwise(ends)]
+
+    # The whole parameter is a series of blocks, each with an equal share of every part.
+    if weight.mapping.shard is ShardKind.QKV:
+        blocks = spec.kv_heads
+    elif len(parts) > 1:
+        blocks = ranks
+    else:
+        blocks = 1
+
     width = math.ceil(sum(sizes.values()) / ranks)
-    result, offset = [], -rank * width  # where the next block starts, seen from this shard
+    result = []
+    offset = -rank * width  # where the next share starts, seen from this shard's start
     for block in range(blocks):
-        for name, first, size in parts:
-            length = size // blocks
-            start, stop = max(0, -offset), min(length, width - offset)
+        for part in parts:
+            length = (part.stop - part.start) // blocks
+            start = max(0, -offset)
+            stop = min(length, width - offset)
             if start < stop:
-                base = first + block * length
-                result.append(Piece(name, base + start, base + stop))
+                base = part.start + block * length
+                result.append(Piece(part.name, base + start, base + stop))
             offset += length
     return result
 
 
 def shard_shape(weight: Weight, ranks: int) -> list[int]:
-    """The shape of the Megatron parameter on each of `ranks` tensor-parallel ranks."""
-    axis, shapes = _axis(weight), list(weight.shapes.values())
+    """Return the shape that a Megatron parameter has on each of `ranks` tensor-parallel ranks."""
+    axis = _axis(weight)
+    shapes = list(weight.shapes.values())
     shape = list(shapes[0])
     parts = ranks if weight.mapping.shard.divides else 1
     shape[axis] = math.ceil(sum(other[axis] for other in shapes) / parts)
@@ -63,7 +74,7 @@ def shard_shape(weight: Weight, ranks: int) -> list[int]:
 def _places(
     spec: ModelSpec, weight: Weight, shard: torch.Tensor, rank: int, ranks: int
 ) -> Iterator[tuple[Piece, torch.Tensor]]:
-    """Each piece, with the view of `shard` that holds it."""
+    """Yield each range of a Hugging Face tensor in a rank's shard, with the view that holds it."""
     offset = 0
     for piece in pieces(spec, weight, rank, ranks):
         yield piece, shard.narrow(_axis(weight), offset, piece.stop - piece.start)
@@ -78,7 +89,11 @@ def fill_shard(
     ranks: int,
     read: Callable[[str, tuple[slice, ...]], torch.Tensor],
 ) -> None:
-    """Fill `rank`'s shard in place. `read(name, slices)` gives a part of a Hugging Face tensor."""
+    """Fill a tensor-parallel rank's shard of a parameter in place, from Hugging Face tensors.
+
+    Args:
+        read: takes a tensor's name and slices, and returns that part of the tensor.
+    """
     shard.zero_()  # the padding of the vocabulary
     for (name, start, stop), place in _places(spec, weight, shard, rank, ranks):
         place.copy_(read(name, (slice(None),) * _axis(weight) + (slice(start, stop),)))
@@ -87,7 +102,7 @@ def fill_shard(
 def join_shards(
     spec: ModelSpec, weight: Weight, shards: Sequence[torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """The Hugging Face tensors in the shards of all ranks. They may be views of the shards."""
+    """Join all ranks' shards of a parameter into Hugging Face tensors, which may be views."""
     parts: dict[str, dict[int, torch.Tensor]] = {name: {} for name in weight.shapes}
     for rank, shard in enumerate(shards):
         for piece, place in _places(spec, weight, shard, rank, len(shards)):
@@ -98,7 +113,10 @@ def join_shards(
 
 
 def saved_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """In a checkpoint a tower's convolution is a matrix, so that any run of it is a few boxes."""
+    """Return the shape under which a checkpoint stores a tensor.
+
+    A tower's convolution is stored as a matrix, so that any flat slice of it is a few rectangles.
+    """
     is_flattened = name.startswith(PREFIX) and len(shape) > 2
     return (shape[0], math.prod(shape[1:])) if is_flattened else shape
 
@@ -112,33 +130,43 @@ def boxes(
     start: int,
     width: int,
 ) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
-    """Locates a rank's slice of the distributed optimizer in the Hugging Face tensors.
+    """Locate a rank's slice of the distributed optimizer in the Hugging Face tensors.
 
-    `flat` holds the elements from `start` on of `rank`'s flattened shard, whose rows are `width`
-    long. Yields a tensor's name, an offset in that tensor, and the view of `flat` that lies there.
+    Args:
+        flat: the elements from `start` on of the tensor-parallel rank's flattened shard.
+        width: the length of that shard's rows.
+
+    Yields:
+        A tensor's name, an offset in that tensor, and the view of `flat` that lies there.
     """
     axis = _axis(weight)
     for corner, block in _rectangles(flat, start, width):
         skip = corner[axis]  # from the current piece's start to the block's
         for name, first, last in pieces(spec, weight, rank, ranks):
-            low, high = max(0, -skip), min(block.shape[axis], last - first - skip)
+            low = max(0, -skip)
+            high = min(block.shape[axis], last - first - skip)
             if low < high:
                 offset = list(corner)
                 offset[axis] = first + skip + low
-                view, dimensions = block.narrow(axis, low, high - low), len(weight.shapes[name])
-                if weight.is_towers and dimensions > 2:
-                    yield name, tuple(offset), view
-                elif dimensions == 3:  # a depthwise convolution's [channels, 1, kernel]
-                    yield name, (offset[0], 0, offset[1]), view[:, None]
-                else:
-                    yield name, tuple(offset[:dimensions]), view if dimensions == 2 else view[:, 0]
+                row, column = offset
+                view = block.narrow(axis, low, high - low)
+                dimensions = len(saved_shape(name, weight.shapes[name]))
+                if dimensions == 1:
+                    yield name, (row,), view[:, 0]
+                elif dimensions == 2:
+                    yield name, (row, column), view
+                else:  # a depthwise convolution's [channels, 1, kernel]
+                    yield name, (row, 0, column), view[:, None]
             skip -= last - first
 
 
 def _rectangles(
     flat: torch.Tensor, start: int, width: int
 ) -> Iterator[tuple[tuple[int, int], torch.Tensor]]:
-    """Splits `flat` into a partial row, whole rows and a partial row, each with its corner."""
+    """Split a flat slice of a matrix into a partial row, whole rows and another partial row.
+
+    Each comes with the row and column of its first element.
+    """
     head = min(-start % width, len(flat))
     body = (len(flat) - head) // width * width
     for part in flat.split([head, body, len(flat) - head - body]):

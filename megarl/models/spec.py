@@ -21,13 +21,14 @@ from megarl.models.families import (
     Routing,
     ShardKind,
 )
+from megarl.models.mixers import Mixer
 from megarl.models.towers import PREFIX, Tower
 from megarl.utils.errors import UserError
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One Megatron parameter of the unsharded model.
+    """Describes one Megatron parameter of the whole model, before it is divided among ranks.
 
     Attributes:
         layer: the index of its decoder layer, or None outside the layers.
@@ -49,7 +50,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model's sizes and layers, as its family translates them from transformers' config."""
+    """Holds a model's sizes and layers, as its family translates them from transformers' config."""
 
     folder: Path
     hf_config: Any
@@ -79,7 +80,7 @@ class ModelSpec:
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
-        """The model in a Hugging Face folder. What the trainer cannot compute is refused."""
+        """Read a Hugging Face folder's config.json, and refuse what the trainer cannot compute."""
         file = folder / "config.json"
         try:
             raw = json.loads(file.read_bytes())
@@ -93,8 +94,10 @@ class ModelSpec:
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"model.path: transformers refuses {file}: {error}") from None
         hf = whole.text_config if family.text_architecture else whole
-        if refusal := family.refusal(hf):
+        refusal = family.refusal(hf)
+        if refusal:
             raise UserError(f"{file}: {refusal}")
+
         sizes: dict[str, Any] = family.sizes(hf)
         sizes.setdefault("dense_ffn", sizes["ffn"])
         sizes["default_context"] = sizes["context"]
@@ -136,22 +139,27 @@ class ModelSpec:
         return self.family.routing(self.hf_config)
 
     @property
+    def mixers(self) -> list[Mixer]:
+        """Return the description of each decoder layer's token mixer, such as attention."""
+        return [layer.mixer for layer in self.layer_specs]
+
+    @property
     def has_state(self) -> bool:
-        """Whether some layers carry a recurrent state instead of keys and values."""
-        return any(layer.mixer == "delta_net" for layer in self.layer_specs)
+        """Say whether some layers carry a recurrent state instead of keys and values."""
+        return any(mixer.state_size(self) for mixer in self.mixers)
 
     def size(self, name: str | tuple[str, ...]) -> int:
-        """The size that a weight mapping names."""
+        """Look up a size, such as "hidden", that a weight mapping names. A tuple gives a sum."""
         if isinstance(name, tuple):
             return sum(map(self.size, name))
         return self.other_sizes[name] if name in self.other_sizes else int(getattr(self, name))
 
     def with_value_head(self) -> "ModelSpec":
-        """The same model as a critic."""
+        """Return this model as a critic, with one value in place of the logits."""
         return replace(self, tied=False, values=1)
 
     def with_tower(self, options: VisionConfig) -> "ModelSpec":
-        """The same model, reading images too."""
+        """Return this model with its vision tower, so that it reads images too."""
         from transformers import AutoConfig
 
         if not self.family.tower:
@@ -161,20 +169,20 @@ class ModelSpec:
 
     @property
     def why_no_images(self) -> str:
-        """Of a model without a `tower`."""
+        """Explain, for an error message, why a model that has no tower loaded reads no images."""
         if self.family.tower:
             return "the model's tower is not loaded. Set model.vision.enabled=true"
         known = ", ".join(sorted(name for name, family in FAMILIES.items() if family.tower))
         return f"a {self.family.model_type} model reads no images here. These do: {known}"
 
     def with_adapters(self, rank: int, alpha: float) -> "ModelSpec":
-        """The same model, frozen and with LoRA adapters. A rank of 0 means none."""
+        """Return this model frozen and with LoRA adapters. A rank of 0 means no adapters."""
         return replace(self, lora_rank=rank, lora_alpha=alpha)
 
     def weight(
         self, mapping: ParamMapping, layer: int | None = None, expert: int | None = None
     ) -> Weight:
-        """A mapping with its full names and its shapes filled in."""
+        """Fill in a weight mapping's full names and its shapes, for one layer and one expert."""
         prefix = "" if layer is None else f"model.layers.{layer}."
         shapes = {
             prefix + name.format(expert): tuple(map(self.size, sizes))
@@ -188,22 +196,26 @@ class ModelSpec:
         return Weight(mapping, layer, shapes, expert, fused)
 
     def is_adapted(self, mapping: ParamMapping) -> bool:
-        """With experts only attention gets adapters: PEFT would take an MLP's names for theirs."""
+        """Say whether a parameter outside the routed experts gets LoRA adapters.
+
+        In a mixture of experts only attention does: PEFT would take an MLP's names for an expert's.
+        """
         is_spared = self.experts and mapping.megatron.startswith("mlp.")
         return bool(self.lora_rank and mapping.adapters() and not is_spared)
 
     def weights(self) -> Iterator[Weight]:
-        """Every parameter once, layer by layer. Adapters come before the weight that they adapt."""
+        """Yield every parameter once, layer by layer. Adapters come before their weight."""
         return iter(self._weights)
 
     @cached_property
     def _weights(self) -> tuple[Weight, ...]:
-        """Kept, since each weight sync walks them twice, and experts make them many thousands."""
+        # Cached, since each weight sync walks them twice, and experts make them many thousands.
         return tuple(self._list_weights())
 
     def _list_weights(self) -> Iterator[Weight]:
-        for name, shape in self.tower.shapes.items() if self.tower else ():
-            yield Weight(ParamMapping(name, ShardKind.WHOLE, {}), None, {name: shape})
+        if self.tower:
+            for name, shape in self.tower.shapes.items():
+                yield Weight(ParamMapping(name, ShardKind.WHOLE, {}), None, {name: shape})
         yield self.weight(EMBEDDING)
         for index, layer in enumerate(self.layer_specs):
             for mapping in layer.mappings:
@@ -226,55 +238,53 @@ class ModelSpec:
         return bool(self.tower) and not (self.freezes_tower or self.lora_rank)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The trained tensors by Hugging Face name: the model's own, or with LoRA the adapters."""
+        """Return the trained tensors' shapes by Hugging Face name: with LoRA, the adapters."""
         trained = filter(self.is_trained, self.weights())
         return {name: shape for weight in trained for name, shape in weight.shapes.items()}
 
     def fixed_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that the model reads and no gradient changes: its routers' choice biases."""
+        """Return the shapes of the routers' choice biases, which are read but never trained."""
         name = self.routing.choice_bias if self.experts else None
-        return {f"model.layers.{i}.{name}": (self.experts,) for i in self.expert_layers if name}
+        if not name:
+            return {}
+        return {f"model.layers.{index}.{name}": (self.experts,) for index in self.expert_layers}
 
     @cached_property
     def _weights_per_token(self) -> int:
-        """The elements of the layers' matrices that one token meets."""
-        counted = (
-            (self.experts_per_token if is_expert else 1, self.weight(mapping).shapes.values())
-            for layer in self.layer_specs
-            for is_expert, mappings in enumerate((layer.mappings, layer.expert))
-            for mapping in mappings
-        )
+        """Count the elements of the decoder layers' matrices that one token is multiplied by."""
+
+        def elements(mappings: tuple[ParamMapping, ...]) -> int:
+            shapes = [s for mapping in mappings for s in self.weight(mapping).shapes.values()]
+            return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+
         return sum(
-            n * math.prod(shape) for n, shapes in counted for shape in shapes if len(shape) > 1
+            elements(layer.mappings) + self.experts_per_token * elements(layer.expert)
+            for layer in self.layer_specs
         )
 
     def forward_flops(self, tokens: int, attended_pairs: int, logit_tokens: int) -> int:
-        """The FLOPs of a forward pass's matrix products. A backward pass has twice as many.
+        """Return the FLOPs of a forward pass's matrix products. A backward pass has twice as many.
 
-        `attended_pairs` counts query-key pairs, and `logit_tokens` the tokens that reach the head.
+        Args:
+            attended_pairs: the number of query-key pairs.
+            logit_tokens: the tokens that reach the LM head.
         """
-        attending = sum(layer.mixer != "delta_net" for layer in self.layer_specs)
-        attention = 2 * attending * attended_pairs * self.query_width
-        head = logit_tokens * self.hidden * (self.values or self.vocab)
-        return 2 * (tokens * self._weights_per_token + attention + head)
+        layers = 2 * tokens * self._weights_per_token
+        mixing = sum(mixer.flops(self, tokens, attended_pairs) for mixer in self.mixers)
+        head = 2 * logit_tokens * self.hidden * (self.values or self.vocab)
+        return layers + mixing + head
 
     def check_tensor_parallel(self, key: str, size: int) -> None:
-        """Refuse a TP size that does not divide the model. `key` is the config key that set it."""
+        """Refuse a tensor-parallel size that does not divide the model. `key` is what set it."""
+        widths = {self.ffn, self.dense_ffn, self.other_sizes.get("shared_ffn", 0)}
+        for layer in self.layer_specs:
+            widths.update(layer.mixer.split_sizes(self))
+            if layer.has_wide_qk_norm:
+                widths.add(self.kv_heads)
 
-        def fits(n: int) -> bool:
-            kv_fit = self.kv_heads % n == 0 or n % self.kv_heads == 0
-            widths: tuple[int, ...] = (
-                self.heads,
-                self.ffn,
-                self.dense_ffn,
-                self.query_width + 2 * self.kv_width,
-            )
-            widths += (
-                self.other_sizes.get("shared_ffn", 0),
-                self.other_sizes.get("linear_key_heads", 0),
-            )
-            widths += (self.kv_heads,) * any(layer.has_wide_qk_norm for layer in self.layer_specs)
-            return kv_fit and all(width % n == 0 for width in widths)
+        def fits(ranks: int) -> bool:
+            kv_heads_fit = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+            return kv_heads_fit and all(width % ranks == 0 for width in widths)
 
         if not fits(size):
             sizes = ", ".join(str(n) for n in range(1, self.heads + 1) if fits(n))
@@ -284,7 +294,10 @@ class ModelSpec:
             )
 
     def stage_sizes(self, stages: int) -> list[int]:
-        """Layers per pipeline stage. The ends, which also hold the vocabulary, get the fewest."""
+        """Return the number of layers on each pipeline stage.
+
+        The first and the last stage also hold the vocabulary, so they get the fewest.
+        """
         if stages > self.layers:
             raise UserError(
                 f"actor.pipeline_parallel x actor.virtual_pipeline = {stages} stages are more than "
@@ -292,11 +305,11 @@ class ModelSpec:
             )
         each, extra = divmod(self.layers, stages)
         favoured = [*range(1, stages - 1), 0][:extra]
-        return [each + (stage in favoured) for stage in range(stages)]
+        return [each + 1 if stage in favoured else each for stage in range(stages)]
 
 
 def _supported_family(raw: dict[str, Any], file: Path) -> Family:
-    """The family of this config.json, if it supports every setting in it."""
+    """Return the family of a config.json, and refuse any setting that it does not support."""
 
     def refuse(key: str, value: Any, supported: Any) -> UserError:
         return UserError(f"{file}: {key}={value!r} is not supported. Supported: {supported}.")
@@ -307,21 +320,23 @@ def _supported_family(raw: dict[str, Any], file: Path) -> Family:
         raise refuse("model_type", raw.get("model_type"), known)
     if raw.get("architectures") != [family.architecture]:
         raise refuse("architectures", raw.get("architectures"), family.architecture)
-    method = (quantization := raw.get("quantization_config") or {}).get("quant_method")
-    if (
-        quantization
-        and method not in ("fp8", "mxfp4")
-        and quantization.get("format") != "float-quantized"
-    ):
-        raise refuse("quantization_config", method or quantization, "FP8 and MXFP4")
+
+    quantization = raw.get("quantization_config")
+    if quantization:
+        method = quantization.get("quant_method")
+        if method not in ("fp8", "mxfp4") and quantization.get("format") != "float-quantized":
+            raise refuse("quantization_config", method or quantization, "FP8 and MXFP4")
+
     text = (raw.get("text_config") or raw) if family.text_architecture else raw
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
-        if (
-            rope_type := each.get("rope_type", each.get("type", "default"))
-        ) not in family.rope_types:
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for parameters in by_layer_type or [rope]:
+        rope_type = parameters.get("rope_type", parameters.get("type", "default"))
+        if rope_type not in family.rope_types:
             raise refuse("rope_type", rope_type, ", ".join(family.rope_types))
+
     for key, supported in family.fixed_settings.items():
-        if (value := (text | rope).get(key)) not in (None, supported):
+        value = (text | rope).get(key)
+        if value not in (None, supported):
             raise refuse(key, value, supported)
     return family

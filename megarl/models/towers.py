@@ -24,9 +24,10 @@ def has_processor(folder: Path) -> bool:
 
 
 class Tower(ABC):
-    """How one kind of model reads an image. `config` is transformers' config of the whole model.
+    """Turns an image into tokens, pixels and features, as one kind of vision-language model does.
 
     Attributes:
+        config: transformers' config of the whole model.
         token: the id of the tokens whose embeddings the image's features replace.
     """
 
@@ -35,7 +36,9 @@ class Tower(ABC):
     extra_levels = 0  # further features, each added to the output of one of the first layers
 
     def __init__(self, folder: Path, config: Any, options: VisionConfig) -> None:
-        self.folder, self.config, self.options = folder, config, options
+        self.folder = folder
+        self.config = config
+        self.options = options
         self.token: int = config.image_token_id
         for key in ("min_pixels", "max_pixels", "split"):
             if getattr(options, key) is not None and key not in self.keys:
@@ -58,7 +61,7 @@ class Tower(ABC):
 
     @property
     def processor_settings(self) -> dict[str, Any]:
-        """What `options` have made of the processor, as its keywords."""
+        """Return the image processor's keywords that `model.vision` can change, for vLLM."""
         if "split" in self.keys:
             return {"do_image_splitting": self.processor.do_image_splitting}
         size = self.processor.size
@@ -71,7 +74,7 @@ class Tower(ABC):
         return {PREFIX + name: tuple(parameter.shape) for name, parameter in named}
 
     def build(self, dtype: torch.dtype) -> torch.nn.Module:
-        """Its modules, with weights that await loading. Buffers, such as RoPE's, stay float32."""
+        """Build the tower's modules, with weights that await loading. Buffers stay float32."""
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
@@ -81,7 +84,7 @@ class Tower(ABC):
         return modules.eval()
 
     def pixels(self, source: str, digest: str) -> Pixels:
-        """What the processor makes of one image."""
+        """Decode one image, and return the tensors that the model's image processor makes of it."""
         with images.naming_the_place("data"):
             image = images.decoded(source, digest)
         return dict(self.processor(images=[[image]], return_tensors="pt"))
@@ -92,25 +95,26 @@ class Tower(ABC):
 
     @abstractmethod
     def _configure(self, processor: Any) -> None:
-        """Apply `options`."""
+        """Set the image processor's sizes from the keys of `model.vision`."""
 
     @abstractmethod
     def _modules(self, config: Any) -> dict[str, torch.nn.Module]:
-        """By their names in transformers' model."""
+        """Build the tower and its projector, under their names in transformers' model."""
 
     @abstractmethod
     def block(self, height: int, width: int, tokenizer: Any) -> tuple[list[int], Grid]:
-        """The tokens that stand for an image of this size."""
+        """Return the tokens that stand for an image of this size, and their rows and columns."""
 
     @abstractmethod
     def features(self, modules: Any, pixels: Pixels) -> torch.Tensor:
-        """[the block's image tokens, (1 + extra_levels) * hidden]"""
+        """Encode one image into a vector for each token, [tokens, (1 + levels) * hidden]."""
 
 
 class QwenTower(Tower):
-    """Qwen2.5-VL's, Qwen3-VL's and Qwen3.5's: a token for each square of 2 x 2 patches."""
+    """Reads images as Qwen2.5-VL, Qwen3-VL and Qwen3.5 do: a token for each 2 x 2 patches."""
 
-    keys, has_three_axes = ("min_pixels", "max_pixels"), True
+    keys = ("min_pixels", "max_pixels")
+    has_three_axes = True
     _CLASSES: ClassVar[dict[str, str]] = {
         "qwen2_5_vl": "Qwen2_5_VisionTransformerPretrainedModel",
         "qwen3_vl": "Qwen3VLVisionModel",
@@ -126,7 +130,9 @@ class QwenTower(Tower):
             self.extra_levels = min(levels, config.text_config.num_hidden_layers)
 
     def _configure(self, processor: Any) -> None:
-        least, most, size = self.options.min_pixels, self.options.max_pixels, processor.size
+        least = self.options.min_pixels
+        most = self.options.max_pixels
+        size = processor.size
         if least and most and least > most:
             raise UserError("model.vision.min_pixels is more than model.vision.max_pixels")
         size.longest_edge = most or max(size.longest_edge, least or 0)  # both are areas
@@ -139,7 +145,8 @@ class QwenTower(Tower):
     def block(self, height: int, width: int, tokenizer: Any) -> tuple[list[int], Grid]:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-        side, size = self.processor.patch_size * self.processor.merge_size, self.processor.size
+        side = self.processor.patch_size * self.processor.merge_size
+        size = self.processor.size
         try:
             height, width = smart_resize(height, width, side, size.shortest_edge, size.longest_edge)
         except ValueError as error:
@@ -156,7 +163,7 @@ class QwenTower(Tower):
 
 
 class Idefics3Tower(Tower):
-    """SmolVLM's: square tiles in rows, and then the whole image as one more tile."""
+    """Reads images as SmolVLM does: square tiles in rows, then the whole image as one more."""
 
     keys = ("split",)
 
@@ -174,13 +181,18 @@ class Idefics3Tower(Tower):
 
     def block(self, height: int, width: int, tokenizer: Any) -> tuple[list[int], Grid]:
         _, rows, columns = self.processor.get_number_of_image_patches(height, width)
-        vision, edge = self.config.vision_config, "<fake_token_around_image>"
-        tile = "<image>" * (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
-        lines = [
-            "".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
-            for row in range(1, rows + 1)
-        ]
-        text = "\n".join([*lines, "", ""] if lines else []) + f"{edge}<global-img>{tile}{edge}"
+        vision = self.config.vision_config
+        tokens_per_side = vision.image_size // vision.patch_size // self.config.scale_factor
+        tile = "<image>" * tokens_per_side**2
+        edge = "<fake_token_around_image>"
+        text = ""
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                text += f"{edge}<row_{row}_col_{column}>{tile}"
+            text += "\n"
+        if rows:
+            text += "\n"
+        text += f"{edge}<global-img>{tile}{edge}"
         return tokenizer.encode(text, add_special_tokens=False), (rows, columns)
 
     def features(self, modules: Any, pixels: Pixels) -> torch.Tensor:

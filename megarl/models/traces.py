@@ -10,7 +10,7 @@ Trace = dict[str, torch.Tensor]  # [tokens, hidden] for each recorded module
 
 
 def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Module]:
-    """The modules to record, by the names that messages use. Layers count from `first`."""
+    """Name a model's embedding and layers as messages do. The layers count from `first`."""
     named = {f"layer {number}": layer for number, layer in enumerate(layers, first)}
     return named if embedding is None else {"the embedding": embedding} | named
 
@@ -19,7 +19,7 @@ def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Mo
 def recording(
     modules: Mapping[str, torch.nn.Module], read: Callable[[Any], torch.Tensor]
 ) -> Iterator[Trace]:
-    """Record each module's first call. `read` finds the hidden states in a module's output."""
+    """Record the output of each module's first call. `read` finds the hidden states in it."""
     trace: Trace = {}
 
     def hook_for(name: str) -> Callable[..., None]:

@@ -1,4 +1,4 @@
-"""`model.vision`: whether a run loads its model's tower, and whether those keys can take effect."""
+"""Decides whether a run loads its model's vision tower, and checks the keys of `model.vision`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,30 +12,45 @@ from megarl.utils.errors import UserError
 def settled(
     spec: ModelSpec, model: ModelConfig, has_images: Callable[[], bool], may_get_images: bool
 ) -> ModelSpec:
-    """The run's model. `has_images` is of the rows; `may_get_images` is of any other code."""
-    options, is_enabled = model.vision, model.vision.enabled
+    """Return the model with its vision tower if the run needs one, and else without.
+
+    Args:
+        has_images: says whether any row has an image. It is called only if that decides.
+        may_get_images: whether an environment, a tool or the user's loop could show images.
+    """
+    options = model.vision
+    is_enabled = options.enabled
     if is_enabled is None and spec.family.tower:
         is_enabled = (may_get_images and has_processor(spec.folder)) or has_images()
     if options.optional and (model.lora.rank or not is_enabled):
         options.train = False
-    if is_enabled:
-        if options.train and model.lora.rank:
-            raise UserError("model.vision.train does not go with model.lora, which freezes weights")
-        spec = spec.with_tower(options)
-        assert spec.tower and spec.tower.processor  # which refuses what it cannot do
+    if not is_enabled:
+        _refuse_idle_keys(spec, options)
         return spec
-    given, plain = replace(options, enabled=None, optional=False), VisionConfig()
-    if key := next((key for key in vars(plain) if vars(given)[key] != vars(plain)[key]), None):
-        is_unneeded = spec.family.tower and is_enabled is False
-        reason = (
-            "no row has an image" if is_unneeded and options.enabled is None else spec.why_no_images
-        )
-        raise UserError(f"model.vision.{key} would have no effect: {reason}")
+
+    if options.train and model.lora.rank:
+        raise UserError("model.vision.train does not go with model.lora, which freezes weights")
+    spec = spec.with_tower(options)
+    assert spec.tower and spec.tower.processor  # loading it refuses what it cannot do
     return spec
 
 
+def _refuse_idle_keys(spec: ModelSpec, options: VisionConfig) -> None:
+    """Refuse any key of `model.vision` that is set although the run loads no tower."""
+    reason = spec.why_no_images
+    if spec.family.tower and options.enabled is None:
+        reason = "no row has an image"
+    given = replace(options, enabled=None, optional=False)
+    for key, default in vars(VisionConfig()).items():
+        if getattr(given, key) != default:
+            raise UserError(f"model.vision.{key} would have no effect: {reason}")
+
+
 def for_teacher(teacher: ModelSpec, student: ModelSpec, has_images: bool) -> ModelSpec:
-    """The teacher reads the student's very tokens, so its tower must make as many of an image."""
+    """Give a teacher its vision tower with the student's image sizes, if the student has a tower.
+
+    The teacher reads the student's very tokens, so it must make as many tokens of each image.
+    """
     if not student.tower or not (has_images or teacher.family.tower):
         return teacher
     if type(student.tower) is not teacher.family.tower:

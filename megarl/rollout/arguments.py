@@ -16,7 +16,8 @@ _SPARE_TOKENS = 64  # for partly filled KV blocks and vLLM's null block
 _CPU_CACHE_BYTES = 2 * device.GIB
 # Bounds on a GPU's decode batch. The lower is vLLM's smallest default, and leaves room for
 # requests that the config does not foresee. The upper bounds the memory of the logits.
-_MIN_SEQUENCES, _MAX_SEQUENCES = 256, 2048
+_MIN_SEQUENCES = 256
+_MAX_SEQUENCES = 2048
 
 
 def engine_arguments(
@@ -30,10 +31,14 @@ def engine_arguments(
     replicas: int = 1,
     replays_routes: bool = False,
 ) -> dict[str, Any]:
-    """Keyword arguments for `vllm.LLM`.
+    """Return the keyword arguments with which one replica's `vllm.LLM` is started.
 
-    `requests` are in flight at once over all `replicas`, each of up to `max_length` tokens.
-    `sleeps` and `offloads` say whether the engine and the trainer give up the GPU for each other.
+    Args:
+        max_length: the most tokens of a request, with its prompt.
+        requests: how many are in flight at once, over all `replicas`.
+        sleeps: whether the engine gives up the GPU while the trainer works.
+        offloads: whether the trainer gives up the GPU while the engine works.
+        replays_routes: whether the trainer needs the experts that the engine chose.
     """
     engine_kwargs.check_engine_kwargs(config)
     dtype = spec.family.engine_dtype or dtype
@@ -68,24 +73,26 @@ def engine_arguments(
         if replays_routes:
             arguments["enable_return_routed_experts"] = True
     else:
-        arguments |= _cpu_arguments(spec, config, max_length)
+        arguments |= _cpu_arguments(config, max_length)
+    for mixer in spec.mixers:
+        arguments = engine_kwargs.merged(arguments, mixer.engine_arguments(device.is_gpu()))
     return engine_kwargs.apply(config.engine_kwargs, arguments)
 
 
 def _cache_bytes(
     spec: ModelSpec, config: RolloutConfig, dtype: torch.dtype, max_length: int, requests: int
 ) -> int | None:
-    """The size of one rank's KV cache. With None vLLM fills its share of the GPU."""
-    kv_width = max(spec.kv_width // config.tensor_parallel, spec.head_dim)
-    if device.is_gpu() and "kv_down_width" in spec.other_sizes:  # only the latent is cached
-        kv_width = spec.size("kv_down_width") // 2
-    attending = sum(layer.mixer != "delta_net" for layer in spec.layer_specs)
-    has_window = bool(getattr(spec.hf_config, "sliding_window", None))  # it spans a further block
-    tokens = max_length + _SPARE_TOKENS * (1 + has_window)
-    request_bytes = 2 * attending * kv_width * dtype.itemsize * tokens
-    if spec.has_state:  # in float32. vLLM pads states and KV blocks to one size, here by up to 3x
-        state = spec.size("linear_value_width") * spec.size("linear_value_dim") * 4
-        request_bytes += 3 * spec.layers * state // config.tensor_parallel
+    """Return the size of one rank's KV cache. With None, vLLM fills its share of the GPU."""
+    ranks = config.tensor_parallel
+    tokens = max_length + _SPARE_TOKENS
+    if getattr(spec.hf_config, "sliding_window", None):  # a window spans a further block
+        tokens += _SPARE_TOKENS
+    width = sum(mixer.cache_width(spec, ranks, device.is_gpu()) for mixer in spec.mixers)
+    request_bytes = tokens * width * dtype.itemsize
+    # vLLM pads recurrent states and KV blocks to one size, which takes up to three times as much.
+    state_bytes = max(mixer.state_size(spec) for mixer in spec.mixers) * torch.float32.itemsize
+    request_bytes += 3 * spec.layers * state_bytes // ranks
+
     if config.kv_cache_gb is None:
         needed = max(request_bytes, min(request_bytes * requests, _CPU_CACHE_BYTES))
         return None if device.is_gpu() else needed
@@ -108,9 +115,9 @@ def _tower_arguments(tower: Tower) -> dict[str, Any]:
     }
 
 
-def _cpu_arguments(spec: ModelSpec, config: RolloutConfig, max_length: int) -> dict[str, Any]:
+def _cpu_arguments(config: RolloutConfig, max_length: int) -> dict[str, Any]:
     sequences = config.engine_kwargs.get("max_num_seqs", 0)
-    arguments: dict[str, Any] = {
+    return {
         "enforce_eager": True,
         "async_scheduling": False,
         # After a partial prefill vLLM rewinds the request's generator, which only CUDA's can do.
@@ -118,22 +125,20 @@ def _cpu_arguments(spec: ModelSpec, config: RolloutConfig, max_length: int) -> d
         "max_num_batched_tokens": max(max_length, sequences, 2048),
         "block_size": 32,  # with the default of 128, short prompts share no prefix
     }
-    if spec.has_state:  # a cache of states needs chunked prefill
-        arguments["enable_prefix_caching"] = False
-    if any(layer.mixer == "latent_attention" for layer in spec.layer_specs):
-        # The CPU's rotary kernel is silently wrong for it.
-        arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
-    return arguments
 
 
 def _gpu_arguments(
     spec: ModelSpec, config: RolloutConfig, max_length: int, requests: int
 ) -> dict[str, Any]:
-    """For a replica with so many requests in flight. The limits follow those that the user set."""
+    """Return vLLM's batch limits and kernels for a replica on GPUs with `requests` in flight.
+
+    Each limit follows those that the user has set in `rollout.engine_kwargs`.
+    """
     given = config.engine_kwargs
-    sequences = given.get("max_num_seqs") or min(
-        max(requests, _MIN_SEQUENCES), given.get("max_num_batched_tokens", math.inf), _MAX_SEQUENCES
-    )
+    sequences = given.get("max_num_seqs")
+    if not sequences:
+        most = min(given.get("max_num_batched_tokens", math.inf), _MAX_SEQUENCES)
+        sequences = min(max(requests, _MIN_SEQUENCES), most)
     # A full decode batch leaves most of a step's tokens to prefill.
     tokens = min(max(8 * sequences, 8192), sequences * max_length)
     if given.get("enable_chunked_prefill") is False:
@@ -155,6 +160,6 @@ def _gpu_arguments(
 
 
 def _graph_sizes(sequences: int) -> list[int]:
-    """Batch sizes to capture CUDA graphs for: vLLM's own up to 512, then on to a full batch."""
+    """Return the batch sizes that get a CUDA graph: vLLM's own up to 512, then to a full batch."""
     sizes = {1, 2, 4, *range(8, 256, 8), *range(256, 513, 16), *range(512, sequences, 64)}
     return sorted(sizes | {sequences})

@@ -27,7 +27,10 @@ from megarl.utils.errors import UserError
 
 
 def sampling_params(request: Request, with_log_probs: bool, stream: bool) -> SamplingParams:
-    """With `stream`, vLLM delivers each token as it is sampled, else all at the end."""
+    """Translate a request into vLLM's sampling parameters.
+
+    With `stream`, vLLM delivers each token as it is sampled, and else all at the end.
+    """
     return SamplingParams(
         max_tokens=request.max_tokens,
         temperature=request.temperature,
@@ -44,7 +47,7 @@ def sampling_params(request: Request, with_log_probs: bool, stream: bool) -> Sam
 
 
 def prompt_of(request: Request, images: ImagePrompts | None = None) -> Any:
-    """vLLM's prompt. Its salt keeps the prefix cache from serving other weights' blocks."""
+    """Build vLLM's prompt, with a salt that keeps other weights' cached prefixes from it."""
     if request.images:
         assert images
         return images.prompt(request, str(request.cache_version))
@@ -52,15 +55,19 @@ def prompt_of(request: Request, images: ImagePrompts | None = None) -> Any:
 
 
 class VllmEngine:
-    """One rank of a vLLM engine. All ranks build theirs together; consecutive ones form a replica.
+    """Runs one rank of a vLLM engine. All ranks build theirs together; neighbours form a replica.
 
-    Unless `from_files`, it starts with random weights and awaits `load_weights`.
+    Args:
+        arguments: those of `vllm.LLM`.
+        with_log_probs: whether each sampled token comes with its log-prob.
+        from_files: reads the model's weights. Otherwise they are random until `load_weights`.
     """
 
     def __init__(
         self, spec: ModelSpec, arguments: dict[str, Any], with_log_probs: bool, from_files: bool
     ) -> None:
-        self.spec, self.with_log_probs = spec, with_log_probs
+        self.spec = spec
+        self.with_log_probs = with_log_probs
         self._uses_sleep_allocator = bool(arguments.get("enable_sleep_mode"))
         reads_files = from_files and engine_model.is_as_published(spec)
         arguments = arguments | {"load_format": "safetensors" if reads_files else "dummy"}
@@ -80,12 +87,14 @@ class VllmEngine:
         if from_files and not reads_files:
             reader = WeightReader(spec)
             self.load_weights((name, reader.read(name)) for name in spec.tensor_shapes())
-        if spec.experts and not device.is_gpu():
-            vllm_routes.record_on_cpu(self.vllm)
+        if spec.experts:
+            vllm_routes.expect_only_on_first_rank(self.vllm)
+            if not device.is_gpu():
+                vllm_routes.record_on_cpu(self.vllm)
 
     @property
     def busy(self) -> bool:
-        """Whether any request is unfinished."""
+        """Say whether the engine has any unfinished request."""
         return bool(self.vllm.has_unfinished_requests())
 
     def add(self, request: Request) -> None:
@@ -94,13 +103,19 @@ class VllmEngine:
         self.vllm.add_request(request.id, prompt_of(request, self.images), params)
 
     def step(self) -> list[Delta]:
-        """Run one batch. With asynchronous scheduling the result is that of the batch before."""
-        # This runs for each request in each step. `Delta(...)` would double its time, and
+        """Decode one batch, and return each request's new tokens.
+
+        With asynchronous scheduling they are those of the batch before.
+        """
+        # The loop runs for each request in each step. `Delta(...)` would double its time, and
         # indexing vLLM's flat log-probs would build a dict for each token.
-        deltas, make, with_log_probs = [], tuple.__new__, self.with_log_probs
+        make = tuple.__new__
+        with_log_probs = self.with_log_probs
+        deltas = []
         for output in self.vllm.step():
             new = output.outputs[0]
-            tokens, finish = new.token_ids, new.finish_reason
+            tokens = new.token_ids
+            finish = new.finish_reason
             if finish and finish not in ("stop", "length"):
                 raise RuntimeError(f"vLLM ended a request with the reason {finish!r}")
             logprobs = new.logprobs.logprobs if with_log_probs else [0.0] * len(tokens)
@@ -112,7 +127,7 @@ class VllmEngine:
         return deltas
 
     def routes(self, request_id: str) -> np.ndarray | None:
-        """The experts of the tokens that an unfinished request has read, if they are recorded."""
+        """Return the experts chosen for an unfinished request's tokens so far, if recorded."""
         return self._of_expert_layers(vllm_routes.so_far(self.vllm, request_id))
 
     def _of_expert_layers(self, routes: np.ndarray | None) -> np.ndarray | None:
@@ -171,7 +186,7 @@ class VllmEngine:
         self.vllm.sleep(level=2)
 
     def wake(self, part: str) -> None:
-        """Take back the memory of "weights" or of "kv_cache"."""
+        """Take back the GPU memory of a sleeping engine's "weights" or of its "kv_cache"."""
         self.vllm.wake_up([part])
 
     def close(self) -> None:
@@ -179,6 +194,7 @@ class VllmEngine:
         if self.vllm is None:
             return
         vllm_engine.shut_down(self.vllm, self._uses_sleep_allocator)
-        self.llm = self.vllm = None
+        self.llm = None
+        self.vllm = None
         gc.collect()
         device.release_cached_memory()

@@ -1,6 +1,6 @@
-"""Prompts with images, as vLLM takes them.
+"""Builds prompts with images in the form that vLLM takes.
 
-vLLM's own processing is passed by, so the engine reads the very tokens and pixels that the trainer
+vLLM's own processing is skipped, so the engine reads the very tokens and pixels that the trainer
 does. An image's digest is in the hashes of the prefix cache, and names its features.
 """
 
@@ -17,20 +17,22 @@ _KEPT_BYTES = 2**27  # of the latest pixels, for a group's other samples and an 
 
 
 class ImagePrompts:
+    """Adds processed images to requests' tokens, and keeps the most recent pixels for reuse."""
+
     def __init__(self, tower: Tower, dtype: torch.dtype) -> None:
-        self._tower, self._dtype = tower, dtype
+        self._tower = tower
+        self._dtype = dtype
         self._kept: dict[str, tuple[MultiModalKwargsItem, int]] = {}  # the oldest first
 
     def prompt(self, request: Request, cache_salt: str) -> MultiModalInput:
-        items, ranges = list(map(self._item, request.images)), []
+        items = [self._item(image) for image in request.images]
+        ranges = []
         for image in request.images:
             run = torch.tensor(request.tokens[image.start : image.start + image.length])
             is_feature = run == self._tower.token
             mask = None if is_feature.all() else is_feature
             ranges.append(PlaceholderRange(image.start, image.length, mask))
-        total = sum(size for _, size in self._kept.values())
-        while total > _KEPT_BYTES and len(self._kept) > len(items):
-            total -= self._kept.pop(next(iter(self._kept)))[1]
+        self._forget_oldest(at_least=len(items))
         return mm_input(
             request.tokens,
             MultiModalKwargsItems({"image": items}),
@@ -39,8 +41,16 @@ class ImagePrompts:
             cache_salt=cache_salt,
         )
 
+    def _forget_oldest(self, at_least: int) -> None:
+        """Drop the oldest cached pixels until the rest fit their budget, but keep `at_least`."""
+        total = sum(size for _, size in self._kept.values())
+        while total > _KEPT_BYTES and len(self._kept) > at_least:
+            _, size = self._kept.pop(next(iter(self._kept)))
+            total -= size
+
     def _item(self, image: PlacedImage) -> MultiModalKwargsItem:
-        if (found := self._kept.pop(image.digest, None)) is None:
+        found = self._kept.pop(image.digest, None)
+        if found is None:
             pixels = self._tower.pixels(image.source, image.digest)
             pixels["pixel_values"] = pixels["pixel_values"].to(self._dtype)
             found = _as_item(pixels), sum(tensor.nbytes for tensor in pixels.values())
@@ -49,12 +59,10 @@ class ImagePrompts:
 
 
 def _as_item(pixels: Pixels) -> MultiModalKwargsItem:
-    """With the fields that vLLM's processor of this model would give."""
+    """Wrap an image's tensors in the fields that vLLM's own processor would have made."""
     if "image_grid_thw" in pixels:
-        joined, counts = (
-            {"pixel_values": pixels["pixel_values"]},
-            {"image_grid_thw": pixels["image_grid_thw"]},
-        )
+        joined = {"pixel_values": pixels["pixel_values"]}
+        counts = {"image_grid_thw": pixels["image_grid_thw"]}
     else:
         tiles = pixels["pixel_values"][0]
         everywhere = torch.ones_like(tiles[:, 0], dtype=torch.bool)

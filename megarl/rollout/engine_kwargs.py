@@ -55,7 +55,7 @@ _GRAPH_SIZES = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
 
 
 def check_engine_kwargs(config: RolloutConfig) -> None:
-    """Refuse a name that vLLM lacks, that megarl must control, or that would have no effect.
+    """Refuse an engine argument that vLLM lacks, that megarl must control, or that does nothing.
 
     It needs no model. The values are checked by `apply`, beside megarl's own arguments.
     """
@@ -68,11 +68,13 @@ def check_engine_kwargs(config: RolloutConfig) -> None:
     for name, value in given.items():
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
-            mend = f"Did you mean {close[0]}?" if close else "See the fields of vllm.EngineArgs."
-            raise UserError(f"{_KEY}.{name}: vLLM has no such argument. {mend}")
-        if key := _look_up(name, _OWN_KEYS):
+            advice = f"Did you mean {close[0]}?" if close else "See the fields of vllm.EngineArgs."
+            raise UserError(f"{_KEY}.{name}: vLLM has no such argument. {advice}")
+        key = _look_up(name, _OWN_KEYS)
+        if key:
             raise UserError(f"{_KEY}.{name} is set by megarl. Use {key} instead.")
-        if reason := _look_up(name, _INVARIANTS):
+        reason = _look_up(name, _INVARIANTS)
+        if reason:
             raise UserError(f"{_KEY}.{name} cannot be set, because {reason}. Remove it.")
         if value is None:
             raise UserError(f"{_KEY}.{name} has no value. Give it one, or remove it.")
@@ -85,12 +87,16 @@ def check_engine_kwargs(config: RolloutConfig) -> None:
 
 
 def _look_up(name: str, table: Mapping[str, str]) -> str | None:
-    matches = (k for k, names in table.items() if any(fnmatchcase(name, n) for n in names.split()))
-    return next(matches, None)
+    """Return the first key of a table among whose glob patterns one matches a name."""
+    for key, patterns in table.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return key
+    return None
 
 
 def _check_effect(config: RolloutConfig) -> None:
-    given, is_gpu = config.engine_kwargs, device.is_gpu()
+    given = config.engine_kwargs
+    is_gpu = device.is_gpu()
     if "gpu_memory_utilization" in given and (config.kv_cache_gb or not is_gpu):
         raise UserError(
             f"{_KEY}.gpu_memory_utilization has no effect on a CPU or beside rollout.kv_cache_gb. "
@@ -99,12 +105,13 @@ def _check_effect(config: RolloutConfig) -> None:
     for name in ("async_scheduling", "enable_chunked_prefill"):
         if given.get(name) and not is_gpu:
             raise UserError(f"{_KEY}.{name}={given[name]} needs a GPU. Remove it.")
-    if (keys := graph_size_keys(given)) and (config.cuda_graphs is False or not is_gpu):
+    keys = graph_size_keys(given)
+    if keys and (config.cuda_graphs is False or not is_gpu):
         raise UserError(f"{_KEY}.{keys[0]} needs a GPU and rollout.cuda_graphs. Remove it.")
 
 
 def graph_size_keys(given: Mapping[str, Any]) -> list[str]:
-    """Those of the user's keys that choose the sizes of the CUDA graphs."""
+    """Return those of the user's engine arguments that choose the sizes of the CUDA graphs."""
     nested = given.get("compilation_config", {})
     return [name for name in _GRAPH_SIZES if name in given] + [
         f"compilation_config.{name}" for name in _GRAPH_SIZES if name in nested
@@ -112,28 +119,30 @@ def graph_size_keys(given: Mapping[str, Any]) -> list[str]:
 
 
 def apply(given: Mapping[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
-    """Our arguments with the user's laid over them. vLLM checks the result, but loads no model."""
+    """Override megarl's engine arguments by the user's. vLLM checks them, but loads no model."""
     if not given:
         return ours
     from vllm import EngineArgs
     from vllm.platforms import current_platform
     from vllm.usage.usage_lib import UsageContext
 
-    arguments = _merged(ours, given)
+    arguments = merged(ours, given)
     try:
         # Unlike `LLM`, this refuses an unknown name inside a section.
         parsed = EngineArgs(**copy.deepcopy(arguments))
-        if current_platform.is_cuda() if device.is_gpu() else current_platform.is_cpu():
-            parsed.create_engine_config(UsageContext.LLM_CLASS)  # a login node could not
+        has_device = current_platform.is_cuda() if device.is_gpu() else current_platform.is_cpu()
+        if has_device:  # which a login node may lack
+            parsed.create_engine_config(UsageContext.LLM_CLASS)
     except Exception as error:  # vLLM raises many kinds for a wrong value
         settings = " ".join(f"{_KEY}.{name}={value}" for name, value in given.items())
         raise UserError(f"vLLM refuses {settings}. Change or remove: {error}") from None
     return arguments
 
 
-def _merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+def merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Override some arguments by others. Sections that both have are merged in the same way."""
     result = dict(ours)
     for name, value in theirs.items():
         are_sections = isinstance(value, Mapping) and isinstance(ours.get(name), Mapping)
-        result[name] = _merged(ours[name], value) if are_sections else value
+        result[name] = merged(ours[name], value) if are_sections else value
     return result

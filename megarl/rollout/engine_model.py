@@ -1,4 +1,4 @@
-"""What vLLM is shown of a model: no quantisation, and a tower only if the run reads images."""
+"""Shows vLLM a model as it is trained: not quantised, and with a tower only to read images."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from megarl.models.spec import ModelSpec
 
 
 def is_as_published(spec: ModelSpec) -> bool:
-    """Whether vLLM can read the model's own folder."""
+    """Say whether vLLM can start from the model's own folder, with its config.json unchanged."""
     family = spec.family
     return not (
         family.text_architecture or spec.quantization or family.engine_settings(spec.hf_config)
@@ -18,27 +18,32 @@ def is_as_published(spec: ModelSpec) -> bool:
 
 
 def architecture(spec: ModelSpec) -> str:
+    """Return the name of the model class that vLLM runs: without a tower, the text model's."""
     family = spec.family
-    return family.architecture if spec.tower else family.text_architecture or family.architecture
+    if family.text_architecture and not spec.tower:
+        return family.text_architecture
+    return family.architecture
 
 
 @contextlib.contextmanager
 def config_folder(spec: ModelSpec) -> Iterator[str]:
-    """A folder to start vLLM from. Unless it is the model's own, it has no weights."""
+    """Yield a folder to start vLLM from. Unless it is the model's own, it has no weights."""
     if is_as_published(spec):
         yield str(spec.folder)
         return
     shown = spec.tower.config if spec.tower else spec.hf_config
     config = json.loads(shown.to_json_string(use_diff=False))
-    config |= {} if spec.tower else spec.family.engine_settings(spec.hf_config)
+    if not spec.tower:
+        config |= spec.family.engine_settings(spec.hf_config)
     config["architectures"] = [architecture(spec)]
     for section in filter(None, (config, config.get("text_config"))):
         section["tie_word_embeddings"] = spec.tied
         for key in ("quantization_config", "auto_map"):
             section.pop(key, None)
     with tempfile.TemporaryDirectory(prefix="megarl-engine-") as folder:
-        for file in spec.folder.iterdir() if spec.tower else ():  # vLLM builds the processor
-            if file.name != "config.json" and not file.name.startswith("model"):
-                Path(folder, file.name).symlink_to(file)
+        if spec.tower:  # vLLM builds the processor, and needs its files
+            for file in spec.folder.iterdir():
+                if file.name != "config.json" and not file.name.startswith("model"):
+                    Path(folder, file.name).symlink_to(file)
         Path(folder, "config.json").write_text(json.dumps(config))
         yield folder

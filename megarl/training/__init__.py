@@ -1,1 +1,1 @@
-"""The Megatron side: the model, packed sequences, log-probs, the optimizer, offload."""
+"""Trains a model with Megatron: its layers, packed sequences, log-probs and the optimizer."""

@@ -10,7 +10,6 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-from megarl.compat import torch_varlen
 from megarl.distributed import device
 from megarl.models.families import LayerSpec
 from megarl.training import context_parallel
@@ -20,7 +19,7 @@ from megarl.training.packing import Layout
 
 @dataclass
 class Packed(PackedSeqParams):
-    """What the layers need to know of a micro-batch. Megatron hands it to each.
+    """Holds what every decoder layer needs to know of a micro-batch. Megatron passes it along.
 
     Attributes:
         ropes: the cosines and sines of each RoPE, [tokens, 1, rotated dims].
@@ -33,18 +32,16 @@ class Packed(PackedSeqParams):
 
 
 class PackedAttention(torch.nn.Module):
-    """Causal attention within each sequence of a packed row, on [tokens, heads, head_dim].
+    """Applies causal attention within each sequence of a packed row, on [tokens, heads, dim].
 
     RoPE is applied here, since Megatron's restarts at 0 in a segment that follows a shared prefix.
     """
 
     def __init__(self, config: Any, layer: LayerSpec, **_: Any) -> None:
         super().__init__()
-        self.layer, self.eps, tp = (
-            layer,
-            config.layernorm_epsilon,
-            config.tensor_model_parallel_size,
-        )
+        self.layer = layer
+        self.eps = config.layernorm_epsilon
+        tp = config.tensor_model_parallel_size
 
         def shard(size: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(size // tp, dtype=config.params_dtype))
@@ -63,25 +60,36 @@ class PackedAttention(torch.nn.Module):
         packed_seq_params: Packed,
         **__: Any,
     ) -> torch.Tensor:
-        layer, packed, width = self.layer, packed_seq_params, value.shape[-1]
-        sinks: torch.Tensor | None = self.sinks
+        layer = self.layer
         if layer.has_wide_qk_norm:
-            query, key = self._normed(query, self.q_norm), self._normed(key, self.k_norm)
-        if is_split := context_parallel.size() > 1:
+            query = self._normed(query, self.q_norm)
+            key = self._normed(key, self.k_norm)
+
+        sinks: torch.Tensor | None = self.sinks
+        is_context_parallel = context_parallel.size() > 1
+        if is_context_parallel:
             query, key, value = map(context_parallel.to_all_tokens, (query, key, value))
-            sinks = None if sinks is None else sinks[context_parallel.own_tokens(len(sinks))]
-        query, key = (_rotate(heads, *packed.ropes[layer.rope]) for heads in (query, key))
-        if width < key.shape[-1]:  # the fast kernels take one width
-            value = F.pad(value, (0, key.shape[-1] - width))
+            if sinks is not None:
+                sinks = sinks[context_parallel.own_slice(len(sinks))]
+        cos, sin = packed_seq_params.ropes[layer.rope]
+        query = _rotate(query, cos, sin)
+        key = _rotate(key, cos, sin)
+
+        value_dim = value.shape[-1]
+        missing_dims = key.shape[-1] - value_dim
+        if missing_dims > 0:  # the fast kernels take one width
+            value = F.pad(value, (0, missing_dims))
         kernel = attend_at_once if device.has_flash_attention(query) else attend_by_block
-        output = kernel(query, key, value, packed.layout, layer.window, layer.scale, sinks)
-        if width < key.shape[-1]:
-            output = output[..., :width].contiguous()
-        return context_parallel.to_all_heads(output) if is_split else output
+        layout = packed_seq_params.layout
+        output = kernel(query, key, value, layout, layer.window, layer.scale, sinks)
+        if missing_dims > 0:
+            output = output[..., :value_dim].contiguous()
+        return context_parallel.to_all_heads(output) if is_context_parallel else output
 
     def _normed(self, heads: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """RMSNorm across all heads, also those of the other TP ranks."""
-        flat, tp = heads.flatten(1).float(), parallel_state.get_tensor_model_parallel_group()
+        """Apply one RMSNorm across all heads, also those on the other tensor-parallel ranks."""
+        tp = parallel_state.get_tensor_model_parallel_group()
+        flat = heads.flatten(1).float()
         square = flat.square().mean(dim=1, keepdim=True)
         if tp.size() > 1:
             square = torch.distributed.nn.all_reduce(square, group=tp) / tp.size()
@@ -90,8 +98,9 @@ class PackedAttention(torch.nn.Module):
 
 
 def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """RoPE, on as many of the first dims of [tokens, heads, head_dim] as `cos` has."""
-    if (rotated := cos.shape[-1]) < heads.shape[-1]:
+    """Apply RoPE to as many of the first dims of [tokens, heads, head_dim] as `cos` has."""
+    rotated = cos.shape[-1]
+    if rotated < heads.shape[-1]:
         return torch.cat([_rotate(heads[..., :rotated], cos, sin), heads[..., rotated:]], dim=-1)
     first, second = heads.chunk(2, dim=-1)
     return torch.addcmul(heads * cos, torch.cat([-second, first], dim=-1), sin)
@@ -106,19 +115,23 @@ def attend_at_once(
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """One call of variable-length flash attention, for all segments. Sinks need a second.
+    """Compute attention for all segments of a row in one call of variable-length flash attention.
 
     A segment gets a copy of its history's keys and values before its own, so `cu_seqlens_k` differs
     from `cu_seqlens_q`. Flash attention aligns the causal mask with the last key, which is what
     that needs.
+
+    Args:
+        query: [tokens, heads, dim], like the result.
+        key, value: [tokens, key-value heads, dim].
+        window: how many tokens a query sees, itself included. None is all.
+        scale: on the logits. None is 1 / sqrt(dim).
+        sinks: for each head a logit that takes attention and gives no value, [heads].
     """
-    key, value, options = torch_varlen.grouped_query_arguments(query, key, value)
     if layout.is_flat:
-        return _flash(
-            query, key.contiguous(), value.contiguous(), layout, window, scale, sinks, options
-        )
+        return _flash(query, key.contiguous(), value.contiguous(), layout, window, scale, sinks)
     with gathered_until_backward(layout.flash_indices[0], key, value) as (key, value):
-        return _flash(query, key, value, layout, window, scale, sinks, options)
+        return _flash(query, key, value, layout, window, scale, sinks)
 
 
 def _flash(
@@ -129,15 +142,25 @@ def _flash(
     window: int | None,
     scale: float | None,
     sinks: torch.Tensor | None,
-    options: dict[str, Any],
 ) -> torch.Tensor:
     _, cu_seqlens_q, cu_seqlens_k = layout.flash_indices
-    query, scale = query.contiguous(), scale or query.shape[-1] ** -0.5
-    options |= {"window_size": (window - 1 if window else -1, 0), "scale": scale}
-    options |= {"max_q": layout.longest_query, "max_k": layout.longest_key}
+    query = query.contiguous()
+    scale = scale or query.shape[-1] ** -0.5
 
-    def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **more: Any) -> Any:
-        return varlen_attn(q, k, v, cu_seqlens_q, cu_seqlens_k, **options, **more)
+    def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
+        return varlen_attn(
+            q,
+            k,
+            v,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            max_q=layout.longest_query,
+            max_k=layout.longest_key,
+            window_size=(window - 1 if window else -1, 0),
+            scale=scale,
+            enable_gqa=q.shape[1] > k.shape[1],
+            **options,
+        )
 
     if sinks is None:
         output: torch.Tensor = flash(query, key, value)
@@ -163,20 +186,30 @@ def attend_by_block(
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The same by one SDPA call for each block of segments, for the CPU and for float32."""
+    """Compute attention for a packed row with one masked SDPA call for each block of segments.
+
+    This serves the CPU and float32, which flash attention does not. The arguments are those of
+    `attend_at_once`.
+    """
     blocks = blocks_of(layout, window, sinks is not None, query.dtype)
     scale = scale or query.shape[-1] ** -0.5
     if not layout.is_flat:
-        key, value = gathered(key, blocks.places), gathered(value, blocks.places)
+        key = gathered(key, blocks.places)
+        value = gathered(value, blocks.places)
     if sinks is not None:  # a sink is one more key, which alone has a part in one more dimension
         query = torch.cat([query, (sinks / scale)[:, None].expand(len(query), -1, -1)], dim=-1)
-        key, value = F.pad(key, (0, 1)), F.pad(value, (0, 1))
+        key = F.pad(key, (0, 1))
+        value = F.pad(value, (0, 1))
+
+    # Each block's are [1, heads, tokens, dim].
     queries = query[None].transpose(1, 2).split(blocks.queries, 2)
-    keys, values = (t[None].transpose(1, 2).split(blocks.keys, 2) for t in (key, value))
+    keys = key[None].transpose(1, 2).split(blocks.keys, 2)
+    values = value[None].transpose(1, 2).split(blocks.keys, 2)
     outputs = []
     for q, k, v, mask in zip(queries, keys, values, blocks.masks, strict=True):
         if sinks is not None:
-            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+            k = F.pad(k, (0, 0, 0, 1))
+            v = F.pad(v, (0, 0, 0, 1))
             k[:, :, -1, -1].fill_(1)
         output = F.scaled_dot_product_attention(
             q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True

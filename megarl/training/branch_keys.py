@@ -17,21 +17,24 @@ _BLOCK_TOKENS = 128
 
 
 class _Gather(torch.autograd.Function):
-    """`index_select`, whose gradient is summed in float32: a key may have hundreds of copies."""
+    """Selects rows by an index, and sums their gradients in float32: a row may have many copies."""
 
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        ctx.index, ctx.shape = index, source.shape
+        ctx.index = index
+        ctx.shape = source.shape
         return source.index_select(0, index)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        exact = grads[0].float()
-        return exact.new_zeros(ctx.shape).index_add_(0, ctx.index, exact).to(grads[0].dtype), None
+        (grad,) = grads
+        exact = grad.float()
+        summed = exact.new_zeros(ctx.shape).index_add_(0, ctx.index, exact)
+        return summed.to(grad.dtype), None
 
 
 def gathered(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """[tokens, heads, dim] to [len(index), heads, dim]."""
+    """Copy the tokens that an index lists: [tokens, heads, dim] to [len(index), heads, dim]."""
     copy: torch.Tensor = _Gather.apply(source, index)
     return copy
 
@@ -40,29 +43,35 @@ def gathered(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 def gathered_until_backward(
     index: torch.Tensor, *sources: torch.Tensor
 ) -> Iterator[list[torch.Tensor]]:
-    """Copies that no operation inside keeps: its backward pass gathers them again.
+    """Yield the indexed rows of some tensors, and keep autograd from saving those copies.
 
-    Otherwise every layer would hold a long history once for each branch.
+    The backward pass gathers them again. Otherwise every layer would hold a long history once for
+    each branch.
     """
 
-    def name(tensor: torch.Tensor) -> tuple[Any, ...]:
+    def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
         return tensor.data_ptr(), tensor.shape, tensor.stride()
 
     copies = [gathered(source, index) for source in sources]
-    origins = {name(copy): source.detach() for copy, source in zip(copies, sources, strict=True)}
+    origins = {
+        identity(copy): source.detach() for copy, source in zip(copies, sources, strict=True)
+    }
 
     def keep(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
-        return origins.get(name(tensor), tensor.detach()), name(tensor) in origins
+        if identity(tensor) in origins:
+            return origins[identity(tensor)], True
+        return tensor.detach(), False
 
     def restore(kept: tuple[torch.Tensor, bool]) -> torch.Tensor:
-        return kept[0].index_select(0, index) if kept[1] else kept[0]
+        tensor, is_origin = kept
+        return tensor.index_select(0, index) if is_origin else tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, restore):
         yield copies
 
 
 class Blocks(NamedTuple):
-    """A packed row in runs of whole segments, for an attention kernel that takes a mask."""
+    """Divides a packed row into runs of whole segments, for an attention kernel with a mask."""
 
     queries: list[int]  # each block's tokens
     keys: list[int]  # its history's tokens and its own
@@ -74,44 +83,63 @@ _blocks: "weakref.WeakKeyDictionary[Layout, dict[Any, Blocks]]" = weakref.WeakKe
 
 
 def blocks_of(layout: Layout, window: int | None, has_sink: bool, dtype: torch.dtype) -> Blocks:
-    """Made once for all layers of a kind. With a sink, each mask has one more key, seen by all."""
-    known, kind = _blocks.setdefault(layout, {}), (window, has_sink, dtype)
+    """Return a row's blocks and attention masks, which are made once for all layers of a kind.
+
+    With `has_sink`, each mask has one more key, which all queries see.
+    """
+    known = _blocks.setdefault(layout, {})
+    kind = (window, has_sink, dtype)
     if kind not in known:
         known[kind] = _make_blocks(layout, *kind)
     return known[kind]
 
 
 def _make_blocks(layout: Layout, window: int | None, has_sink: bool, dtype: torch.dtype) -> Blocks:
-    segments, offsets = layout.segments, layout.offsets
-    cuts = [0]
-    for number in range(1, len(segments)):
-        if offsets[number + 1] - offsets[cuts[-1]] > _BLOCK_TOKENS:
-            cuts.append(number)
-    runs = list(itertools.pairwise([*cuts, len(segments)]))
+    offsets = layout.offsets
+    runs = _runs_of_segments(layout)
     # In depth-first order a token is seen by the tokens from itself to the end of its subtree. So
     # all that a block sees outside itself is the history of its first segment.
-    ends = offsets[1:]
-    for number in reversed(range(len(segments))):
-        if (parent := segments[number].follows) is not None:
-            ends[parent] = max(ends[parent], ends[number])
-    places = [
-        np.concatenate([layout.history(segments[a].follows), np.arange(offsets[a], offsets[b])])
-        for a, b in runs
-    ]
-    host = [torch.from_numpy(np.concatenate(places)), layout.for_each_token(ends)]
-    index, subtree_ends = upload(host, layout.device)
-    queries, keys = [offsets[b] - offsets[a] for a, b in runs], list(map(len, places))
+    places = []
+    for run in runs:
+        history = layout.history(layout.segments[run.start].follows)
+        places.append(np.concatenate([history, np.arange(offsets[run.start], offsets[run.stop])]))
+    on_host = [torch.from_numpy(np.concatenate(places)), _subtree_ends(layout)]
+    index, subtree_ends = upload(on_host, layout.device)
+    query_counts = [offsets[run.stop] - offsets[run.start] for run in runs]
+    key_counts = list(map(len, places))
 
     masks: list[torch.Tensor | None] = []
-    for (first, stop), count, key in zip(runs, queries, index.split(keys), strict=True):
-        is_plain = stop - first == 1 and count == len(key)
-        if is_plain and not has_sink and count <= (window or count):
+    for run, count, keys in zip(runs, query_counts, index.split(key_counts), strict=True):
+        is_one_sequence = len(run) == 1 and count == len(keys)
+        fits_window = not window or count <= window
+        if is_one_sequence and fits_window and not has_sink:
             masks.append(None)
             continue
-        query = key[-count:, None]
-        is_hidden = (query < key) | (query >= subtree_ends[key])
+        queries = keys[-count:, None]
+        is_hidden = (queries < keys) | (queries >= subtree_ends[keys])
         if window:
-            is_hidden |= layout.positions[query] >= layout.positions[key] + window
-        is_hidden = F.pad(is_hidden, (0, int(has_sink)))
+            is_hidden |= layout.positions[queries] >= layout.positions[keys] + window
+        if has_sink:
+            is_hidden = F.pad(is_hidden, (0, 1))
         masks.append(torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf))
-    return Blocks(queries, keys, index, masks)
+    return Blocks(query_counts, key_counts, index, masks)
+
+
+def _runs_of_segments(layout: Layout) -> list[range]:
+    """Group a row's consecutive segments into blocks. Only a single segment may be a long block."""
+    count = len(layout.segments)
+    starts = [0]
+    for number in range(1, count):
+        if layout.offsets[number + 1] - layout.offsets[starts[-1]] > _BLOCK_TOKENS:
+            starts.append(number)
+    return [range(start, stop) for start, stop in itertools.pairwise([*starts, count])]
+
+
+def _subtree_ends(layout: Layout) -> torch.Tensor:
+    """Return for each token of a row the place after the last token that has it in its history."""
+    ends = layout.offsets[1:]
+    for number in reversed(range(len(layout.segments))):
+        parent = layout.segments[number].follows
+        if parent is not None:
+            ends[parent] = max(ends[parent], ends[number])
+    return layout.for_each_token(ends)

@@ -33,15 +33,20 @@ from megarl.utils.errors import UserError
 from megarl.utils.statistics import MetricAccumulator, Stats, stats_of
 
 TokenWeight = Callable[[SequenceInfo], float]
-# The tokens that a shared prefix must save. A recurrent layer keeps a state for each segment, and
-# pads it to whole chunks.
-_LEAST_SAVING, _LEAST_SAVING_WITH_STATE = 2, 16
+# The tokens that a shared prefix must save to get a segment of its own.
+_LEAST_SAVING = 2
+_LEAST_SAVING_WITH_STATE = 16  # a recurrent layer pads each segment, and keeps a state for it
 
 
 class TrainEngine:
-    """This rank's part of the actor, the critic, the reference or the teacher.
+    """Holds this rank's part of one Megatron model: the actor, a critic, a reference or a teacher.
 
     All ranks call each method together. A model that is never trained gets no optimizer.
+
+    Args:
+        temperature: divides the logits, as it did when the tokens were sampled.
+        seed: for the initial values of LoRA adapters.
+        cut: the sampler's top-k and top-p, by which the log-probs are truncated too.
     """
 
     def __init__(
@@ -54,7 +59,13 @@ class TrainEngine:
         seed: int = 0,
         cut: Truncation | None = None,
     ) -> None:
-        self.mesh, self.spec, self.config, self.temperature = mesh, spec, config, temperature
+        self.mesh = mesh
+        self.spec = spec
+        self.config = config
+        self.temperature = temperature
+        self.reads_routes = False  # only the policy may follow the rollout's choice of experts
+        self.skipped_in_a_row = 0
+
         self.megatron = transformer_config(spec, dtype, config)
         with megatron_cpu.cuda_names():
             numbers = range(config.virtual_pipeline)
@@ -65,30 +76,34 @@ class TrainEngine:
         self._adapters = Adapters(spec, layers) if spec.lora_rank else None
         self._experts = ExpertLoad(spec, layers, config) if spec.experts else None
         self._routers = Routers(spec, layers, config.routing_replay) if spec.experts else None
-        self.reads_routes = False  # the engine's choice of experts is that of the policy alone
         load_weights(self.chunks, seed)
         self._offload = Offload()
-        self.skipped_in_a_row = 0
 
     @cached_property
     def optimizer(self) -> Optimizer:
         return Optimizer(self.chunks, self.config, self.mesh.dp_size)
 
+    @property
+    def has_optimizer(self) -> bool:
+        return "optimizer" in vars(self)
+
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The whole model under Hugging Face's names, with any LoRA adapters merged in."""
+        """Yield the whole model under Hugging Face's names, with any LoRA adapters merged in."""
         return adapters.merged(self.spec, stream_weights(self.chunks))
 
     def unmerged_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the whole model under Hugging Face's names, and any LoRA adapters beside it."""
         return stream_weights(self.chunks)
 
     def offload(self, weights: bool) -> None:
         """Free the device of gradients and optimizer state, and perhaps of the weights too."""
         if weights:
             self._offload.move(p for chunk in self.chunks for p in chunk.parameters())
-        if "optimizer" in vars(self):
+        if self.has_optimizer:
             self.optimizer.offload(self._offload)
 
     def reload(self) -> None:
+        """Bring everything that was offloaded back to the device."""
         self._offload.restore()
 
     @contextmanager
@@ -109,10 +124,16 @@ class TrainEngine:
                 chunk.vocabulary = vocabulary
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
-        """Store each trained token's log-prob (a critic's: value) as a field of the batch."""
-        base = self._adapters.switched_off() if self._adapters and not with_adapters else None
-        with torch.no_grad(), base or nullcontext():
-            self._run(self.chunks, batch, None, lambda _: 0.0, into, is_policy=base is None)
+        """Store each trained token's log-prob (a critic's: its value) as a field of the batch.
+
+        Args:
+            with_adapters: if false, a model with LoRA computes as it did when the run began.
+        """
+        at_start = None
+        if self._adapters and not with_adapters:
+            at_start = self._adapters.at_start()
+        with torch.no_grad(), at_start or nullcontext():
+            self._run(self.chunks, batch, None, lambda _: 0.0, into, is_policy=at_start is None)
 
     @one_to_all
     def forward_backward(
@@ -123,69 +144,31 @@ class TrainEngine:
         into: str | None = None,
         is_last: bool = False,
     ) -> Stats:
-        """Add the gradient of the weighted losses. With `into` it also does `forward`'s work."""
+        """Add the gradient of the weighted sum of the tokens' losses, and return statistics.
+
+        Args:
+            token_weight: gives the factor on the losses of a sequence's tokens.
+            into: the name of a field of the batch that receives the log-probs, without gradient.
+            is_last: promises that the optimizer's step comes next.
+        """
         with torch.enable_grad(), self.optimizer.accumulating(is_last):
             return self._run(self.optimizer.wrapped, batch, loss_fn, token_weight, into)
 
     def optim_step(self, lr: float) -> tuple[float, Stats]:
-        """The gradient norm and the experts' load, both the same on all ranks."""
+        """Update the weights, and return the gradient norm and the experts' load on all ranks."""
         load: Stats = {}
         if self._experts and self._routers and self.optimizer.has_gradients:
             load = self._experts.take() | self._routers.take()
         norm = self.optimizer.step(lr)
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= self.config.max_skipped_updates:
+            section = "critic" if self.spec.values else "actor"
             raise UserError(
                 f"the gradient was not finite in {self.skipped_in_a_row} updates in a row "
                 "(actor.max_skipped_updates). None of them changed the weights. Lower "
-                f"{'critic' if self.spec.values else 'actor'}.lr, or check model and rewards."
+                f"{section}.lr, or check model and rewards."
             )
         return norm, load
-
-    def _over_dp(self, number: int, operation: Any) -> int:
-        """On the host, so that nothing waits for the device."""
-        total, mesh = torch.tensor(number), self.mesh
-        if mesh.coordinate.is_collector:
-            dist.all_reduce(total, operation, mesh.collectors)
-        return int(mesh.broadcast(int(total)))
-
-    def _micro_batches(self, batch: Batch) -> tuple[list[list[Segment]], int]:
-        """This DP rank's packed rows, and the length that they are at least padded to."""
-        config, stages = self.config, self.config.pipeline_parallel
-        budget = config.max_tokens_per_microbatch or device.default_microbatch_tokens()
-        budget *= config.context_parallel
-        least = _LEAST_SAVING_WITH_STATE if self.spec.has_state else _LEAST_SAVING
-        cut = functools.partial(
-            balance.micro_batches,
-            prefixes.pruned(batch.walk, least),
-            budget,
-            counts_shared=config.counts_shared,
-            # A CPU's default is chosen for speed, and is no limit of its memory.
-            stretches=not config.max_tokens_per_microbatch and not device.is_gpu(),
-        )
-        parts = cut(stages)
-        count = len(parts)
-        if self._experts:  # ranks that exchange tokens need equally many micro-batches
-            count = self._over_dp(count, dist.ReduceOp.MAX)
-        if config.virtual_pipeline > 1:  # the interleaved schedule takes whole rounds
-            count += -count % stages
-        if count > len(parts):
-            finer = cut(count)
-            parts = finer if len(finer) <= count else parts
-        parts += [[]] * (count - len(parts))
-        if not config.share_prefixes:
-            parts = [[replace(sequence, shared=0) for sequence in part] for part in parts]
-        rows = {sequence: row for row, sequence in enumerate(batch.shard)}
-        trees = [tree_segments(part, rows) for part in parts]
-        sizes = [sum(segment.length for segment in tree) for tree in trees]
-        if self._experts:
-            unshared = sum(sequence.length - 1 for sequence in batch.shard)
-            self._experts.total_tokens = self._over_dp(unshared, dist.ReduceOp.SUM)
-        # Sequence and context parallel cut the row into equal parts, and none may be empty.
-        multiple = config.tensor_parallel * config.context_parallel
-        longest = 1 if self.megatron.variable_seq_lengths else max(1, *sizes)
-        length = longest + -longest % multiple
-        return [padded(tree, multiple, length) for tree in trees], length
 
     def _run(
         self,
@@ -196,34 +179,25 @@ class TrainEngine:
         into: str | None,
         is_policy: bool = True,
     ) -> Stats:
-        """Megatron's pipeline schedule over the micro-batches. The host waits only at the end."""
+        """Run Megatron's pipeline schedule over a batch. The host waits only at the end.
+
+        Args:
+            models: the model's chunks, wrapped for data parallel if there is a backward pass.
+            loss_fn: None for a forward pass alone.
+        """
         packed, length = self._micro_batches(batch)
-        metrics, kept, tokens, flops = MetricAccumulator(), [], 0, 0
+        if self._experts:
+            own_tokens = sum(sequence.length - 1 for sequence in batch.shard)
+            self._experts.total_tokens = self._reduce_over_dp(own_tokens, dist.ReduceOp.SUM)
+        last_stage = _LastStage(self.spec, self.temperature, loss_fn, into)
+        with_routes = self.reads_routes and is_policy
 
         def forward_step(remaining: Iterator[list[Segment]], model: Any) -> Any:
             self.mesh.world.note_progress()
             chunk = getattr(model, "module", model)
             micro = MicroBatch(batch, next(remaining), device.current(), token_weight)
-
-            def last_stage(hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
-                nonlocal tokens, flops
-                outputs, entropy = chunk.head(hidden, micro, self.temperature)
-                if into:
-                    kept.append((micro.rows, outputs.detach()))
-                if loss_fn is None or not micro.rows:  # filler still needs its backward pass
-                    return outputs.sum(), 0, None
-                positions, _, _, lengths, list_sizes, weights, given = micro.targets
-                given = given | ({into: outputs.detach()} if into else {})
-                fields = LossFields(given, lengths, weights, entropy, metrics, list_sizes)
-                losses, returned = losses_and_metrics(loss_fn(outputs, fields), outputs)
-                loss = (losses * weights).sum()
-                metrics.add(loss=loss)
-                metrics.add(**{RETURNED + name: values for name, values in returned.items()})
-                tokens += micro.layout.work[0]
-                flops += self.spec.forward_flops(*micro.layout.work, len(positions))
-                return loss, 0, None
-
-            return model(**chunk.inputs(micro, self.reads_routes and is_policy)), last_stage
+            hidden = model(**chunk.inputs(micro, with_routes))
+            return hidden, functools.partial(last_stage.loss, chunk, micro)
 
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -235,14 +209,118 @@ class TrainEngine:
             forward_only=loss_fn is None,
         )
         if into and batch.is_last_stage:
-            batch.fields[into] = _by_sequence(batch, kept)
-        return metrics.read() | stats_of(computed_tokens=tokens, forward_flops=flops)
+            batch.fields[into] = last_stage.outputs_by_sequence(batch)
+        return last_stage.stats()
+
+    def _micro_batches(self, batch: Batch) -> tuple[list[list[Segment]], int]:
+        """Pack this rank's shard into rows, and return them with the least length of a row."""
+        parts = self._split(batch.walk)
+        if not self.config.share_prefixes:
+            parts = [[replace(sequence, shared=0) for sequence in part] for part in parts]
+        rows = {sequence: row for row, sequence in enumerate(batch.shard)}
+        trees = [tree_segments(part, rows) for part in parts]
+
+        length = 1
+        if not self.megatron.variable_seq_lengths:
+            length = max(1, *(sum(segment.length for segment in tree) for tree in trees))
+        # Sequence and context parallel split the row into equal parts, and none may be empty.
+        multiple = self.config.tensor_parallel * self.config.context_parallel
+        length += -length % multiple
+        return [padded(tree, multiple, length) for tree in trees], length
+
+    def _split(self, walk: prefixes.Walk) -> list[prefixes.Walk]:
+        """Split a shard into as many micro-batches as the layout needs. Some may be empty."""
+        config = self.config
+        budget = config.max_tokens_per_microbatch or device.default_microbatch_tokens()
+        least_saving = _LEAST_SAVING_WITH_STATE if self.spec.has_state else _LEAST_SAVING
+        split_into = functools.partial(
+            balance.micro_batches,
+            prefixes.pruned(walk, least_saving),
+            budget * config.context_parallel,
+            counts_shared=config.counts_shared,
+            # A CPU's default is chosen for speed, and is no limit of its memory.
+            stretches=not config.max_tokens_per_microbatch and not device.is_gpu(),
+        )
+        parts = split_into(config.pipeline_parallel)
+
+        count = len(parts)
+        if self._experts:  # ranks that exchange tokens need equally many micro-batches
+            count = self._reduce_over_dp(count, dist.ReduceOp.MAX)
+        if config.virtual_pipeline > 1:  # the interleaved schedule takes whole rounds
+            count += -count % config.pipeline_parallel
+        if count > len(parts):
+            finer = split_into(count)
+            if len(finer) <= count:
+                parts = finer
+        return parts + [[] for _ in range(count - len(parts))]
+
+    def _reduce_over_dp(self, number: int, operation: Any) -> int:
+        """Reduce a number over the data-parallel ranks on the host, so no rank waits for a GPU."""
+        total = torch.tensor(number)
+        if self.mesh.coordinate.is_collector:
+            dist.all_reduce(total, operation, self.mesh.collectors)
+        return int(self.mesh.broadcast(int(total)))
 
 
-def _by_sequence(batch: Batch, outputs: list[tuple[list[int], torch.Tensor]]) -> list[torch.Tensor]:
-    """The micro-batches' outputs on the host, one tensor for each sequence of the shard."""
-    rows = [row for rows, _ in outputs for row in rows]
-    flat = torch.cat([values for _, values in outputs]).cpu()
-    parts = flat.split([batch.shard[row].trained for row in rows]) if rows else ()
-    by_row = dict(zip(rows, parts, strict=True))
-    return [by_row[row] for row in range(len(rows))]
+class _LastStage:
+    """Turns each micro-batch's final hidden states into log-probs and a loss, during one pass."""
+
+    def __init__(
+        self, spec: ModelSpec, temperature: float, loss_fn: LossFunction | None, into: str | None
+    ) -> None:
+        self._spec = spec
+        self._temperature = temperature
+        self._loss_fn = loss_fn
+        self._into = into
+        self._metrics = MetricAccumulator()
+        self._rows: list[int] = []  # the sequences' places in the shard, as they were computed
+        self._outputs: list[torch.Tensor] = []
+        self._computed_tokens = 0
+        self._flops = 0
+
+    def loss(
+        self, chunk: ModelChunk, micro: MicroBatch, hidden: torch.Tensor
+    ) -> tuple[torch.Tensor, int, None]:
+        """Return a micro-batch's weighted loss, in the form that Megatron's schedule expects.
+
+        Its count of tokens is 0, since the weights already hold the loss's denominator.
+        """
+        outputs, entropy = chunk.head(hidden, micro, self._temperature)
+        if self._into:
+            self._rows += micro.rows
+            self._outputs.append(outputs.detach())
+        if self._loss_fn is None or not micro.rows:  # filler still needs its backward pass
+            return outputs.sum(), 0, None
+
+        targets = micro.targets
+        fields = LossFields(
+            targets.fields,
+            targets.lengths,
+            targets.weights,
+            entropy,
+            self._metrics,
+            targets.list_sizes,
+        )
+        if self._into:
+            fields[self._into] = outputs.detach()
+        losses, returned = losses_and_metrics(self._loss_fn(outputs, fields), outputs)
+        loss = (losses * targets.weights).sum()
+
+        self._metrics.add(loss=loss)
+        self._metrics.add(**{RETURNED + name: values for name, values in returned.items()})
+        tokens, attended_pairs = micro.layout.work
+        self._computed_tokens += tokens
+        self._flops += self._spec.forward_flops(tokens, attended_pairs, len(targets.positions))
+        return loss, 0, None
+
+    def outputs_by_sequence(self, batch: Batch) -> list[torch.Tensor]:
+        """Return the pass's log-probs or values on the host, for each sequence of the shard."""
+        if not self._rows:
+            return []
+        sizes = [batch.shard[row].trained for row in self._rows]
+        by_row = dict(zip(self._rows, torch.cat(self._outputs).cpu().split(sizes), strict=True))
+        return [by_row[row] for row in range(len(batch.shard))]
+
+    def stats(self) -> Stats:
+        work = stats_of(computed_tokens=self._computed_tokens, forward_flops=self._flops)
+        return self._metrics.read() | work

@@ -22,15 +22,23 @@ from megarl.utils.statistics import Stats, stats_of
 
 
 class ExpertLoad:
-    """Hooks on the routers that count each expert's tokens, and add the auxiliary losses."""
+    """Hooks into the routers to count each expert's tokens, and to add the auxiliary losses.
+
+    Attributes:
+        total_tokens: those of the whole batch on all ranks, by which the losses are divided.
+    """
 
     def __init__(self, spec: ModelSpec, layers: Iterable[Any], config: ActorConfig) -> None:
-        self.spec, self.coef, self.z_coef = spec, config.moe_balance_coef, config.moe_z_coef
-        self.total_tokens = 1  # of the optimizer step, over all ranks
-        numbers = [number for number, layer in enumerate(spec.layer_specs, 1) if layer.expert]
-        self._row_of = {number: row for row, number in enumerate(numbers)}
-        self.coef /= len(numbers) if config.moe_balance_layers == "mean" else 1
-        self._counts = torch.zeros(len(numbers), spec.experts, device=device.current())
+        self.spec = spec
+        self.total_tokens = 1
+        self.balance_coef = config.moe_balance_coef
+        if config.moe_balance_layers == "mean":
+            self.balance_coef /= len(spec.expert_layers)
+        self.z_coef = config.moe_z_coef
+
+        # By Megatron's layer numbers, which start at 1.
+        self._row_of = {index + 1: row for row, index in enumerate(spec.expert_layers)}
+        self._counts = torch.zeros(len(self._row_of), spec.experts, device=device.current())
         self._uses = torch.empty(0)  # [this rank's tokens, 1], 0 on filler
         for layer in layers:
             if layer.layer_number in self._row_of:
@@ -48,8 +56,9 @@ class ExpertLoad:
         # Filler is masked, not indexed away: indexing by a mask would wait for the GPU.
         counts = (routing_map * self._uses).sum(dim=0)
         self._counts[self._row_of[router.layer_number]].add_(counts)
-        if not (self.coef or self.z_coef):
+        if not (self.balance_coef or self.z_coef):
             return result
+
         dist.all_reduce(counts, group=parallel_state.get_tensor_and_context_parallel_group())
         shares = self.spec.experts * counts / counts.sum().clamp(min=1)
         scores = router.gating(inputs[0]).flatten(0, -2)
@@ -57,11 +66,11 @@ class ExpertLoad:
         logits = F.logsigmoid(scores) if self.spec.routing.scores == "sigmoid" else scores
         balance = ((logits.softmax(dim=-1) * self._uses) @ shares).sum()
         z_loss = (scores.logsumexp(dim=-1, keepdim=True).square() * self._uses).sum()
-        loss = (self.coef * balance + self.z_coef * z_loss) / self.total_tokens
+        loss = (self.balance_coef * balance + self.z_coef * z_loss) / self.total_tokens
         return moe_utils.MoEAuxLossAutoScaler.apply(probs, loss), routing_map
 
     def take(self) -> Stats:
-        """All ranks call this together, after an update."""
+        """Return how evenly the experts were used since the last call. All ranks call together."""
         dist.all_reduce(self._counts)
         load = self._counts / self._counts.mean(dim=1, keepdim=True)
         self._counts.zero_()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 
 class RmsNorm(torch.autograd.Function):
-    """x / sqrt(mean(x^2) + eps) * weight, on [..., hidden]."""
+    """Computes x / sqrt(mean(x^2) + eps) * weight over the last dimension."""
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -22,11 +22,13 @@ class RmsNorm(torch.autograd.Function):
         scaled = grads[0] * scale
         product = (scaled * hidden).reshape(-1, len(weight))
         along = (product @ weight).view(scale.shape) * scale.square() / len(weight)
-        return scaled.mul_(weight).addcmul_(hidden, along, value=-1), product.sum(dim=0), None
+        grad_hidden = scaled.mul_(weight).addcmul_(hidden, along, value=-1)
+        grad_weight = product.sum(dim=0)
+        return grad_hidden, grad_weight, None
 
 
 class SwiGlu(torch.autograd.Function):
-    """silu(gate) * up, from the two side by side: [..., 2 * ffn] to [..., ffn]."""
+    """Computes silu(gate) * up from the two side by side: [..., 2 * ffn] to [..., ffn]."""
 
     @staticmethod
     def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
@@ -38,7 +40,8 @@ class SwiGlu(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
         (both,) = ctx.saved_tensors
         result = torch.empty_like(both)
-        (gate, up), (grad_gate, grad_up) = both.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        gate, up = both.chunk(2, dim=-1)
+        grad_gate, grad_up = result.chunk(2, dim=-1)
         torch.mul(grads[0], up, out=grad_gate)
         torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
         torch.ops.aten.silu(gate, out=grad_up).mul_(grads[0])

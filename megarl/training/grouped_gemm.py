@@ -18,7 +18,7 @@ _ROW_ALIGNMENT = 16  # bytes; `F.grouped_mm` refuses other strides
 
 
 def is_used(spec: ModelSpec, dtype: torch.dtype, wanted: bool | None) -> bool:
-    """Whether this model's experts use grouped GEMM. `wanted` is `actor.grouped_gemm`."""
+    """Decide whether a model's experts use grouped GEMM. `wanted` is `actor.grouped_gemm`."""
     if not spec.experts or spec.lora_experts:  # adapters hook into each expert's own layers
         return False
     if any(layer.activation != "swiglu" for layer in spec.layer_specs):
@@ -38,13 +38,13 @@ def is_used(spec: ModelSpec, dtype: torch.dtype, wanted: bool | None) -> bool:
 
 
 def install(moe_layer: Any) -> None:
-    """Replace the `SequentialMLP` of one of Megatron's `MoELayer`s."""
+    """Make one of Megatron's `MoELayer`s compute its experts together, not one by one."""
     moe_layer.experts = GroupedExperts(moe_layer.experts.local_experts)
     megatron_moe.keep_token_counts_on_device(moe_layer.token_dispatcher)
 
 
 class GroupedExperts(torch.nn.Module):
-    """SwiGLU experts in two grouped products, over the parameters of Megatron's `MLP`s."""
+    """Computes a rank's SwiGLU experts in two grouped products, on Megatron's own parameters."""
 
     def __init__(self, local_experts: Any) -> None:
         super().__init__()
@@ -53,9 +53,12 @@ class GroupedExperts(torch.nn.Module):
     def forward(
         self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
-        """The experts' outputs [tokens, hidden], scaled by the router's `probs` [tokens]; no bias.
+        """Return the experts' weighted outputs [tokens, hidden], and None for a bias.
 
-        `tokens` [tokens, hidden] is sorted by expert, and `tokens_per_expert` is [local experts].
+        Args:
+            tokens: sorted by expert, [tokens, hidden].
+            tokens_per_expert: [local experts].
+            probs: the router's weight for each, [tokens].
         """
         counts = tokens_per_expert.to(tokens.device, non_blocking=True)
         fc1 = [expert.linear_fc1.weight for expert in self.local_experts]
@@ -66,7 +69,7 @@ class GroupedExperts(torch.nn.Module):
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """[tokens, in] to [tokens, out]: the next `counts[i]` tokens go through `weights[i]`.
+    """Multiplies each run of `counts[i]` tokens by `weights[i]`: [tokens, in] to [tokens, out].
 
     The weights are stacked in each pass. Autograd would keep every layer's stack for the backward
     pass, which is a second copy of all experts.

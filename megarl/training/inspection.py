@@ -7,7 +7,7 @@ from megarl.training.weights import stream_weights
 
 
 def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
-    """The last step's gradients after clipping, under Hugging Face's names, on every rank."""
+    """Return the last step's clipped gradients on every rank, under Hugging Face's names."""
     parts = engine.optimizer.megatron.chained_optimizers
 
     def gradient(parameter: torch.Tensor) -> torch.Tensor:
@@ -25,10 +25,12 @@ def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
 
 
 def bytes_on_device(engine: TrainEngine) -> int:
-    """What the weights, the gradients, the master weights and Adam's moments take."""
+    """Return the device memory of a model's weights, gradients, master weights and moments."""
     tensors = [parameter for chunk in engine.chunks for parameter in chunk.parameters()]
     tensors += [p.main_grad for p in tensors if hasattr(p, "main_grad")]
-    for part in engine.optimizer.megatron.chained_optimizers if "optimizer" in vars(engine) else ():
-        tensors += part.get_parameters()
-        tensors += [t for state in part.optimizer.state.values() for t in state.values() if t.ndim]
+    if engine.has_optimizer:
+        for part in engine.optimizer.megatron.chained_optimizers:
+            tensors += part.get_parameters()
+            for state in part.optimizer.state.values():
+                tensors += [tensor for tensor in state.values() if tensor.ndim]
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})

@@ -1,5 +1,6 @@
 """Builds Megatron's layer specs: the modules that make up each decoder layer."""
 
+import pkgutil
 from typing import Any
 
 from megatron.core.extensions import transformer_engine
@@ -15,11 +16,10 @@ from megarl.models.families import LayerSpec
 from megarl.models.spec import ModelSpec
 from megarl.training.attention import PackedAttention
 from megarl.training.layers import ACTIVATIONS, RMSNorm
-from megarl.training.mixers import MIXERS
 
 
 class _Torch(LocalSpecProvider):
-    """Megatron's own parallel layers, which need only torch."""
+    """Provides Megatron's own parallel layers, which need only torch."""
 
     def __init__(self, activation: str) -> None:
         self._activation = ACTIVATIONS[activation]
@@ -29,7 +29,7 @@ class _Torch(LocalSpecProvider):
 
 
 class _TransformerEngine(_Torch):
-    """Transformer Engine's unfused layers, whose parameters have the shapes of Megatron's own.
+    """Provides Transformer Engine's unfused layers, whose parameters are shaped like Megatron's.
 
     Its attention is not used. Without a fused kernel it assumes as many keys as queries, which
     would silently drop a shared prefix.
@@ -50,53 +50,70 @@ class _TransformerEngine(_Torch):
 def block_spec(
     spec: ModelSpec, config: TransformerConfig, indices: range, with_te: bool, te_grouped: bool
 ) -> Any:
-    """The spec of a pipeline stage that holds the layers with these indices.
+    """Return Megatron's spec of a pipeline stage that holds the layers with these indices.
 
-    `te_grouped` asks for Transformer Engine's grouped GEMM in the layers with experts.
+    Args:
+        with_te: takes the linear layers and norms from Transformer Engine.
+        te_grouped: takes its grouped GEMM too, in the layers with experts.
     """
-    norm = transformer_engine.TENorm if with_te else RMSNorm
     if spec.experts:
         megatron_moe.define_router_gemm()
+    norm = transformer_engine.TENorm if with_te else RMSNorm
+    provider = _TransformerEngine if with_te else _Torch
+    layers = []
+    for index in indices:
+        layer = spec.layer_specs[index]
+        backend = provider(layer.activation)
+        layers.append(_layer_spec(spec, config, layer, backend, norm, te_grouped))
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
 
-    def layer_spec(index: int) -> Any:
-        own = spec.layer_specs[index]
-        backend = (_TransformerEngine if with_te else _Torch)(own.activation)
-        layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
-        before = norm if own.has_input_norms else IdentityOp
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = before
-        experts = spec.experts if own.expert else None
-        layer.submodules.mlp = gpt_layer_specs.get_mlp_module_spec_for_backend(
-            backend, experts, moe_grouped_gemm=te_grouped, use_te_activation_func=True
-        )
-        attention = layer.submodules.self_attention.submodules
-        attention.core_attention = ModuleSpec(PackedAttention, {"layer": own})
+
+def _layer_spec(
+    spec: ModelSpec,
+    config: TransformerConfig,
+    layer: LayerSpec,
+    backend: _Torch,
+    norm: type,
+    te_grouped: bool,
+) -> Any:
+    """Start from Megatron's spec of a Llama layer, and put in the modules that this layer has."""
+    result = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+    modules = result.submodules
+    input_norm = norm if layer.has_input_norms else IdentityOp
+    modules.input_layernorm = input_norm
+    modules.pre_mlp_layernorm = input_norm
+    experts = spec.experts if layer.expert else None
+    modules.mlp = gpt_layer_specs.get_mlp_module_spec_for_backend(
+        backend, experts, moe_grouped_gemm=te_grouped, use_te_activation_func=True
+    )
+
+    mixer = layer.mixer.module
+    if mixer is None:
+        attention = modules.self_attention.submodules
+        attention.core_attention = ModuleSpec(PackedAttention, {"layer": layer})
         attention.linear_qkv = backend.column_parallel_linear()
         attention.linear_proj = backend.row_parallel_linear()
         if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = norm
-        if own.mixer:
-            arguments = {"spec": spec, "backend": backend}
-            layer.submodules.self_attention = ModuleSpec(MIXERS[own.mixer], arguments)
-        layer.submodules = spec.family.replace_modules(
-            spec.hf_config, index, layer.submodules, backend
-        )
-        return layer
-
-    return TransformerBlockSubmodules(layer_specs=list(map(layer_spec, indices)), layer_norm=norm)
+            attention.q_layernorm = norm
+            attention.k_layernorm = norm
+    else:
+        module = pkgutil.resolve_name(mixer) if isinstance(mixer, str) else mixer
+        modules.self_attention = ModuleSpec(module, {"spec": spec, "backend": backend})
+    return result
 
 
-def shape_residuals(layer: Any, own: LayerSpec) -> None:
-    """Norm or scale what attention and the MLP of a built layer add to the residual stream."""
+def shape_residuals(built: Any, layer: LayerSpec) -> None:
+    """Normalise or scale what a built layer's attention and MLP add to the residual stream."""
+    config = built.config
 
-    def follow(block: Any, name: str) -> None:
-        config = layer.config
-        if own.has_output_norms:
-            layer.add_module(
-                name, norm := RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
-            )
+    def add_hooks(block: Any, norm_name: str) -> None:
+        if layer.has_output_norms:
+            norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+            built.add_module(norm_name, norm)
             block.register_forward_hook(lambda _, __, result: (norm(result[0]), None))
-        if (scale := own.residual_scale) != 1:
+        scale = layer.residual_scale
+        if scale != 1:
             block.register_forward_hook(lambda _, __, result: (result[0] * scale, None))
 
-    follow(layer.self_attention, "attention_output_norm")
-    follow(layer.mlp, "mlp_output_norm")
+    add_hooks(built.self_attention, "attention_output_norm")
+    add_hooks(built.mlp, "mlp_output_norm")

@@ -10,12 +10,18 @@ from megarl.training import fused
 
 
 def summed_over_tp(parameter: Any, config: Any) -> None:
-    """For a replicated parameter that sees only this rank's tokens or heads."""
+    """Have Megatron sum a replicated parameter's gradient over the tensor-parallel ranks.
+
+    It needs that if it sees only this rank's tokens or heads.
+    """
     parameter.sequence_parallel = config.sequence_parallel
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """torch's RMSNorm, usable under sequence parallel. Some families multiply by 1 + weight."""
+    """Applies RMSNorm, also under sequence parallel.
+
+    Some families multiply by 1 + weight. `is_plain` marks a norm of theirs that does not.
+    """
 
     def __init__(
         self, config: Any, hidden_size: int, eps: float, is_plain: bool = False, **_: Any
@@ -37,7 +43,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class ReplicatedLinear(torch.nn.Module):
-    """A linear layer that TP does not divide. Like Megatron's, it returns (output, bias)."""
+    """Applies a linear layer that every tensor-parallel rank holds whole.
+
+    Like Megatron's layers, it returns the output and a bias, which is None.
+    """
 
     def __init__(self, config: Any, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -49,7 +58,7 @@ class ReplicatedLinear(torch.nn.Module):
 
 
 class SwiGlu(torch.nn.Module):
-    """The MLP's activation, [..., 2 * ffn] to [..., ffn]."""
+    """Computes silu(gate) * up from the two side by side: [..., 2 * ffn] to [..., ffn]."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -60,16 +69,19 @@ class SwiGlu(torch.nn.Module):
 
 
 class GeGlu(SwiGlu):
+    """Computes gelu(gate) * up from the two side by side, as Gemma does."""
+
     def forward(self, both: torch.Tensor) -> torch.Tensor:
         gate, up = both.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
 
 
 class ClampedSwiGlu(SwiGlu):
-    """gpt-oss's, in which gates and values alternate."""
+    """Computes gpt-oss's clamped SwiGLU, whose input alternates between gates and values."""
 
     def forward(self, both: torch.Tensor) -> torch.Tensor:
-        gate, up = both[..., ::2].clamp(max=7.0), both[..., 1::2].clamp(-7.0, 7.0)
+        gate = both[..., ::2].clamp(max=7.0)
+        up = both[..., 1::2].clamp(-7.0, 7.0)
         return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 

@@ -27,8 +27,10 @@ from megarl.training.packing import MicroBatch
 def transformer_config(
     spec: ModelSpec, dtype: torch.dtype, actor: ActorConfig
 ) -> TransformerConfig:
-    """Megatron's config for this model at the layout that `actor` gives."""
-    tp, pp, recompute = actor.tensor_parallel, actor.pipeline_parallel, actor.recompute
+    """Return Megatron's config for a model, at the parallel layout that `actor` gives."""
+    tp = actor.tensor_parallel
+    pp = actor.pipeline_parallel
+    recompute = actor.recompute
     stages = [["decoder"] * size for size in spec.stage_sizes(actor.stages)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -73,7 +75,7 @@ def transformer_config(
 
 
 def interleaving(actor: ActorConfig) -> int | None:
-    """Megatron's virtual pipeline size, which is None without interleaving."""
+    """Return Megatron's virtual pipeline size, which is None if stages are not interleaved."""
     return actor.virtual_pipeline if actor.virtual_pipeline > 1 else None
 
 
@@ -91,23 +93,29 @@ def _expert_options(spec: ModelSpec, actor: ActorConfig) -> dict[str, Any]:
 
 
 class ModelChunk(GPTModel):
-    """One pipeline stage. The last returns hidden states, which `head` turns into log-probs."""
+    """Holds one pipeline stage of a model.
+
+    The last stage returns hidden states, not logits. `head` turns those into log-probs.
+
+    Args:
+        chunk: which of this rank's stages it is. Only interleaving gives a rank more than one.
+    """
 
     def __init__(
         self, spec: ModelSpec, config: TransformerConfig, actor: ActorConfig, chunk: int
     ) -> None:
-        dtype, rank = config.params_dtype, parallel_state.get_pipeline_model_parallel_rank()
+        dtype = config.params_dtype
         with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
-        stage = chunk * actor.pipeline_parallel + rank
+        is_grouped = grouped_gemm.is_used(spec, dtype, actor.grouped_gemm)
+        stage = chunk * actor.pipeline_parallel + parallel_state.get_pipeline_model_parallel_rank()
         sizes = spec.stage_sizes(actor.stages)
         indices = range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
-        is_grouped = grouped_gemm.is_used(spec, dtype, actor.grouped_gemm)
         tp = parallel_state.get_tensor_model_parallel_group()
-        rows = math.ceil(spec.vocab / tp.size())
+        vocabulary_rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
             block_spec(spec, config, indices, with_te, with_te and is_grouped),
-            vocab_size=rows * tp.size(),
+            vocab_size=vocabulary_rows * tp.size(),
             max_sequence_length=spec.context,
             pre_process=stage == 0,
             post_process=stage == actor.stages - 1,
@@ -115,65 +123,87 @@ class ModelChunk(GPTModel):
             position_embedding_type="none",
             vp_stage=chunk if interleaving(actor) else None,
         )
+        self.spec = spec
+        self.stage = stage
+        self.has_te_grouped_experts = with_te and is_grouped
+        start = tp.rank() * vocabulary_rows
+        self.vocabulary = Vocabulary(start, min(vocabulary_rows, spec.vocab - start), tp)
+
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
         for index, layer in zip(indices, self.decoder.layers, strict=True):
-            shape_residuals(layer, spec.layer_specs[index])
-            if spec.layer_specs[index].expert and is_grouped and not with_te:
-                grouped_gemm.install(layer.mlp)
-            if spec.layer_specs[index].expert and config.add_bias_linear:
-                megatron_moe.allow_expert_biases(layer.mlp.experts)
-            if spec.tower and index < spec.tower.extra_levels:
-                vision.add_extra_level(layer, spec.hidden)
+            self._complete_layer(layer, index, groups_experts=is_grouped and not with_te)
         if spec.tower and self.pre_process:
             self.tower = vision.build_tower(spec, config)
         self.to(device.current())
-        self.spec, self.stage, self.has_te_grouped_experts = spec, stage, with_te and is_grouped
-        self._embedding_scale, self._logit_divisor = spec.family.scales(spec.hf_config)
-        if self.pre_process:
-            self.embedding.register_forward_hook(self._embedded, with_kwargs=True)
         if spec.lora_rank:
             self.requires_grad_(False)
-        if spec.lora_rank and self.pre_process:  # or a recomputed layer would get no backward pass
-            self.embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_())
-        start = tp.rank() * rows
-        self.vocabulary = Vocabulary(start, min(rows, spec.vocab - start), tp)
+
+        self._embedding_scale, self._logit_divisor = spec.family.scales(spec.hf_config)
+        if self.pre_process:
+            self.embedding.register_forward_hook(self._after_embedding, with_kwargs=True)
         self._ropes = [
             (frequencies.repeat(2).to(device.current()), factor)
             for frequencies, factor in spec.family.ropes(spec.hf_config)
         ]
-        self._axes = None
+        self._rope_axes = None
         if spec.tower and spec.tower.has_three_axes:
-            self._axes = spec.family.rope_axes(spec.hf_config).to(device.current())
+            self._rope_axes = spec.family.rope_axes(spec.hf_config).to(device.current())
 
-    def _embedded(self, _: Any, __: Any, kwargs: Any, vectors: torch.Tensor) -> torch.Tensor:
-        """As in transformers, a lookup of the pad token gives its embedding no gradient."""
-        pad, tp = getattr(self.spec.hf_config, "pad_token_id", None), self.vocabulary.group
-        if pad is not None and not self.spec.family.trains_pad_embedding:
-            is_pad = kwargs["input_ids"][0].chunk(tp.size())[tp.rank()] == pad
+    def _complete_layer(self, layer: Any, index: int, groups_experts: bool) -> None:
+        """Add to a layer that Megatron has built the parts for which its specs have no place."""
+        spec = self.spec
+        shape_residuals(layer, spec.layer_specs[index])
+        if spec.layer_specs[index].expert:
+            if groups_experts:
+                grouped_gemm.install(layer.mlp)
+            if self.config.add_bias_linear:
+                megatron_moe.allow_expert_biases(layer.mlp.experts)
+        if spec.tower and index < spec.tower.extra_levels:
+            vision.add_extra_level(layer, spec.hidden)
+
+    def _after_embedding(self, _: Any, __: Any, kwargs: Any, vectors: torch.Tensor) -> torch.Tensor:
+        """Scale the embeddings, and give the pad token's no gradient, as transformers does."""
+        pad = getattr(self.spec.hf_config, "pad_token_id", None)
+        if pad is not None:
+            tp = self.vocabulary.group
+            own_ids = kwargs["input_ids"][0].chunk(tp.size())[tp.rank()]
+            is_pad = own_ids == pad % self.spec.vocab  # older configs have -1
             vectors = torch.where(is_pad[:, None, None], vectors.detach(), vectors)
-        if self._embedding_scale == 1:
-            return vectors
-        return vectors * torch.tensor(self._embedding_scale, dtype=vectors.dtype)
+        if self._embedding_scale != 1:
+            vectors = vectors * torch.tensor(self._embedding_scale, dtype=vectors.dtype)
+        if self.spec.lora_rank:  # or a recomputed layer would get no backward pass
+            vectors = vectors.detach().requires_grad_()
+        return vectors
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        """Megatron would compute all logits here. `head` computes those of trained tokens."""
+        """Return the final hidden states as they are, where Megatron would compute all logits."""
         return hidden_states
 
     def inputs(self, micro: MicroBatch, with_routes: bool = False) -> dict[str, Any]:
-        """The keyword arguments of `forward` for a micro-batch."""
-        spec, positions, ropes = self.spec, micro.layout.positions[:, None], []
+        """Return the keyword arguments with which Megatron's model is called for a micro-batch.
+
+        Args:
+            with_routes: passes on the experts that the engine chose, if the batch has them.
+        """
+        spec = self.spec
         has_images = vision.has_images(micro)
-        if has_images and self._axes is not None:
-            positions = vision.three_axis_positions(micro)[:, self._axes]
+        positions = micro.layout.positions[:, None]
+        if has_images and self._rope_axes is not None:
+            positions = vision.three_axis_positions(micro)[:, self._rope_axes]
+        ropes = []
+        dtype = self.config.params_dtype
         for frequencies, factor in self._ropes:
-            angles, dtype = positions[:, None] * frequencies, self.config.params_dtype
+            angles = positions[:, None] * frequencies
             ropes.append(((angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)))
-        routes = (
-            micro.routes(len(spec.expert_layers), spec.experts_per_token) if with_routes else None
-        )
-        own = context_parallel.own_tokens(len(positions))
-        ids, embedded = micro.input_ids()[None, own] if self.pre_process else None, None
+
+        routes = None
+        if with_routes:
+            routes = micro.routes(len(spec.expert_layers), spec.experts_per_token)
+
+        own = context_parallel.own_slice(len(positions))
+        ids = micro.input_ids()[None, own] if self.pre_process else None
+        embedded = None
         if has_images and self.pre_process:
             embedded = self.embedding(input_ids=ids, position_ids=None)
             first = own.start + self.vocabulary.group.rank() * len(embedded)
@@ -190,7 +220,7 @@ class ModelChunk(GPTModel):
         }
 
     def places(self) -> dict[str, torch.nn.Module]:
-        """The modules of this stage whose hidden states a trace records."""
+        """Return this stage's embedding and layers by name, to record their hidden states."""
         layers = self.decoder.layers
         embedding = self.embedding if self.pre_process else None
         return traces.places(embedding, layers, layers[0].layer_number - 1)
@@ -198,9 +228,15 @@ class ModelChunk(GPTModel):
     def head(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Each trained token's log-prob and the entropy where it was drawn, or the value there.
+        """Return each trained token's log-prob and the entropy where it was drawn.
 
-        `hidden` is [tokens / (TP x CP), 1, hidden], and the results are [trained_tokens].
+        A critic returns the value there, and None.
+
+        Args:
+            hidden: the final hidden states, [tokens / (TP x CP), 1, hidden].
+
+        Returns:
+            Tensors [trained_tokens], in the order of `micro.rows`.
         """
         if self.config.sequence_parallel:
             # A shard of the vocabulary gives a part of the gradient; a value head gives it all.
@@ -214,12 +250,17 @@ class ModelChunk(GPTModel):
     def _predicted(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The same for each distinct prediction. Under CP a rank makes those at its own tokens."""
-        positions, targets = micro.targets.positions, micro.targets.tokens
+        """Return the log-prob and entropy of each distinct prediction in a packed row.
+
+        Under context parallel each rank makes those at its own tokens, and all get all.
+        """
+        positions = micro.targets.positions
+        targets = micro.targets.tokens
         if context_parallel.size() == 1:
             return self._outputs(hidden.squeeze(1).index_select(0, positions), targets, temperature)
-        own = context_parallel.own_tokens(len(micro.layout.positions))
-        first, last = micro.predictions_before(own.start), micro.predictions_before(own.stop)
+        own = context_parallel.own_slice(len(micro.layout.positions))
+        first = micro.predictions_before(own.start)
+        last = micro.predictions_before(own.stop)
         hidden = hidden.squeeze(1).index_select(0, positions[first:last] - own.start)
         outputs, entropy = self._outputs(hidden, targets[first:last], temperature)
         join = functools.partial(context_parallel.joined, first=first, total=len(positions))
@@ -250,4 +291,5 @@ def recording(chunks: Sequence[ModelChunk]) -> AbstractContextManager[traces.Tra
         group = parallel_state.get_tensor_and_context_parallel_group()
         return tensor_parallel.gather_from_sequence_parallel_region(part, group=group)
 
-    return traces.recording({k: v for chunk in chunks for k, v in chunk.places().items()}, hidden)
+    modules = {name: module for chunk in chunks for name, module in chunk.places().items()}
+    return traces.recording(modules, hidden)

@@ -11,7 +11,7 @@ from megarl.distributed import device
 
 
 class Offload:
-    """The storages that are offloaded at present."""
+    """Frees tensors' device memory for a while, and remembers how to bring them back."""
 
     def __init__(self) -> None:
         self._away: list[tuple[torch.UntypedStorage, int, torch.Tensor | None]] = []
@@ -20,7 +20,8 @@ class Offload:
         """Free these tensors' device memory. Nothing may touch them until `restore`."""
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            if size := storage.nbytes():  # 0 if another view of it was offloaded already
+            size = storage.nbytes()
+            if size:  # 0 if another view of it was offloaded already
                 copy = device.host_bytes(size).copy_(_bytes(storage)) if keep_values else None
                 self._away.append((storage, size, copy))
                 storage.resize_(0)

@@ -29,11 +29,13 @@ class Optimizer:
     """
 
     def __init__(self, chunks: Sequence[Any], config: ActorConfig, dp_size: int) -> None:
-        self._model_config, self._max_norm = chunks[0].config, config.grad_clip
+        self._model_config = chunks[0].config
+        self._max_norm = config.grad_clip
         # Ranks without an image give a tower no gradient, and would reduce in another order.
         self._overlaps = dp_size > 1 and not chunks[0].spec.trains_tower
         self.steps = 0  # Adam's count, for its bias correction
-        self.has_gradients = self._is_reducing = False
+        self.has_gradients = False
+        self._is_reducing = False
         dtype = self._model_config.params_dtype
         ddp = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
@@ -61,10 +63,10 @@ class Optimizer:
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
-        """Backward passes inside add to the gradients since the last step.
+        """Let the backward passes inside this block add to the gradients since the last step.
 
-        The sum over DP ranks is taken in place, so only once. If `is_last` promises that no other
-        pass follows, it overlaps with the last micro-batch's backward pass; else `step` takes it.
+        The sum over data-parallel ranks is taken in place, so only once. If `is_last` promises that
+        no other pass follows, it overlaps with the last backward pass. Otherwise `step` takes it.
         """
         if self._is_reducing:
             raise UserError("after forward_backward with is_last=True, call optim_step")
@@ -90,7 +92,10 @@ class Optimizer:
         self._is_reducing = is_last
 
     def step(self, lr: float) -> float:
-        """Returns the gradient norm before clipping. If it is not finite, nothing is updated."""
+        """Clip the gradients, take an AdamW step, and return the gradient norm before clipping.
+
+        If the norm is not finite, nothing is updated.
+        """
         if not self.has_gradients:
             return 0.0
         if self._overlaps and not self._is_reducing:
@@ -98,22 +103,29 @@ class Optimizer:
                 chunk.start_grad_sync()
         # Without a token count Megatron leaves the gradients as the loss scaled them.
         finalize_model_grads(self.wrapped, None)
-        self.has_gradients = self._is_reducing = False
+        self.has_gradients = False
+        self._is_reducing = False
         for group in self.megatron.param_groups:
             group["lr"] = lr
         with megatron_cpu.cuda_names(), torch.no_grad():
             self.megatron.prepare_grads()
             # The norm is reduced over all ranks, so all of them skip together.
-            if math.isfinite(norm := float(self.megatron.get_grad_norm())):
-                if 0 < self._max_norm < norm:
-                    parts = self.megatron.chained_optimizers
-                    if gradients := [p.grad for part in parts for p in part.get_parameters()]:
-                        torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+            norm = float(self.megatron.get_grad_norm())
+            if math.isfinite(norm):
+                self._clip(norm)
                 self.megatron.step_with_ready_grads()
                 self.steps += 1
         return norm
 
+    def _clip(self, norm: float) -> None:
+        if 0 < self._max_norm < norm:
+            parts = self.megatron.chained_optimizers
+            gradients = [parameter.grad for part in parts for parameter in part.get_parameters()]
+            if gradients:
+                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+
     def offload(self, offload: Offload) -> None:
+        """Move the gradients, the master weights and Adam's moments off the device."""
         buffers = [b for c in self.wrapped for b in (*c.buffers, *c.expert_parallel_buffers)]
         offload.move((buffer.grad_data for buffer in buffers), keep_values=self.has_gradients)
         for part in self.megatron.chained_optimizers:

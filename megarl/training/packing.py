@@ -90,10 +90,6 @@ class Layout:
             number = self.segments[number].follows
         return np.concatenate(spans[::-1])
 
-    @staticmethod
-    def key_length(segment: Segment) -> int:
-        return segment.stop
-
     @property
     def work(self) -> tuple[int, int]:
         """Return the row's tokens and its query-key pairs, without filler, for counting FLOPs."""

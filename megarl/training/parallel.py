@@ -11,18 +11,22 @@ from megarl.distributed.world import World
 from megarl.training.model import interleaving
 from megarl.types import FIRST_STAGE, LAST_STAGE
 
-_current: tuple[Any, Mesh] | None = None
+_current: tuple[Any, Mesh] | None = None  # the world and layout last started, and their mesh
 
 
 def start_megatron(world: World, config: ActorConfig, seed: int) -> Mesh:
-    """All ranks call this together.
+    """Make Megatron's process groups for a parallel layout, and return the trainer's mesh.
 
-    Megatron keeps its groups in globals. Models with one layout share them, and a new layout
-    replaces them, which leaves the older models unusable.
+    All ranks call this together. Megatron keeps its groups in globals. Models with one layout share
+    them, and a new layout replaces them, which leaves the older models unusable.
     """
     global _current
-    if _current and _current[0] == (world, config.layout) and parallel_state.is_initialized():
-        return _current[1]
+    wanted = (world, config.layout)
+    if _current and parallel_state.is_initialized():
+        started, mesh = _current
+        if started == wanted:
+            return mesh
+
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         config.tensor_parallel,
@@ -35,11 +39,18 @@ def start_megatron(world: World, config: ActorConfig, seed: int) -> Mesh:
         create_gloo_process_groups=False,  # unused, and each would hold a socket for every peer
     )
     megatron_cpu.adapt(seed)
-    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+
+    stages = []
+    if parallel_state.is_pipeline_first_stage():
+        stages.append(FIRST_STAGE)
+    if parallel_state.is_pipeline_last_stage():
+        stages.append(LAST_STAGE)
+    is_first_of_stage = parallel_state.get_tensor_and_context_parallel_rank() == 0
     coordinate = MeshCoordinate(
         parallel_state.get_data_parallel_rank(),
-        is_collector=last and parallel_state.get_tensor_and_context_parallel_rank() == 0,
-        stages=(FIRST_STAGE,) * first + (LAST_STAGE,) * last,
+        is_collector=LAST_STAGE in stages and is_first_of_stage,
+        stages=tuple(stages),
     )
-    _current = (world, config.layout), Mesh(world, coordinate)
-    return _current[1]
+    mesh = Mesh(world, coordinate)
+    _current = (wanted, mesh)
+    return mesh

@@ -19,39 +19,53 @@ from megarl.utils.statistics import Stats, stats_of
 
 
 def own_part(of_row: torch.Tensor) -> torch.Tensor:
-    """This rank's tokens of a tensor [tokens, ...], as a layer with experts sees them."""
+    """Return the slice of a packed row [tokens, ...] that this rank's routers see."""
     group = parallel_state.get_tensor_and_context_parallel_group()
     return of_row.chunk(group.size())[int(group.rank())]
 
 
 class Routers:
-    """Takes the place of `routing` in Megatron's routers, which knows only some families' rules."""
+    """Replaces the routing rule of Megatron's routers, which know only some families' rules.
+
+    Args:
+        replays: whether tokens go to the experts that the engine chose, where those are known.
+    """
 
     def __init__(self, spec: ModelSpec, layers: Iterable[Any], replays: bool) -> None:
-        self._rule, self._count, self._replays = spec.routing, spec.experts_per_token, replays
+        self._rule = spec.routing
+        self._experts_per_token = spec.experts_per_token
+        self._replays = replays
+        # From Megatron's layer numbers, which start at 1, to places among the layers with experts.
         self._column_of = {index + 1: column for column, index in enumerate(spec.expert_layers)}
         fixed = WeightReader(ModelSpec.read(spec.folder)).fixed() if spec.fixed_shapes() else ()
         self._biases = [bias.to(device.current(), torch.float32) for _, bias in fixed]
-        # Over tokens and layers: all, those with routes, other own choices, other final ones.
+        # Counts over tokens and layers: all; those with the engine's routes; those for which the
+        # trainer's router chose other experts; those that really went to other experts.
         self._tally = torch.zeros(4, dtype=torch.long, device=device.current())
-        self._column, self._is_real = 0, torch.empty(0)
-        self._given: torch.Tensor | None = None
+
+        # Of the layer that is being computed.
+        self._column = 0
+        self._is_real = torch.empty(0)
+        self._engines_choice: torch.Tensor | None = None
         for layer in layers:
             if layer.layer_number in self._column_of:
                 layer.register_forward_pre_hook(self._enter, with_kwargs=True)
                 layer.mlp.router.routing = self._route
 
     def _enter(self, layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
-        self._column, packed = self._column_of[layer.layer_number], kwargs["packed_seq_params"]
-        self._given, self._is_real = None, own_part(packed.layout.is_real)
+        packed = kwargs["packed_seq_params"]
+        self._column = self._column_of[layer.layer_number]
+        self._is_real = own_part(packed.layout.is_real)
+        self._engines_choice = None
         if packed.routes is not None:
-            self._given = own_part(packed.routes[:, self._column]).long()
+            self._engines_choice = own_part(packed.routes[:, self._column]).long()
 
     def _route(self, logits: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The experts' weights and which are chosen, both [tokens, experts]."""
-        rule, logits = self._rule, logits.flatten(0, -2)
+        """Return each token's weight for each expert and which are chosen, [tokens, experts]."""
+        rule = self._rule
+        logits = logits.flatten(0, -2)
         scores = logits.sigmoid() if rule.scores == "sigmoid" else logits.softmax(dim=-1)
-        chosen = self._followed(self._choose(scores.detach()))
+        chosen = self._final_choice(self._choose(scores.detach()))
         if rule.scores == "softmax" and rule.normalises:
             weights = logits.gather(1, chosen).softmax(dim=-1)
         else:
@@ -62,38 +76,44 @@ class Routers:
         return torch.zeros_like(logits).scatter(1, chosen, weights * rule.scale), is_chosen
 
     def _choose(self, scores: torch.Tensor) -> torch.Tensor:
-        """[tokens, experts] to [tokens, experts per token]."""
+        """Pick the best experts by their scores: [tokens, experts] to [tokens, experts chosen]."""
         if self._biases:
             scores = scores + self._biases[self._column]
         if self._rule.groups > 1:
             grouped = scores.unflatten(1, (self._rule.groups, -1))
-            merits = grouped.topk(2).values.sum(dim=-1)
-            best = merits.topk(self._rule.chosen_groups).indices
-            penalty = torch.full_like(merits, -torch.inf).scatter(1, best, 0.0)
+            group_scores = grouped.topk(2).values.sum(dim=-1)
+            best = group_scores.topk(self._rule.chosen_groups).indices
+            penalty = torch.full_like(group_scores, -torch.inf).scatter(1, best, 0.0)
             scores = (grouped + penalty[..., None]).flatten(1)
-        return scores.topk(self._count).indices
+        return scores.topk(self._experts_per_token).indices
 
-    def _followed(self, own: torch.Tensor) -> torch.Tensor:
-        if (given := self._given) is None:
+    def _final_choice(self, own: torch.Tensor) -> torch.Tensor:
+        """Return the engine's experts under replay, else the router's own, and count mismatches."""
+        engines = self._engines_choice
+        if engines is None:
             return own
-        is_known = given[:, 0] >= 0
-        chosen = torch.where(is_known[:, None], given, own) if self._replays else own
+        is_known = engines[:, 0] >= 0
+        chosen = torch.where(is_known[:, None], engines, own) if self._replays else own
         if torch.is_grad_enabled():
-            theirs = given.sort().values
-            differ = [(each.sort().values != theirs).any(dim=1) for each in (own, chosen)]
-            counted = [self._is_real, is_known, *(each & is_known for each in differ)]
-            self._tally += torch.stack(counted).sum(dim=1)
+            expected = engines.sort().values
+            own_differs = is_known & (own.sort().values != expected).any(dim=1)
+            final_differs = is_known & (chosen.sort().values != expected).any(dim=1)
+            counted = torch.stack([self._is_real, is_known, own_differs, final_differs])
+            self._tally += counted.sum(dim=1)
         return chosen
 
     def take(self) -> Stats:
-        """All ranks call this together, after an update."""
+        """Return how often trainer and engine chose different experts since the last call.
+
+        All ranks call this together.
+        """
         dist.all_reduce(self._tally)
-        real, known, own, final = self._tally.tolist()
+        real, known, own_differs, final_differs = self._tally.tolist()
         self._tally.zero_()
         if not known:
             return {}
         return stats_of(
             routed_tokens=known / real,
-            router_disagreement=own / known,
-            routed_differently=final / known,
+            router_disagreement=own_differs / known,
+            routed_differently=final_differs / known,
         )

@@ -1,4 +1,4 @@
-"""Master weights and Adam's moments in Megatron's distributed checkpoint.
+"""Saves and loads master weights and Adam's moments, as a distributed checkpoint of Megatron.
 
 They are stored under Hugging Face's names and shapes, so they load at any layout. Each rank
 writes and reads views of its own part of the optimizer: nothing is gathered or copied.
@@ -23,8 +23,10 @@ from megarl.training.weights import local_weights
 
 
 def save(engines: Sequence[TrainEngine], folder: Path) -> None:
-    """Write the engines' state into an existing folder. All ranks call this together."""
-    shards = {k: v for engine in engines for k, v in _shards(engine, with_copies=False).items()}
+    """Write some models' optimizer state into an existing folder. All ranks call this together."""
+    shards = {}
+    for engine in engines:
+        shards |= _shards(engine, with_copies=False)
     strategy = megatron_checkpoint.SaveStrategy(engines[0].mesh.world.group)
     # torch's planner checks that the shards cover each tensor exactly once.
     dist_checkpointing.save(shards, str(folder), strategy, validate_access_integrity=False)
@@ -32,7 +34,7 @@ def save(engines: Sequence[TrainEngine], folder: Path) -> None:
 
 @torch.no_grad()
 def load(engine: TrainEngine, folder: Path) -> None:
-    """Set `engine.optimizer.steps` first."""
+    """Load a model's weights and optimizer state, once `engine.optimizer.steps` has been set."""
     shards = _shards(engine, with_copies=True)
     with megatron_cpu.cuda_names():
         strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
@@ -44,8 +46,13 @@ def load(engine: TrainEngine, folder: Path) -> None:
 
 
 def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTensor]]:
-    """Views of this rank's state, by key. `with_copies` adds what another rank saves too."""
-    spec, tp = engine.spec, parallel_state.get_tensor_model_parallel_group()
+    """Return views of this rank's optimizer state, by their keys in the checkpoint.
+
+    Args:
+        with_copies: includes the tensors that another rank holds too, and is the one to save.
+    """
+    spec = engine.spec
+    tp = parallel_state.get_tensor_model_parallel_group()
     shards: dict[str, list[ShardedTensor]] = {}
     owner = "critic/" if spec.values else ""
     for name, parameter, weight in itertools.chain.from_iterable(map(local_weights, engine.chunks)):
@@ -53,12 +60,12 @@ def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTen
         is_copy = is_tied_copy or (weight.mapping.shard is ShardKind.WHOLE and tp.rank() > 0)
         if is_copy and not with_copies:
             continue
+        width = math.prod(parameter.shape[1:])
         for kind, start, flat in _optimizer_parts(engine, parameter):
-            width = math.prod(parameter.shape[1:])
-            for source, offset, view in boxes(
-                spec, weight, tp.rank(), tp.size(), flat.detach(), start, width
-            ):
-                key, whole = f"{owner}{kind}/{source}", saved_shape(source, weight.shapes[source])
+            located = boxes(spec, weight, tp.rank(), tp.size(), flat.detach(), start, width)
+            for source, offset, view in located:
+                key = f"{owner}{kind}/{source}"
+                whole = saved_shape(source, weight.shapes[source])
                 shard = ShardedTensor(key, view, view.dtype, tuple(view.shape), whole, offset, None)
                 shards.setdefault(key, []).append(shard)
     return shards
@@ -67,7 +74,10 @@ def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTen
 def _optimizer_parts(
     engine: TrainEngine, parameter: torch.Tensor
 ) -> Iterator[tuple[str, int, torch.Tensor]]:
-    """The run of the flattened parameter that this DP rank optimizes, and where it starts."""
+    """Yield this data-parallel rank's slice of a parameter's master weights and Adam's moments.
+
+    Each comes with its name, and with where it starts in the flattened parameter.
+    """
     for optimizer in engine.optimizer.megatron.chained_optimizers:
         if parameter not in optimizer.model_param_group_index_map:
             continue
@@ -81,7 +91,7 @@ def _optimizer_parts(
 
 
 def _adam_state(adam: Any, group: dict[str, Any], master: torch.Tensor, steps: int) -> Any:
-    """Adam makes its state at its first step, which may not have come yet."""
+    """Return Adam's state for a parameter, and make it if Adam has not yet taken a step."""
     state = adam.state[master]
     if not state:
         state.update({moment: torch.zeros_like(master) for moment in MOMENTS})

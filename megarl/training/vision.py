@@ -25,7 +25,7 @@ def has_images(micro: MicroBatch) -> bool:
 
 
 def build_tower(spec: ModelSpec, config: Any) -> torch.nn.Module:
-    """`config` is Megatron's."""
+    """Build a model's vision tower, with weights that await loading. `config` is Megatron's."""
     assert spec.tower
     modules = spec.tower.build(config.params_dtype).requires_grad_(spec.trains_tower)
     for parameter in modules.parameters():
@@ -41,13 +41,20 @@ def with_features(
     modules: torch.nn.Module,
     recomputes: bool,
 ) -> torch.Tensor:
-    """The embeddings [own tokens, 1, hidden] of the row from `first` on, with the images put in.
+    """Replace the embeddings of image tokens by the vision tower's features.
 
-    Features for later layers ride along in further columns, until `add_extra_level` takes them.
+    Features for later layers are appended as further columns, until `add_extra_level` takes them.
+
+    Args:
+        vectors: the embeddings of this rank's slice of the packed row, [tokens, 1, hidden].
+        first: where that slice starts in the row.
+        modules: the tower.
+        recomputes: whether a trained tower runs again in the backward pass, to save memory.
     """
     assert spec.tower
     encoded: dict[str, torch.Tensor] = {}
-    places, parts = [], []
+    places = []
+    parts = []
     for image, count, skipped, own in _image_tokens(micro, spec.tower.token, first, len(vectors)):
         if image.digest not in encoded:
             encoded[image.digest] = _features(micro.batch, image, spec, modules, recomputes)
@@ -68,37 +75,43 @@ def with_features(
 def _image_tokens(
     micro: MicroBatch, token: int, first: int, length: int
 ) -> Iterator[tuple[PlacedImage, int, int, torch.Tensor]]:
-    """Each image in this slice: its count of features, how many come before, and their places.
+    """Find the image tokens in the slice of a packed row that has `length` tokens from `first` on.
 
-    Only an image's own run counts, since the policy may sample `token` too.
+    Only an image's own run counts, since the policy may sample the placeholder `token` too.
+
+    Yields:
+        An image, its number of features, how many of them come before this part of it, and the
+        places of this part in the slice.
     """
-    batch, layout = micro.batch, micro.layout
+    batch = micro.batch
+    layout = micro.layout
     for segment, offset in zip(layout.segments, layout.offsets, strict=False):
         if segment.row is None:
             continue
         shift = offset - segment.start - first  # from a sequence's positions to the slice's
         low = max(segment.start, -shift)
-        high = min(segment.start + segment.length, length - shift)
+        high = min(segment.stop, length - shift)
         for image in batch.shard[segment.row].images:
             run = batch.inputs["tokens"][segment.row][image.start : image.start + image.length]
             positions = image.start + (run == token).nonzero()[:, 0]
-            if len(own := positions[(positions >= low) & (positions < high)]):
+            own = positions[(positions >= low) & (positions < high)]
+            if len(own):
                 yield image, len(positions), int((positions < low).sum()), own + shift
 
 
 def _features(
     batch: Batch, image: PlacedImage, spec: ModelSpec, modules: torch.nn.Module, recomputes: bool
 ) -> torch.Tensor:
-    """A frozen tower encodes an image once for all passes over the batch, of all its models."""
+    """Return the tower's features of an image. A frozen tower's are computed once for a batch."""
     assert spec.tower
-    weight, key = next(modules.parameters()), (str(spec.folder), image.digest)
+    weight = next(modules.parameters())
+    key = (str(spec.folder), image.digest)
     if not spec.trains_tower and key in batch.image_features:
         return batch.image_features[key].to(weight.device)
+    on_host = spec.tower.pixels(batch.image_sources[image.digest], image.digest)
     pixels = {
         name: value.to(weight.device, weight.dtype if value.is_floating_point() else None)
-        for name, value in spec.tower.pixels(
-            batch.image_sources[image.digest], image.digest
-        ).items()
+        for name, value in on_host.items()
     }
     if spec.trains_tower and recomputes and torch.is_grad_enabled():
         features: torch.Tensor = checkpoint(
@@ -112,9 +125,10 @@ def _features(
 
 
 def add_extra_level(layer: Any, hidden: int) -> None:
-    """Have one of Qwen3-VL's first layers add the next features that ride along to its output.
+    """Make one of Qwen3-VL's first layers add a further level of image features to its output.
 
-    As columns of the hidden states they cross pipeline stages and recomputation with gradients.
+    The levels travel as extra columns of the hidden states, so that they cross pipeline stages and
+    recomputation with their gradients. Each such layer takes the first of them.
     """
     plain: Callable[..., Any] = layer.forward
 
@@ -130,20 +144,24 @@ def add_extra_level(layer: Any, hidden: int) -> None:
 
 
 def three_axis_positions(micro: MicroBatch) -> torch.Tensor:
-    """Each token's time, row and column for Qwen's M-RoPE (Wang et al., 2024), [tokens, 3]."""
-    segments, shard = micro.layout.segments, micro.batch.shard
-    whole = {s.row: _positions(shard[s.row]) for s in segments if s.row is not None}
-    parts = [
-        torch.zeros(s.length, 3, dtype=torch.long)
-        if s.row is None
-        else whole[s.row][s.start : s.start + s.length]
-        for s in segments
-    ]
+    """Return each token's time, row and column for M-RoPE (Wang et al., 2024), [tokens, 3]."""
+    segments = micro.layout.segments
+    rows = {segment.row for segment in segments if segment.row is not None}
+    of_sequences = {row: _positions(micro.batch.shard[row]) for row in rows}
+    parts = []
+    for segment in segments:
+        if segment.row is None:
+            parts.append(torch.zeros(segment.length, 3, dtype=torch.long))
+        else:
+            parts.append(of_sequences[segment.row][segment.start : segment.stop])
     return upload([torch.cat(parts).flatten()], micro.device)[0].view(-1, 3)
 
 
 def _positions(sequence: SequenceInfo) -> torch.Tensor:
-    """Text counts on all axes alike. It goes on after an image's longer side."""
+    """Return the time, row and column of each token of a sequence, [length, 3].
+
+    Text counts on all three axes alike. After an image it skips as much as the longer side.
+    """
     positions = torch.arange(sequence.length)[:, None].repeat(1, 3)
     for image in sequence.images:
         end = image.start + image.length

@@ -4,8 +4,8 @@ import peft
 import pytest
 import torch
 
-from megarl.models.adapters import write_adapter
-from megarl.models.files import write_model
+from megarl.models.adapter_export import write_adapter
+from megarl.models.export import write_model
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.training.inspection import whole_gradients
@@ -14,7 +14,7 @@ from tests.distributed.layouts import TOLERANCE, assert_gradients, at
 from tests.support import oracle
 from tests.support.batches import branching, random_samples, sequence_of
 from tests.support.families import FAMILIES, TOWERS, WITH_EXPERTS
-from tests.support.models import load_model, make_tokenizer
+from tests.support.models import load_model
 
 # Prompts and responses that end before, at and after a chunk of the delta rule.
 SAMPLES = branching(random_samples(((1, 2, 70, 30), (64, 7), (5, 130)), prompts=(11, 1, 67)))
@@ -76,16 +76,15 @@ def trained_adapter(world, folder, layout, target):
     spec, merged = ModelSpec.read(folder), cases.weights_of(engine).items()
     unmerged = [(name, tensor.clone()) for name, tensor in engine.unmerged_weights()]
     if world.rank == 0:
-        write_model(target / "hf", spec, make_tokenizer(), merged, WeightReader(spec))
+        write_model(target / "hf", spec, (), merged, WeightReader(spec))
         write_adapter(target / "adapter", engine.spec, str(folder), unmerged)
     (values,) = cases.trainable(engine).logprobs([sequence := sequence_of(SAMPLES[2])])
     return values[torch.tensor(sequence.loss_mask).bool()]
 
 
-def replayed(world, folder, layout, routes):
-    engine, _ = cases.build(
-        world, folder, layout, ["actor.routing_replay=true", "actor.grad_clip=0"]
-    )
+def replayed(world, folder, layout, routes, keys=(), dtype=torch.float32):
+    keys = ["actor.routing_replay=true", "actor.grad_clip=0", *keys]
+    engine, _ = cases.build(world, folder, layout, keys, dtype)
     engine.reads_routes = True
     own = [sequence_of(s, advantages=s["advantage"]) for s in SAMPLES if world.rank == 0]
     for sequence, chosen in zip(own, routes, strict=False):
@@ -94,22 +93,40 @@ def replayed(world, folder, layout, routes):
     return whole_gradients(engine), metrics, None
 
 
-@at("TP2xPP2")
-def test_replay_follows_routes_that_the_router_would_not_choose(run, model_folder, record_property):
-    """They also differ within a group's prompt, which therefore cannot be shared."""
-    model, generator = load_model(folder := model_folder("qwen3_moe")), torch.manual_seed(0)
+def random_routes_and_their_gradients(folder):
+    """The routes also differ within a group's prompt, which therefore cannot be shared."""
+    model = load_model(folder)
+    generator = torch.manual_seed(0)
     routes = [
         torch.rand(len(s["tokens"]), 4, 4, generator=generator).argsort()[..., :2] for s in SAMPLES
     ]
     for number, layer in enumerate(model.model.layers):
 
         def follow(_, __, result, chosen=iter([each[:, number] for each in routes])):  # noqa: B008
-            return result[0], result[0].gather(1, experts := next(chosen)).softmax(-1), experts
+            logits = result[0]
+            experts = next(chosen)
+            return logits, logits.gather(1, experts).softmax(-1), experts
 
         layer.mlp.gate.register_forward_hook(follow)
-    expected = oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
-    assert_gradients(results := run(replayed, folder, routes), expected, record_property)
+    return routes, oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
+
+
+@at("TP2xPP2")
+def test_replay_follows_routes_that_the_router_would_not_choose(run, model_folder, record_property):
+    routes, expected = random_routes_and_their_gradients(model_folder("qwen3_moe"))
+    results = run(replayed, model_folder("qwen3_moe"), routes)
+    assert_gradients(results, expected, record_property)
     assert results[0][1]["moe/router_disagreement"] > 0.5
+
+
+@pytest.mark.parametrize("grouped", ["false", "true"])
+@at("DP2")
+def test_the_experts_gradients_in_bfloat16(run, model_folder, grouped, record_property):
+    """With given routes, rounding cannot send a token elsewhere, so every element must be near."""
+    routes, expected = random_routes_and_their_gradients(model_folder("qwen3_moe"))
+    keys = [EP2, f"actor.grouped_gemm={grouped}"]
+    results = run(replayed, model_folder("qwen3_moe"), routes, keys, torch.bfloat16)
+    assert_gradients(results, expected, record_property, tolerance=0.08)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *TOWERS])

@@ -24,12 +24,12 @@ from tests.support.runs import forget_parallel_state
 PROMPT = list(range(3, 93))
 
 
-def build(folder, asynchronous=False, **settings):
+def build(folder, asynchronous=False, dtype=torch.float32, **settings):
     from megarl.rollout.engine import VllmEngine
 
     forget_parallel_state()
     spec = find_model(str(folder))
-    arguments = engine_arguments(spec, RolloutConfig(**settings), torch.float32, 128, 40)
+    arguments = engine_arguments(spec, RolloutConfig(**settings), dtype, 128, 40)
     with asynchronous_scheduling() if asynchronous else contextlib.nullcontext():
         return VllmEngine(spec, arguments, with_log_probs=True, from_files=False)
 

@@ -106,7 +106,7 @@ def test_the_users_arguments_win_and_sections_merge(arguments):
 
 
 @pytest.mark.parametrize(
-    ("text", "mend"),
+    ("text", "advice"),
     [
         ("max_num_seq=8", "Did you mean max_num_seqs?"),
         ("tensor_parallel_size=2", "Use rollout.tensor_parallel"),
@@ -130,10 +130,10 @@ def test_the_users_arguments_win_and_sections_merge(arguments):
         ("max_num_batched_tokens=64", "smaller than max_model_len"),
     ],
 )
-def test_a_wrong_argument_is_refused_with_its_mend(arguments, text, mend):
+def test_a_wrong_argument_is_refused_with_advice(arguments, text, advice):
     message = arguments(text, gpu=False)
     assert f"rollout.engine_kwargs.{text.split('=')[0].split('.')[0]}" in message
-    assert mend in message
+    assert advice in message
 
 
 def names_that_vllm_lacks(world):

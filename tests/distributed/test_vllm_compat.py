@@ -1,4 +1,4 @@
-"""Each test shows a behaviour of vLLM's that `compat/vllm_engine.py` works around.
+"""Each test shows a behaviour of vLLM's that a patch in `compat/` works around.
 
 One that fails after an upgrade means that its patch can go.
 """
@@ -10,12 +10,14 @@ import weakref
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 from megarl.config import RolloutConfig
 from megarl.models.files import find_model
 from megarl.rollout.arguments import engine_arguments
-from tests.distributed.test_engine import asynchronous_scheduling
+from megarl.rollout.replica import Request
+from tests.distributed.test_engine import asynchronous_scheduling, build
 from tests.support.runs import forget_parallel_state
 
 
@@ -118,3 +120,49 @@ def retire_allocator(world):
 
 def test_closing_unmaps_each_allocation_once_and_empties_the_allocator(ranks):
     assert ranks(1).run(retire_allocator) == [([(0, 64, 2, 7)], 0, True)]
+
+
+def sample_while_schedulers_expect_routes(world, folder, is_fixed):
+    """Each rank's scheduler gets vLLM's own connector for routes, as it does on a GPU.
+
+    There only the first rank's worker reports routes. No CPU worker does, so that is stood in for.
+    """
+    from vllm.distributed.aux_output_connector.connector import AuxOutputSchedulerConnector
+
+    from megarl.compat import vllm_engine, vllm_routes
+
+    start = vllm_engine.start
+    connector = AuxOutputSchedulerConnector()
+    if world.rank == 0 and is_fixed:
+        connector.take_output = mock.Mock(return_value=None)
+
+    def start_with_connector(*arguments):
+        llm = start(*arguments)
+        llm.llm_engine.engine_core.engine_core.scheduler.aux_output_connector = connector
+        return llm
+
+    fix = vllm_routes.expect_only_on_first_rank if is_fixed else lambda engine: None
+    with (
+        mock.patch.object(vllm_engine, "start", start_with_connector),
+        mock.patch.object(vllm_routes, "expect_only_on_first_rank", fix),
+    ):
+        engine = build(folder, tensor_parallel=2)
+    engine.add(Request("0", [3, 4, 5], 4, 1.0, (), 0, cache_version=0))
+    tokens = []
+    try:
+        while engine.busy:
+            tokens += [token for delta in engine.step() for token in delta.tokens]
+    except AssertionError as error:
+        return str(error)
+    finally:
+        engine.close()
+    return len(tokens), getattr(connector.take_output, "call_count", 0)
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_only_a_replicas_first_rank_waits_for_routes(ranks, model_folder, is_fixed):
+    found = ranks(2).run(sample_while_schedulers_expect_routes, model_folder("qwen3_moe"), is_fixed)
+    if is_fixed:
+        assert found == [(4, 4), (4, 0)]
+    else:
+        assert "worker output is missing" in found[1]

@@ -5,17 +5,19 @@ from unittest import mock
 
 import torch
 
+from megarl.algorithms.metrics import actor_metrics
+from megarl.algorithms.policy_gradient import PolicyGradient
 from megarl.config import load_config
 from megarl.distributed import device
 from megarl.formulas.losses import PolicyLoss
 from megarl.formulas.objectives import OBJECTIVES
-from megarl.models.files import find_model, write_model
+from megarl.models.export import write_model
+from megarl.models.files import find_model
 from megarl.models.reader import WeightReader
-from megarl.observability.metrics import actor_metrics
-from megarl.renderers.chat import Renderer
 from megarl.trainable import Trainable
 from megarl.training.engine import TrainEngine
 from megarl.training.inspection import bytes_on_device, whole_gradients
+from megarl.training.nucleus import Truncation
 from megarl.training.parallel import start_megatron
 from tests.support.batches import sequence_of
 
@@ -33,7 +35,8 @@ def mesh_and_config(world, layout, overrides):
 def build(world, folder, layout, overrides=(), dtype=torch.float32):
     mesh, config = mesh_and_config(world, layout, overrides)
     spec = find_model(str(folder)).with_adapters(config.model.lora.rank, config.model.lora.alpha)
-    engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature)
+    truncation = Truncation(config.rollout.top_k, config.rollout.top_p)
+    engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature, 0, truncation)
     engine.algorithm = config.resolved_algorithm  # for `take_step`
     return engine, config
 
@@ -77,7 +80,7 @@ def log_probs(world, folder, layout, samples, overrides=()):
 
 def gradients(world, folder, layout, samples, overrides=(), old=None, reference=None):
     engine, config = build(world, folder, layout, ["actor.grad_clip=0", *overrides])
-    batch = batch_of(world, engine, samples, config.skips_zero_advantage)
+    batch = batch_of(world, engine, samples, PolicyGradient.skips_zero_advantage(config))
     for field, other in {"old_logprobs": old, "ref_logprobs": reference}.items():
         if other:
             frozen = TrainEngine(
@@ -130,7 +133,7 @@ def export(world, folder, layout, target):
     engine, _ = build(world, folder, layout)
     tensors, spec = engine.weights(), engine.spec
     if world.rank == 0:
-        write_model(target, spec, Renderer(spec).tokenizer, tensors, WeightReader(spec))
+        write_model(target, spec, (), tensors, WeightReader(spec))
     deque(tensors, maxlen=0)
 
 

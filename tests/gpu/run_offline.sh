@@ -13,6 +13,7 @@ site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 "$python" -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile \
   --target "$site" build/wheels/*.whl
+cp tests/gpu/old_torch.py "$site/sitecustomize.py" # so that every rank runs it
 export PYTHONPATH=$PWD:$site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 # the machine's plug-ins may not fit the packed pytest
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from megarl.distributed import device
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import MAIN, assert_gradients, at
 from tests.support import oracle
 from tests.support.batches import random_samples
 from tests.support.models import load_model
+from tests.unit.test_delta_rule import errors_of_the_scan
 
 pytestmark = pytest.mark.gpu
 SAMPLES = random_samples()
@@ -56,3 +58,14 @@ def test_offload_frees_everything_and_changes_nothing(run, model_folder):
         assert whole > nothing == 0
         for name in plain:  # a GPU's kernels add in no fixed order
             assert (plain[name] - offloaded[name]).abs().mean() < 1e-5
+
+
+def errors_of_the_delta_rule(world):
+    return errors_of_the_scan(device.current(), torch.bfloat16, 128)
+
+
+@at("one")
+def test_the_delta_rule_on_the_devices_kernel(ranks, layout):
+    """On a GPU that is flash-linear-attention's, if it is installed."""
+    (errors,) = ranks(1).run(errors_of_the_delta_rule)
+    assert max(errors) < 0.03

@@ -1,4 +1,3 @@
-import inspect
 import weakref
 from unittest import mock
 
@@ -6,28 +5,29 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from megarl.compat import torch_varlen
 from megarl.training import attention, branch_keys
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.training.packing import Layout, Segment
-from tests.support.worlds import ROOT
+from tests.gpu import old_torch
 
 
 def flash_by_its_documentation(
-    q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, scale, return_aux=None, **options
+    q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, scale, return_aux=None, enable_gqa=False
 ):
     left, right = window_size
     assert right == 0 and cu_q.dtype == cu_k.dtype == torch.int32
-    assert options == ({"enable_gqa": True} if k.shape[1] < q.shape[1] else {})
+    assert enable_gqa or k.shape[1] == q.shape[1]
     assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-    outputs, sums = [], []
+    outputs = []
+    sums = []
     for q0, q1, k0, k1 in zip(cu_q, cu_q[1:], cu_k, cu_k[1:], strict=False):
         keys, values = (t[k0:k1].repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[q0:q1], keys) * scale
         diagonal = int((k1 - k0) - (q1 - q0))
         visible = torch.ones(q1 - q0, k1 - k0).tril(diagonal).bool()
         visible = visible if left == -1 else visible.triu(diagonal - left)
-        weights = (scores := scores.masked_fill(~visible, -torch.inf)).softmax(-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        weights = scores.softmax(-1)
         sums.append(scores.detach().logsumexp(-1))
         outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
     return (torch.cat(outputs), torch.cat(sums, dim=1)) if return_aux else torch.cat(outputs)
@@ -38,20 +38,21 @@ def flash_by_its_documentation(
 def test_the_gpu_attention_call_describes_the_same_attention(
     monkeypatch, window, has_gqa, has_sinks
 ):
-    monkeypatch.setattr(torch_varlen, "HAS_GQA", has_gqa)
     monkeypatch.setattr(branch_keys, "_BLOCK_TOKENS", 4)
     segments = [Segment(0, 0, 3), Segment(0, 3, 2, 0), Segment(0, 5, 1, 1), Segment(1, 5, 2, 1)]
     segments += [Segment(2, 3, 1, 0), Segment(3, 0, 1), Segment(4, 0, 5), Segment(None, 0, 1)]
     layout = Layout(segments, torch.device("cpu"))
     tensors = [torch.randn(16, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    sinks, weights = [torch.randn(4, requires_grad=True)] * has_sinks, torch.randn(16, 4, 8)
+    sinks = [torch.randn(4, requires_grad=True)] if has_sinks else []
+    weights = torch.randn(16, 4, 8)
 
     def with_gradients(kernel):
         output = kernel(*tensors, layout, window, 0.2, *sinks)
         return output, torch.autograd.grad(output, tensors + sinks, weights)
 
     stand_in = mock.create_autospec(varlen_attn, side_effect=flash_by_its_documentation)
-    with mock.patch.object(attention, "varlen_attn", stand_in):
+    kernel = stand_in if has_gqa else old_torch.with_gqa(stand_in)
+    with mock.patch.object(attention, "varlen_attn", kernel):
         at_once = with_gradients(attention.attend_at_once)
     torch.testing.assert_close(at_once, with_gradients(attention.attend_by_block))
     assert ("enable_gqa" in stand_in.call_args.kwargs) == has_gqa
@@ -66,12 +67,6 @@ def test_no_copy_of_a_history_waits_for_the_backward_pass():
     torch.testing.assert_close(
         *(torch.autograd.grad(each, source) for each in (loss, source[index].square().sum()))
     )
-
-
-def test_a_torch_without_enable_gqa_is_still_supported():
-    """Once the GPU tests ask for a torch that has it, compat/torch_varlen.py can go."""
-    assert "torch 2.11 or newer" in (ROOT / "docs" / "gpu.md").read_text()
-    assert "enable_gqa" in inspect.signature(varlen_attn).parameters or not torch_varlen.HAS_GQA
 
 
 @pytest.mark.parametrize("chunk", [1, 4, 100])

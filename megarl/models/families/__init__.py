@@ -1,7 +1,7 @@
 """Model families. Each file here translates one kind of Hugging Face model, and registers itself.
 
 `base.py` has the interface, `mappings.py` the weight mappings that several families share, and
-docs/models.md shows how to add a family.
+docs/families.md shows how to add a family.
 """
 
 import importlib

@@ -3,18 +3,19 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 
 from megarl.models.families.mappings import ParamMapping
+from megarl.models.mixers import Mixer
 from megarl.models.towers import Tower
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One decoder layer of a model.
+    """Describes one decoder layer of a model.
 
     A model's fingerprint in checkpoints follows the order of the mappings, so a released family
     must keep it. Put a bias next to its weight: vLLM holds a module's tensors until it has all.
@@ -23,7 +24,7 @@ class LayerSpec:
         mappings: the layer's parameters, apart from its routed experts.
         expert: the parameters of one routed expert. Without any, the layer's MLP is dense.
         window: how many tokens a query attends to, itself included. None is full attention.
-        mixer: the module in training/mixers/ that takes the place of Megatron's attention.
+        mixer: how its tokens see earlier ones. By default that is grouped-query attention.
         rope: which of `Family.ropes` it uses.
         scale: on the attention's logits. None is 1 / sqrt(head_dim).
         has_sinks: each head has a learned logit that takes attention and gives no value.
@@ -36,7 +37,7 @@ class LayerSpec:
     mappings: tuple[ParamMapping, ...]
     expert: tuple[ParamMapping, ...] = ()
     window: int | None = None
-    mixer: Literal["gated_attention", "latent_attention", "delta_net"] | None = None
+    mixer: Mixer = field(default_factory=Mixer)
     rope: int = 0
     scale: float | None = None
     has_sinks: bool = False
@@ -49,7 +50,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class Routing:
-    """How a router chooses and weighs experts.
+    """Says how the router of a mixture of experts chooses experts and weighs their outputs.
 
     Attributes:
         scores: from the logits, by "softmax" or "sigmoid".
@@ -68,7 +69,7 @@ class Routing:
 
 
 class Stacked(NamedTuple):
-    """Where one expert's tensor lies in a file's tensor of all experts: `stack[expert]`."""
+    """Locates one expert's tensor in a file's stack of all experts, as `stack[expert]`."""
 
     name: str
     part: int = 0  # of so many equal runs of its rows
@@ -77,7 +78,10 @@ class Stacked(NamedTuple):
 
 
 class Family(ABC):
-    """Translates one `model_type`. The defaults are Llama's, and `hf` is transformers' config."""
+    """Translates one `model_type` of transformers into layers, sizes and weight mappings.
+
+    The defaults are Llama's. In every method, `hf` is transformers' config of the text model.
+    """
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
@@ -96,17 +100,14 @@ class Family(ABC):
     prefixes: ClassVar[Mapping[str, str]] = {}
     tower: ClassVar[type[Tower] | None] = None  # if megarl can show it images
     tower_names: ClassVar[tuple[str, ...]] = ()  # how that tower's tensors' names start in files
-    # transformers gives the pad token's embedding no gradient from its lookups. The families of
-    # release 0.1 train it, and their runs must go on as they did.
-    trains_pad_embedding: ClassVar[bool] = False
     engine_dtype: ClassVar[torch.dtype | None] = None  # if vLLM's kernels take no other
 
     @abstractmethod
     def layer(self, hf: Any, index: int) -> LayerSpec:
-        """The decoder layer with this index, from 0."""
+        """Describe the decoder layer with this index, which counts from 0."""
 
     def sizes(self, hf: Any) -> dict[str, int]:
-        """The sizes of `ModelSpec`, and any others that the family's mappings name."""
+        """Return the model's sizes by name: those of `ModelSpec`, and any that mappings name."""
         return {
             "hidden": hf.hidden_size,
             "ffn": getattr(hf, "intermediate_size", None) or hf.moe_intermediate_size,
@@ -118,50 +119,55 @@ class Family(ABC):
         }
 
     def megatron_options(self, hf: Any) -> dict[str, Any]:
-        """Arguments of Megatron's `TransformerConfig`. They override the trainer's own."""
+        """Return arguments of Megatron's `TransformerConfig`, which override the trainer's own."""
         return {"layernorm_epsilon": hf.rms_norm_eps}
 
     def refusal(self, hf: Any) -> str | None:
-        """Why this config cannot be trained, beyond `fixed_settings`."""
+        """Return why a model cannot be trained, if for a reason that `fixed_settings` misses."""
         return None
 
     def scales(self, hf: Any) -> tuple[float, float]:
-        """The factor on the embeddings, and the divisor of the logits."""
+        """Return the factor on the model's embeddings, and the divisor of its logits."""
         return 1.0, 1.0
 
     def routing(self, hf: Any) -> Routing:
+        """Return the rule by which the model's routers choose and weigh experts."""
         return Routing()
 
     def stacked(self, name: str) -> Stacked | None:
-        """Where an expert's tensor lies if files stack experts. `name` has `{}` as its number."""
+        """Locate an expert's tensor, if the model's files stack all experts in one tensor.
+
+        Args:
+            name: the tensor's name, with `{}` in place of the expert's number.
+        """
         return None
 
     def is_carried(self, hf: Any, name: str) -> bool:
-        """Whether a file's tensor takes no part in training, and goes into the export as it is."""
+        """Say whether a file's tensor takes no part in training, and is exported unchanged."""
         return name.startswith(self.tower_names)
 
     def renamed(self, name: str) -> str:
-        """Today's name of a tensor that older files call so."""
+        """Translate a tensor's name in an older model file to the name that it has today."""
         return name
 
     def engine_settings(self, hf: Any) -> dict[str, Any]:
-        """Keys of config.json that vLLM needs, whatever the file says."""
+        """Return entries of config.json that vLLM must see, whatever the file says."""
         return {}
 
     def for_engine(self, name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
-        """A tensor under the name and in the shape that vLLM's model reloads."""
+        """Give a tensor the name and shape under which vLLM's model reloads it."""
         return name, tensor
 
     def ropes(self, hf: Any) -> list[tuple[torch.Tensor, float]]:
-        """Each RoPE's inverse frequencies [rotated dims / 2], and its factor on cos and sin."""
+        """Return each RoPE's inverse frequencies [rotated dims / 2] and factor on cos and sin."""
         rotary = self._rotary(hf)
         return [(rotary.inv_freq.detach(), rotary.attention_scaling)]
 
     def rope_axes(self, hf: Any) -> torch.Tensor:
-        """With an image's three axes (time, row, column): each rotated dim's, [rotated dims]."""
+        """Return which position each dim of M-RoPE follows: 0 is time, 1 the row, 2 the column."""
         rotary = self._rotary(hf)
-        each = torch.arange(3)[:, None].repeat(1, len(rotary.inv_freq))
-        axes: torch.Tensor = rotary.recomposition_frequencies(each)
+        numbers = torch.arange(3)[:, None].repeat(1, len(rotary.inv_freq))
+        axes: torch.Tensor = rotary.recomposition_frequencies(numbers)
         return axes
 
     def _rotary(self, hf: Any) -> Any:
@@ -169,20 +175,12 @@ class Family(ABC):
         source = importlib.import_module(f"transformers.models.{module}.modeling_{module}")
         return getattr(source, name)(hf)
 
-    def replace_modules(self, hf: Any, index: int, submodules: Any, backend: Any) -> Any:
-        """Megatron's `TransformerLayerSubmodules` of a layer, for another attention or norm.
-
-        `submodules` is a Llama layer's, and may be changed in place. `backend` is Megatron's spec
-        provider, which has the parallel linear layers, so a family need not import Megatron.
-        """
-        return submodules
-
 
 FAMILIES: dict[str, Family] = {}
 _Class = TypeVar("_Class", bound=type[Family])
 
 
 def register(family: _Class) -> _Class:
-    """A class decorator that makes a family known under its `model_type`."""
+    """Make a family known under its `model_type`. Use this as a class decorator."""
     FAMILIES[family.model_type] = family()
     return family

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from megarl.models.families.base import Family, LayerSpec, register
 from megarl.models.families.glm4_moe import Glm4Moe
@@ -12,11 +12,16 @@ from megarl.models.families.mappings import (
     linear,
     norm,
 )
+from megarl.models.mixers import Mixer
+
+if TYPE_CHECKING:
+    from megarl.models.spec import ModelSpec
 
 
 def _latent(name: str, down: str, width: str, rank: str, up_width: str) -> tuple[ParamMapping, ...]:
-    """A projection through a narrow latent. The way down is not divided."""
-    ours, theirs = f"self_attention.{name}", f"self_attn.{name}"
+    """Map a projection through a narrow latent: the way down, its norm, and the way up."""
+    ours = f"self_attention.{name}"
+    theirs = f"self_attn.{name}"
     return (
         linear(f"{ours}_down", ShardKind.WHOLE, f"self_attn.{down}", width, "hidden"),
         norm(f"{ours}_norm", f"{theirs}_a_layernorm", rank),
@@ -36,6 +41,23 @@ KEYS_AND_OUTPUT = (
 )
 
 
+class LatentAttention(Mixer):
+    """Describes multi-head latent attention, whose keys and values come from one narrow latent."""
+
+    module = "megarl.training.mixers.latent_attention:LatentAttention"
+
+    def cache_width(self, spec: "ModelSpec", tensor_parallel: int, on_gpu: bool) -> int:
+        if on_gpu:  # vLLM caches only the latent there, whole on each rank
+            return spec.size("kv_down_width")
+        return super().cache_width(spec, tensor_parallel, on_gpu)
+
+    def engine_arguments(self, on_gpu: bool) -> dict[str, Any]:
+        if on_gpu:
+            return {}
+        # The CPU's rotary kernel is silently wrong for it.
+        return {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+
+
 @register
 class DeepseekV3(Glm4Moe):
     model_type = "deepseek_v3"
@@ -49,11 +71,12 @@ class DeepseekV3(Glm4Moe):
     rotary = "deepseek_v3.DeepseekV3RotaryEmbedding"
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
-        rope, query = hf.rope_parameters, LATENT_QUERY if hf.q_lora_rank else PLAIN_QUERY
+        query = LATENT_QUERY if hf.q_lora_rank else PLAIN_QUERY
+        rope = hf.rope_parameters
         stretch = max(rope.get("factor") or 1, 1) if rope["rope_type"] == "yarn" else 1
         sharpening = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(stretch)  # YaRN's
         scale = sharpening**2 / math.sqrt(hf.qk_nope_head_dim + hf.qk_rope_head_dim)
-        attention = LayerSpec((*query, *KEYS_AND_OUTPUT), mixer="latent_attention", scale=scale)
+        attention = LayerSpec((*query, *KEYS_AND_OUTPUT), mixer=LatentAttention(), scale=scale)
         return self.with_mlp(hf, index, attention)
 
     def sizes(self, hf: Any) -> dict[str, int]:

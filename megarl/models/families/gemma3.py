@@ -63,7 +63,7 @@ class Gemma3(Family):
 
 @register
 class Gemma3WithTower(Gemma3):
-    """As the models from 4B on are published. Only the text model is trained."""
+    """Reads Gemma 3 from 4B on, which is published with a tower. Only its text model is trained."""
 
     model_type = "gemma3"
     architecture = "Gemma3ForConditionalGeneration"

@@ -31,10 +31,12 @@ class Glm4Moe(Family):
     rotary = "glm4_moe.Glm4MoeRotaryEmbedding"
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
-        bias, norms = (QKV_BIAS,) * hf.attention_bias, QK_NORMS * hf.use_qk_norm
+        bias = (QKV_BIAS,) if hf.attention_bias else ()
+        norms = QK_NORMS if hf.use_qk_norm else ()
         return self.with_mlp(hf, index, LayerSpec((*bias, *ATTENTION, *norms)))
 
     def with_mlp(self, hf: Any, index: int, attention: LayerSpec) -> LayerSpec:
+        """Complete a layer's attention with a dense MLP in the first layers, else with experts."""
         if index < hf.first_k_dense_replace:
             return replace(attention, mappings=(*attention.mappings, *NORMS, *DENSE_MLP))
         shared = gated_mlp("mlp.shared_experts", "mlp.shared_experts", "shared_ffn")
@@ -63,10 +65,16 @@ class Glm4Moe(Family):
         return super().megatron_options(hf) | options
 
     def routing(self, hf: Any) -> Routing:
-        scale, bias = hf.routed_scaling_factor, "mlp.gate.e_score_correction_bias"
-        return Routing("sigmoid", hf.norm_topk_prob, scale, hf.n_group, hf.topk_group, bias)
+        return Routing(
+            scores="sigmoid",
+            normalises=hf.norm_topk_prob,
+            scale=hf.routed_scaling_factor,
+            groups=hf.n_group,
+            chosen_groups=hf.topk_group,
+            choice_bias="mlp.gate.e_score_correction_bias",
+        )
 
     def is_carried(self, hf: Any, name: str) -> bool:
-        """Layers for multi-token prediction follow the last one."""
+        # The layers for multi-token prediction are numbered after the last decoder layer.
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         return bool(layer and int(layer[1]) >= hf.num_hidden_layers)

@@ -8,12 +8,20 @@ import torch
 from megarl.models.families.base import Family, LayerSpec, Stacked, register
 from megarl.models.families.mappings import ATTENTION, NORMS, QKV_BIAS, ParamMapping, ShardKind
 
-_OURS, _THEIRS = "mlp.experts.local_experts.{}.linear_fc", "mlp.experts.{}."
-_SHAPES = {"1": ("gate_up_proj", "gate_up_width", "hidden"), "2": ("down_proj", "hidden", "ffn")}
-EXPERT = tuple(
-    ParamMapping(f"{_OURS}{number}.{kind}", ShardKind.EXPERT, {f"{_THEIRS}{name}.{kind}": shape})
-    for number, (name, rows, columns) in _SHAPES.items()
-    for kind, shape in (("weight", (rows, columns)), ("bias", (rows,)))
+
+def _expert_layer(ours: str, theirs: str, outputs: str, inputs: str) -> tuple[ParamMapping, ...]:
+    """Map the weight and the bias of one of an expert's two linear layers."""
+    ours = "mlp.experts.local_experts.{}." + ours
+    theirs = "mlp.experts.{}." + theirs
+    return (
+        ParamMapping(f"{ours}.weight", ShardKind.EXPERT, {f"{theirs}.weight": (outputs, inputs)}),
+        ParamMapping(f"{ours}.bias", ShardKind.EXPERT, {f"{theirs}.bias": (outputs,)}),
+    )
+
+
+EXPERT = (
+    *_expert_layer("linear_fc1", "gate_up_proj", "gate_up_width", "hidden"),
+    *_expert_layer("linear_fc2", "down_proj", "hidden", "ffn"),
 )
 LAYER = (
     QKV_BIAS,

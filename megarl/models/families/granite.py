@@ -36,7 +36,7 @@ class Granite(Family):
 
 @register
 class GraniteHybrid(Granite):
-    """Granite 4's type, for the models that have neither Mamba layers nor experts."""
+    """Reads those models of Granite 4 that have neither Mamba layers nor experts."""
 
     model_type = "granitemoehybrid"
     architecture = "GraniteMoeHybridForCausalLM"
@@ -46,10 +46,9 @@ class GraniteHybrid(Granite):
         return super().sizes(hf) | {"ffn": hf.shared_intermediate_size}
 
     def refusal(self, hf: Any) -> str | None:
-        if hf.num_local_experts or not all(
-            kind in ("attention", "full_attention") for kind in hf.layer_types
-        ):
+        only_attends = all(kind in ("attention", "full_attention") for kind in hf.layer_types)
+        if hf.num_local_experts or not only_attends:
             return "Mamba layers (layer_types) and experts (num_local_experts) are not supported"
-        return (
-            None if hf.position_embedding_type == "rope" else "position_embedding_type must be rope"
-        )
+        if hf.position_embedding_type != "rope":
+            return "position_embedding_type must be rope"
+        return None

@@ -10,7 +10,6 @@ from megarl.models.families.mappings import ATTENTION, DENSE_MLP, NORMS
 class Llama(Family):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
-    trains_pad_embedding = True
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
         return LayerSpec((*ATTENTION, *DENSE_MLP, *NORMS))

@@ -9,7 +9,7 @@ from enum import Enum
 
 
 class ShardKind(Enum):
-    """How a parameter is divided among tensor-parallel (TP) ranks."""
+    """Says how a parameter is divided among tensor-parallel (TP) ranks."""
 
     WHOLE = "replicated"
     ROWS = "column parallel: each rank has its rows of each source, one after the other"
@@ -25,7 +25,9 @@ class ShardKind(Enum):
 
 @dataclass(frozen=True)
 class ParamMapping:
-    """One Megatron parameter. Within a layer, names omit the layer's prefix.
+    """Says which Hugging Face tensors make up one Megatron parameter, and how it is divided.
+
+    Within a decoder layer, names omit the layer's prefix.
 
     Attributes:
         megatron: the parameter's name. In an expert's names, `{}` stands for its number.
@@ -45,40 +47,47 @@ class ParamMapping:
         return ".lora_" in self.megatron
 
     def adapters(self) -> tuple["ParamMapping", ...]:
-        """The mappings of LoRA's A and B, named as in PEFT. Empty unless this is a linear layer."""
+        """Return the mappings of a linear layer's LoRA matrices A and B, named as in PEFT.
+
+        Any other parameter has none.
+        """
         module, _, kind = self.megatron.rpartition(".")
         is_matrix = kind == "weight" and self.shard not in (ShardKind.WHOLE, ShardKind.VOCAB)
-        if not (is_matrix if self.is_linear is None else self.is_linear):
+        is_linear = is_matrix if self.is_linear is None else self.is_linear
+        if not is_linear:
             return ()
         shapes = {name.removesuffix("weight"): shape for name, shape in self.sources.items()}
         a = {f"{name}lora_A.weight": ("lora_rank", shape[1]) for name, shape in shapes.items()}
         b = {f"{name}lora_B.weight": (shape[0], "lora_rank") for name, shape in shapes.items()}
-        if self.shard is ShardKind.EXPERT:
-            return tuple(
-                ParamMapping(f"{module}.lora_{x}", self.shard, s) for x, s in (("a", a), ("b", b))
-            )
         # The matrix that has the layer's divided dimension is divided in the same way.
-        divides_input = self.shard is ShardKind.COLUMNS
+        if self.shard is ShardKind.EXPERT:
+            shard_a = shard_b = ShardKind.EXPERT
+        elif self.shard is ShardKind.COLUMNS:
+            shard_a = self.shard
+            shard_b = ShardKind.WHOLE
+        else:
+            shard_a = ShardKind.WHOLE
+            shard_b = self.shard
         return (
-            ParamMapping(f"{module}.lora_a", self.shard if divides_input else ShardKind.WHOLE, a),
-            ParamMapping(f"{module}.lora_b", ShardKind.WHOLE if divides_input else self.shard, b),
+            ParamMapping(f"{module}.lora_a", shard_a, a),
+            ParamMapping(f"{module}.lora_b", shard_b, b),
         )
 
 
 def norm(megatron: str, source: str, size: str = "hidden") -> ParamMapping:
-    """The weight of a norm, given the two modules' names."""
+    """Map the weight of a norm, given its module's names in Megatron and in Hugging Face."""
     return ParamMapping(f"{megatron}.weight", ShardKind.WHOLE, {f"{source}.weight": (size,)})
 
 
 def linear(
     megatron: str, shard: ShardKind, source: str, *shape: str | tuple[str, ...]
 ) -> ParamMapping:
-    """The weight [outputs, inputs] of a linear layer, given the two modules' names."""
+    """Map a linear layer's weight [outputs, inputs], given its names in both libraries."""
     return ParamMapping(f"{megatron}.weight", shard, {f"{source}.weight": shape}, is_linear=True)
 
 
 def gated_mlp(megatron: str, block: str, size: str) -> tuple[ParamMapping, ParamMapping]:
-    """A dense MLP or a shared expert, whose width is the size of this name."""
+    """Map the two weights of a dense MLP or a shared expert. `size` names its inner width."""
     fc1 = {f"{block}.{name}_proj.weight": (size, "hidden") for name in ("gate", "up")}
     return (
         ParamMapping(f"{megatron}.linear_fc1.weight", ShardKind.ROWS, fc1),
@@ -87,14 +96,15 @@ def gated_mlp(megatron: str, block: str, size: str) -> tuple[ParamMapping, Param
 
 
 def router(block: str) -> ParamMapping:
-    """The router of the Hugging Face module `block`."""
+    """Map the router's weight in the Hugging Face module `block`, a mixture of experts."""
     sources = {f"{block}.gate.weight": ("experts", "hidden")}
     return ParamMapping("mlp.router.weight", ShardKind.WHOLE, sources)
 
 
 def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, ParamMapping]:
-    """One routed SwiGLU expert of the Hugging Face module `block`, given its projections' names."""
-    ours, theirs = "mlp.experts.local_experts.{}", block + ".experts.{}"
+    """Map one routed SwiGLU expert of the Hugging Face module `block`, given its layers' names."""
+    ours = "mlp.experts.local_experts.{}"
+    theirs = block + ".experts.{}"
     fc1 = {f"{theirs}.{name}.weight": ("ffn", "hidden") for name in (gate, up)}
     fc2 = {f"{theirs}.{down}.weight": ("hidden", "ffn")}
     return (
@@ -104,7 +114,13 @@ def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, Par
 
 
 def qkv(kind: str, *columns: str, queries: str = "query_width") -> ParamMapping:
-    """The three projections' `kind` of parameter: "weight" or "bias"."""
+    """Map the query, key and value projections to Megatron's fused one.
+
+    Args:
+        kind: "weight" or "bias".
+        columns: the name of the input's size, for a weight.
+        queries: the name of the query projection's width.
+    """
     rows = {"q": queries, "k": "kv_width", "v": "kv_width"}
     sources = {f"self_attn.{x}_proj.{kind}": (rows[x], *columns) for x in "qkv"}
     return ParamMapping(f"self_attention.linear_qkv.{kind}", ShardKind.QKV, sources)

@@ -1,5 +1,6 @@
 """Phi-3 and Phi-4: Llama with fused projections, and perhaps a partial RoPE or a window."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -35,7 +36,24 @@ class Phi3(Family):
     def sizes(self, hf: Any) -> dict[str, int]:
         if hf.rope_parameters["rope_type"] == "default":
             return super().sizes(hf)
-        # Past that length transformers changes LongRoPE's factors in mid-answer, and vLLM does not.
-        return super().sizes(hf) | {
-            "context": hf.rope_parameters["original_max_position_embeddings"]
-        }
+        # LongRoPE has other factors past the original context. transformers switches to them in
+        # mid-answer, and vLLM uses them everywhere once it may go that far. Below it they agree.
+        original_context = hf.rope_parameters["original_max_position_embeddings"]
+        return super().sizes(hf) | {"context": original_context}
+
+    def refusal(self, hf: Any) -> str | None:
+        rope = hf.rope_parameters
+        if rope["rope_type"] == "default":
+            return None
+        # vLLM and transformers read LongRoPE's factor on cos and sin from different keys.
+        original_context = rope["original_max_position_embeddings"]
+        stretch = max(hf.max_position_embeddings / original_context, 1)
+        by_default = math.sqrt(1 + math.log(stretch) / math.log(original_context))
+        in_vllm = rope.get("short_mscale") or by_default
+        ((_, in_transformers),) = self.ropes(hf)
+        if math.isclose(in_vllm, in_transformers, rel_tol=1e-6):
+            return None
+        return (
+            f"vLLM would scale this LongRoPE by {in_vllm:.6g} (short_mscale), and transformers by "
+            f"{in_transformers:.6g} (attention_factor or factor). Set both in model.overrides."
+        )

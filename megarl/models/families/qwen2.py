@@ -10,7 +10,6 @@ from megarl.models.families.mappings import ATTENTION, DENSE_MLP, NORMS, QKV_BIA
 class Qwen2(Family):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
-    trains_pad_embedding = True
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
         return LayerSpec((QKV_BIAS, *ATTENTION, *DENSE_MLP, *NORMS))

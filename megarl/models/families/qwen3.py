@@ -10,7 +10,6 @@ from megarl.models.families.mappings import ATTENTION, DENSE_MLP, NORMS, QK_NORM
 class Qwen3(Family):
     model_type = "qwen3"
     architecture = "Qwen3ForCausalLM"
-    trains_pad_embedding = True
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
         return LayerSpec((*ATTENTION, *DENSE_MLP, *NORMS, *QK_NORMS))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -21,7 +21,11 @@ from megarl.models.families.mappings import (
     qkv,
     router,
 )
+from megarl.models.mixers import Mixer, RecurrentMixer
 from megarl.models.towers import PREFIX, QwenTower
+
+if TYPE_CHECKING:
+    from megarl.models.spec import ModelSpec
 
 _NET = "self_attention"
 _QKV = ("linear_key_width", "linear_key_width", "linear_value_width")
@@ -45,11 +49,11 @@ DELTA_NET = (
         ShardKind.ROWS,
         {"linear_attn.conv1d.weight": (_QKV, "one", "kernel")},
     ),
-    *(
-        ParamMapping(
-            f"{_NET}.{ours}", ShardKind.ROWS, {f"linear_attn.{theirs}": ("linear_value_heads",)}
-        )
-        for ours, theirs in (("log_rate", "A_log"), ("step_bias", "dt_bias"))
+    ParamMapping(
+        f"{_NET}.log_rate", ShardKind.ROWS, {"linear_attn.A_log": ("linear_value_heads",)}
+    ),
+    ParamMapping(
+        f"{_NET}.step_bias", ShardKind.ROWS, {"linear_attn.dt_bias": ("linear_value_heads",)}
     ),
     norm(f"{_NET}.output_norm", "linear_attn.norm", "linear_value_dim"),
     linear(
@@ -80,6 +84,31 @@ _STACKS = {
 }
 
 
+class DeltaNet(RecurrentMixer):
+    """Describes the gated delta net, whose state is a matrix [key dim, value dim] for each head."""
+
+    module = "megarl.training.mixers.delta_net:DeltaNet"
+
+    def state_size(self, spec: "ModelSpec") -> int:
+        return spec.size("linear_key_dim") * spec.size("linear_value_width")
+
+    def split_sizes(self, spec: "ModelSpec") -> tuple[int, ...]:
+        return (spec.size("linear_key_heads"),)
+
+    def flops(self, spec: "ModelSpec", tokens: int, attended_pairs: int) -> int:
+        return 6 * tokens * self.state_size(spec)  # the state is read by the key too
+
+    def activation_bytes(self, spec: "ModelSpec", itemsize: int) -> int:
+        # The chunked scan keeps about 30 float32 numbers for each of its values.
+        return 30 * 4 * spec.size("linear_value_width")
+
+
+class GatedAttention(Mixer):
+    """Describes attention whose output passes a sigmoid gate."""
+
+    module = "megarl.training.mixers.gated_attention:GatedAttention"
+
+
 @register
 class Qwen35(Family):
     model_type = "qwen3_5_text"
@@ -96,8 +125,8 @@ class Qwen35(Family):
 
     def layer(self, hf: Any, index: int) -> LayerSpec:
         if hf.layer_types[index] == "linear_attention":
-            return LayerSpec((*DELTA_NET, *NORMS, *DENSE_MLP), mixer="delta_net")
-        return LayerSpec((*GATED_ATTENTION, *NORMS, *DENSE_MLP), mixer="gated_attention")
+            return LayerSpec((*DELTA_NET, *NORMS, *DENSE_MLP), mixer=DeltaNet())
+        return LayerSpec((*GATED_ATTENTION, *NORMS, *DENSE_MLP), mixer=GatedAttention())
 
     def sizes(self, hf: Any) -> dict[str, int]:
         return super().sizes(hf) | {
@@ -106,6 +135,7 @@ class Qwen35(Family):
             "linear_value_heads": hf.linear_num_value_heads,
             "linear_key_width": hf.linear_num_key_heads * hf.linear_key_head_dim,
             "linear_value_width": hf.linear_num_value_heads * hf.linear_value_head_dim,
+            "linear_key_dim": hf.linear_key_head_dim,
             "linear_value_dim": hf.linear_value_head_dim,
             "kernel": hf.linear_conv_kernel_dim,
             "one": 1,
@@ -147,13 +177,14 @@ class Qwen35Moe(Qwen35):
 
 @register
 class Qwen35WithTower(Qwen35):
-    """As the models are published."""
+    """Reads Qwen3.5 as it is published, with the text model behind a vision tower."""
 
     model_type = "qwen3_5"
     architecture = "Qwen3_5ForConditionalGeneration"
     text_architecture = Qwen35.architecture
     prefixes: ClassVar[Mapping[str, str]] = {"model.": "model.language_model.", PREFIX: "model."}
-    tower, tower_names = QwenTower, ("model.visual.",)
+    tower = QwenTower
+    tower_names = ("model.visual.",)
 
 
 @register
@@ -162,4 +193,5 @@ class Qwen35MoeWithTower(Qwen35Moe):
     architecture = "Qwen3_5MoeForConditionalGeneration"
     text_architecture = Qwen35Moe.architecture
     prefixes = Qwen35WithTower.prefixes
-    tower, tower_names = QwenTower, ("model.visual.",)
+    tower = QwenTower
+    tower_names = ("model.visual.",)

@@ -11,7 +11,10 @@ from megarl.models.towers import PREFIX, QwenTower
 
 
 def _as_text_model(hf: Any, model_type: str) -> dict[str, Any]:
-    """On text the three axes are one, so the model is a plain one of this type."""
+    """Return entries of config.json under which vLLM runs a Qwen-VL model as a plain text model.
+
+    On text, RoPE's three axes have the same positions, so the result is the same.
+    """
     rope = {k: v for k, v in hf.rope_parameters.items() if "mrope" not in k and k != "type"}
     return {"model_type": model_type, "rope_parameters": rope}
 
@@ -22,10 +25,10 @@ class Qwen25Vl(Qwen2):
     architecture = "Qwen2_5_VLForConditionalGeneration"
     text_architecture = Qwen2.architecture
     prefixes: ClassVar[Mapping[str, str]] = {"model.": "model.language_model.", PREFIX: "model."}
-    tower, tower_names = QwenTower, ("model.visual.",)
+    tower = QwenTower
+    tower_names = ("model.visual.",)
     rope_types = ("default", "mrope")  # two names for the same
     rotary = "qwen2_5_vl.Qwen2_5_VLRotaryEmbedding"
-    trains_pad_embedding = False
 
     def renamed(self, name: str) -> str:
         name = re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", name)
@@ -41,10 +44,10 @@ class Qwen3Vl(Qwen3):
     architecture = "Qwen3VLForConditionalGeneration"
     text_architecture = Qwen3.architecture
     prefixes = Qwen25Vl.prefixes
-    tower, tower_names = QwenTower, ("model.visual.",)
+    tower = QwenTower
+    tower_names = ("model.visual.",)
     rope_types = ("default",)
     rotary = "qwen3_vl.Qwen3VLTextRotaryEmbedding"
-    trains_pad_embedding = False
 
     def engine_settings(self, hf: Any) -> dict[str, Any]:
         return _as_text_model(hf, Qwen3.model_type)

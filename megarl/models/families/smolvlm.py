@@ -14,8 +14,8 @@ class Idefics3(Llama):
     architecture = "Idefics3ForConditionalGeneration"
     text_architecture = Llama.architecture
     prefixes: ClassVar[Mapping[str, str]] = {"model.": "model.text_model.", PREFIX: "model."}
-    tower, tower_names = Idefics3Tower, ("model.vision_model.", "model.connector.")
-    trains_pad_embedding = False
+    tower = Idefics3Tower
+    tower_names = ("model.vision_model.", "model.connector.")
 
     def refusal(self, hf: Any) -> str | None:
         if hf.model_type != Llama.model_type:

@@ -1,11 +1,4 @@
-"""Modules that take the place of Megatron's `SelfAttention`, by the name in `LayerSpec.mixer`."""
+"""Modules that take the place of Megatron's `SelfAttention` in a decoder layer.
 
-from megarl.training.mixers.delta_net import DeltaNet
-from megarl.training.mixers.gated_attention import GatedAttention
-from megarl.training.mixers.latent_attention import LatentAttention
-
-MIXERS = {
-    "delta_net": DeltaNet,
-    "gated_attention": GatedAttention,
-    "latent_attention": LatentAttention,
-}
+Each is named by the description of a mixer (models/mixers.py), which a family gives to its layers.
+"""

@@ -1,4 +1,4 @@
-"""What all mixers share: their arguments, and Megatron's parallel linear layers."""
+"""What the modules of all token mixers share: their arguments, and parallel linear layers."""
 
 from typing import Any
 
@@ -7,34 +7,55 @@ import torch
 from megarl.models.spec import ModelSpec
 
 
-class Mixer(torch.nn.Module):
-    """[tokens / TP, 1, hidden] to the same shape and no bias. TP divides the heads.
+class MixerModule(torch.nn.Module):
+    """Takes the place of Megatron's `SelfAttention` in a decoder layer.
 
-    Megatron's own versions need Transformer Engine, refuse packed rows or know no shared prefix.
+    A subclass makes its parameters in `build`. Its `forward(hidden, *, packed_seq_params, **_)`
+    takes [tokens / TP, 1, hidden] and returns that shape, with None for a bias. Sequences may share
+    prefixes, so `packed_seq_params.layout` says which token follows which. Megatron's own mixers
+    cannot be used: they need Transformer Engine, refuse packed rows or know no shared prefix.
+
+    Attributes:
+        config: Megatron's `TransformerConfig`.
+        layer: this layer's `LayerSpec`.
+        tp: the number of tensor-parallel (TP) ranks, among which the heads are divided.
     """
 
     def __init__(
         self, config: Any, spec: ModelSpec, backend: Any, layer_number: int, **_: Any
     ) -> None:
         super().__init__()
-        self.config, self.spec, self._backend = config, spec, backend
-        self.layer, self.tp = spec.layer_specs[layer_number - 1], config.tensor_model_parallel_size
+        self.config = config
+        self.spec = spec
+        self.layer = spec.layer_specs[layer_number - 1]
+        self.tp = config.tensor_model_parallel_size
+        self._backend = backend
         self.build()
 
     def build(self) -> None:
-        """Make the parameters that the family's mappings name."""
+        """Make the parameters that the family's weight mappings name."""
         raise NotImplementedError
 
     def column_parallel(self, inputs: int, outputs: int) -> Any:
-        """It gathers all tokens, and computes this rank's outputs."""
+        """Make a linear layer that gathers all tokens, and computes this TP rank's outputs."""
         linear = self._backend.column_parallel_linear()
-        return linear(inputs, outputs, gather_output=False, **self._options)
+        return linear(inputs, outputs, gather_output=False, **self._linear_options())
 
     def row_parallel(self, inputs: int) -> Any:
+        """Make a linear layer from this TP rank's inputs back to its tokens' hidden states."""
         linear = self._backend.row_parallel_linear()
-        return linear(inputs, self.spec.hidden, input_is_parallel=True, **self._options)
+        return linear(inputs, self.spec.hidden, input_is_parallel=True, **self._linear_options())
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        common = {"config": self.config, "init_method": self.config.init_method}
-        return common | {"bias": False, "skip_bias_add": True, "is_expert": False}
+    def sharded_parameter(self, rows: int, *shape: int) -> torch.nn.Parameter:
+        """Make this TP rank's share of the rows of a parameter [rows, *shape], to be loaded."""
+        values = torch.empty(rows // self.tp, *shape, dtype=self.config.params_dtype)
+        return torch.nn.Parameter(values)
+
+    def _linear_options(self) -> dict[str, Any]:
+        return {
+            "config": self.config,
+            "init_method": self.config.init_method,
+            "bias": False,
+            "skip_bias_add": True,
+            "is_expert": False,
+        }

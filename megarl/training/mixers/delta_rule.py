@@ -22,75 +22,117 @@ CHUNK = 64
 
 
 class _Pass(NamedTuple):
-    """Some segments of a row, the longest first."""
+    """Lists the segments at one level of a row's prefix tree, the longest first.
 
-    tokens: torch.Tensor  # their places in the row, in the kernel's order. Padding is one past it
-    cu_seqlens: torch.Tensor  # [segments + 1]
-    parents: (
-        torch.Tensor
-    )  # what each one follows, among the segments of the pass before, [segments]
-    running: list[int]  # how many of them have a first chunk, a second one, and so on
+    Attributes:
+        tokens: their places in the row, in the kernel's order. Padding is one past the row's end.
+        cu_seqlens: where each segment starts, and last where they end, [segments + 1].
+        parents: the segment that each follows, among those of the pass before, [segments].
+        running: how many of them have a first chunk, a second one, and so on.
+    """
+
+    tokens: torch.Tensor
+    cu_seqlens: torch.Tensor
+    parents: torch.Tensor
+    running: list[int]
 
 
-_plans: "weakref.WeakKeyDictionary[Layout, tuple[list[_Pass], torch.Tensor]]"
-_plans = weakref.WeakKeyDictionary()
+class _Plan(NamedTuple):
+    passes: list[_Pass]
+    row_order: torch.Tensor  # where each token of the row lies among the passes' outputs
+
+
+# All layers use one micro-batch's plan.
+_plans: "weakref.WeakKeyDictionary[Layout, _Plan]" = weakref.WeakKeyDictionary()
 
 
 def scan(layout: Layout, *inputs: torch.Tensor) -> torch.Tensor:
-    """`inputs` are queries, keys, values [tokens, heads, dim], log a and b [tokens, heads]."""
+    """Apply the gated delta rule along each sequence of a packed row.
+
+    Args:
+        inputs: the queries, keys and values, each [tokens, heads, dim], and then the log of the
+            decay and the writing strength, each [tokens, heads].
+
+    Returns:
+        The outputs, [tokens, heads, value dim].
+    """
     uses_fla = device.has_linear_attention_kernel(inputs[0])
+    kernel = _by_fla if uses_fla else _by_chunks
     if layout not in _plans:
         _plans[layout] = _plan(layout, is_chunked=not uses_fla)
-    passes, restoring = _plans[layout]
-    padded = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs]  # b = 0, a = 1
+    plan = _plans[layout]
+
+    # A padding token of zeros neither decays the state nor writes to it.
+    padded = [torch.cat([tensor, torch.zeros_like(tensor[:1])]) for tensor in inputs]
     outputs = []
     states: torch.Tensor | None = None
-    for each in passes:
-        initial = None if states is None else states.index_select(0, each.parents)
-        own = [tensor.index_select(0, each.tokens) for tensor in padded]
-        output, states = (_by_fla if uses_fla else _by_chunks)(each, initial, *own)
+    for level in plan.passes:
+        initial = None if states is None else states.index_select(0, level.parents)
+        of_level = [tensor.index_select(0, level.tokens) for tensor in padded]
+        output, states = kernel(level, initial, *of_level)
         outputs.append(output)
-    return torch.cat(outputs).index_select(0, restoring).to(inputs[0].dtype)
+    return torch.cat(outputs).index_select(0, plan.row_order).to(inputs[0].dtype)
 
 
-def _plan(layout: Layout, is_chunked: bool) -> tuple[list[_Pass], torch.Tensor]:
-    """The passes, and where each token of the row lies among their outputs."""
-    segments, total = layout.segments, layout.offsets[-1]
-    depths: dict[int | None, int] = {None: -1}
-    for number, segment in enumerate(segments):
-        depths[number] = depths[segment.follows] + 1
-    levels: list[list[int]] = [[] for _ in range(max(depths.values()) + 1)]
-    place_of: dict[int | None, int] = {None: 0}
+def _levels(layout: Layout) -> list[list[int]]:
+    """Return the numbers of a row's segments at each depth of its prefix tree, longest first."""
+    segments = layout.segments
+    depths: list[int] = []
+    for segment in segments:
+        depths.append(0 if segment.follows is None else depths[segment.follows] + 1)
+    levels: list[list[int]] = [[] for _ in range(max(depths) + 1)]
     for number in sorted(range(len(segments)), key=lambda number: -segments[number].length):
-        place_of[number] = len(levels[depths[number]])
         levels[depths[number]].append(number)
-    passes, orders = [], []
-    for numbers in levels:
-        spans = [torch.arange(*layout.offsets[number : number + 2]) for number in numbers]
-        ends = torch.tensor([0, *itertools.accumulate(map(len, spans))])
+    return levels
+
+
+def _plan(layout: Layout, is_chunked: bool) -> _Plan:
+    """Arrange a row's tokens into one pass for each level of its prefix tree.
+
+    Args:
+        is_chunked: pads each segment to whole chunks, and lists all first chunks, then all second
+            ones, and so on. Otherwise the segments stand end to end.
+    """
+    total = layout.offsets[-1]
+    passes = []
+    orders = []
+    place_in_level: dict[int | None, int] = {None: 0}
+    for numbers in _levels(layout):
+        place_in_level |= {number: place for place, number in enumerate(numbers)}
+        parents = torch.tensor([place_in_level[layout.segments[n].follows] for n in numbers])
+        spans = [torch.arange(layout.offsets[n], layout.offsets[n + 1]) for n in numbers]
+        cu_seqlens = torch.tensor([0, *itertools.accumulate(map(len, spans))])
         running = []
-        if is_chunked:  # all first chunks, then all second ones
+        if is_chunked:
             chunks = [F.pad(s, (0, -len(s) % CHUNK), value=total).split(CHUNK) for s in spans]
             rounds = [[c for c in nth if c is not None] for nth in itertools.zip_longest(*chunks)]
-            spans, running = list(itertools.chain(*rounds)), list(map(len, rounds))
+            spans = list(itertools.chain.from_iterable(rounds))
+            running = list(map(len, rounds))
         orders.append(torch.cat(spans))
-        parents = torch.tensor([place_of[segments[number].follows] for number in numbers])
-        tokens, cu_seqlens, parents = upload([orders[-1], ends, parents], layout.device)
+        tokens, cu_seqlens, parents = upload([orders[-1], cu_seqlens, parents], layout.device)
         passes.append(_Pass(tokens, cu_seqlens, parents, running))
-    return passes, upload([torch.cat(orders).argsort()[:total]], layout.device)[0]
+    row_order = torch.cat(orders).argsort()[:total]
+    return _Plan(passes, upload([row_order], layout.device)[0])
 
 
 def _by_chunks(
-    plan: _Pass, state: torch.Tensor | None, *inputs: torch.Tensor
+    level: _Pass, state: torch.Tensor | None, *inputs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs [padded tokens, heads, value dim], and each segment's last state."""
+    """Run the delta rule over some segments in plain torch, a chunk of tokens at a time.
+
+    Returns:
+        The outputs [padded tokens, heads, value dim], and each segment's last state.
+    """
     # Each is [chunks, heads, CHUNK, ...]. Only the state passes from chunk to chunk.
     query, key, value, log_decay, strength = (
-        each.float().unflatten(0, (-1, CHUNK)).transpose(1, 2) for each in inputs
+        tensor.float().unflatten(0, (-1, CHUNK)).transpose(1, 2) for tensor in inputs
     )
-    query, strength = query * query.shape[-1] ** -0.5, strength[..., None]
+    query = query * query.shape[-1] ** -0.5
+    strength = strength[..., None]
     since_start = log_decay.cumsum(dim=-1)[..., None]
+    over_chunk = since_start[:, :, -1:]
     between = (since_start - since_start.mT).tril().exp().tril()  # the decay from token j to i
+
     # A token writes its value less what the state holds for its key, so each write depends on the
     # chunk's earlier ones: a triangular system. Its solution is `written - erased @ state`.
     written, erased = torch.linalg.solve_triangular(
@@ -99,34 +141,49 @@ def _by_chunks(
         upper=False,
         unitriangular=True,
     ).split([value.shape[-1], key.shape[-1]], dim=-1)
-    whole = since_start[:, :, -1:]
     terms = (
-        *(written, erased, query * since_start.exp(), query @ key.mT * between),
-        *(key * (whole - since_start).exp(), whole.exp()),
+        written,
+        erased,
+        query * since_start.exp(),  # reads the state from before the chunk
+        query @ key.mT * between,  # reads the chunk's own writes
+        key * (over_chunk - since_start).exp(),  # carries those writes to the chunk's end
+        over_chunk.exp(),  # decays the state
     )
+
     if state is None:
-        state = key.new_zeros(plan.running[0], key.shape[1], key.shape[-1], value.shape[-1])
-    outputs, ended = [], []
-    for new, old, reading, within, keys, decay in zip(
-        *(t.split(plan.running) for t in terms), strict=True
-    ):
+        state = key.new_zeros(level.running[0], key.shape[1], key.shape[-1], value.shape[-1])
+    outputs = []
+    ended = []  # the last states of the shorter segments
+    rounds = zip(*(term.split(level.running) for term in terms), strict=True)
+    for new, old, reads_state, reads_writes, keys, decay in rounds:
         if len(new) < len(state):
-            state, rest = state.split([len(new), len(state) - len(new)])
-            ended.append(rest)
+            state, finished = state.split([len(new), len(state) - len(new)])
+            ended.append(finished)
         writes = new - old @ state
-        outputs.append(reading @ state + within @ writes)
+        outputs.append(reads_state @ state + reads_writes @ writes)
         state = decay * state + keys.mT @ writes
     return torch.cat(outputs).transpose(1, 2).flatten(0, 1), torch.cat([state, *ended[::-1]])
 
 
 def _by_fla(
-    plan: _Pass, state: torch.Tensor | None, *inputs: torch.Tensor
+    level: _Pass, state: torch.Tensor | None, *inputs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same by flash-linear-attention's Triton kernel, without padding."""
+    """Run the delta rule over some segments with flash-linear-attention's Triton kernel.
+
+    Returns:
+        The outputs [tokens, heads, value dim], and each segment's last state.
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    named = dict(zip(("q", "k", "v", "g", "beta"), (each[None] for each in inputs), strict=True))
-    output, last = chunk_gated_delta_rule(
-        **named, initial_state=state, output_final_state=True, cu_seqlens=plan.cu_seqlens
+    query, key, value, log_decay, strength = (tensor[None] for tensor in inputs)
+    output, last_states = chunk_gated_delta_rule(
+        q=query,
+        k=key,
+        v=value,
+        g=log_decay,
+        beta=strength,
+        initial_state=state,
+        output_final_state=True,
+        cu_seqlens=level.cu_seqlens,
     )
-    return output[0], last
+    return output[0], last_states

@@ -7,12 +7,13 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megarl.training.attention import Packed, PackedAttention
 from megarl.training.layers import RMSNorm
-from megarl.training.mixers.base import Mixer
+from megarl.training.mixers.base import MixerModule
 
 
-class GatedAttention(Mixer):
+class GatedAttention(MixerModule):
     def build(self) -> None:
-        spec, config = self.spec, self.config
+        spec = self.spec
+        config = self.config
         self.linear_qkv = self.column_parallel(spec.hidden, 2 * (spec.query_width + spec.kv_width))
         self.q_layernorm = RMSNorm(config, spec.head_dim, config.layernorm_epsilon)
         self.k_layernorm = RMSNorm(config, spec.head_dim, config.layernorm_epsilon)
@@ -20,13 +21,15 @@ class GatedAttention(Mixer):
         self.linear_proj = self.row_parallel(spec.query_width)
 
     def forward(self, hidden: torch.Tensor, *, packed_seq_params: Packed, **_: Any) -> Any:
-        spec, dim = self.spec, self.spec.head_dim
+        spec = self.spec
+        dim = spec.head_dim
         mixed = self.linear_qkv(hidden)[0].squeeze(1)
         sharers = max(self.tp // spec.kv_heads, 1)  # the ranks that have parts of one KV head
         kv_head, part = divmod(parallel_state.get_tensor_model_parallel_rank(), sharers)
         if sharers > 1:
             mixed = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(mixed)
             mixed = mixed.chunk(spec.kv_heads, dim=-1)[kv_head]
+
         # For each KV head: its queries, each beside its gate, then the key and the value.
         widths = [2 * spec.query_width // spec.kv_heads, dim, dim]
         queries, key, value = mixed.unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
