@@ -51,7 +51,7 @@ class Trainable:
         self._engine: TrainEngine | None = engine
         self._activate = activate
         self._aggregation = aggregation
-        self.response_limit = self._limit = response_limit
+        self.response_limit = response_limit
         self._stats: Stats = {}
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.builder import Builder
+from megarl import engines
 from megarl.distributed import device
 from megarl.rollout.replica import Delta
 from megarl.training.packing import MicroBatch
@@ -21,7 +21,7 @@ from tests.distributed.layouts import assert_gradients
 from tests.support import oracle, pretend_cuda
 from tests.support.batches import branching, random_samples
 from tests.support.models import VOCAB, load_model
-from tests.support.runs import TEMPERATURE, arguments, dumps, step_metrics, train_in_place
+from tests.support.runs import arguments, step_metrics, train_in_place
 from tests.support.worlds import Ranks
 
 SAMPLES = branching(random_samples())
@@ -31,7 +31,7 @@ CUT = ["rollout.top_k=50", "rollout.top_p=0.9"]
 RUNS = {  # the model, and keys
     "DP2-critic-reference": ("qwen3", ["algorithm.name=ppo", KL, "algorithm.kl_in=reward"]),
     "TP2-LoRA": ("qwen2", [TP, LORA, KL, "actor.mini_batch_size=1", *CUT]),
-    "PP2-reference": ("qwen3", [PP, KL, "rollout.partial.mode=stop"]),
+    "PP2-reference": ("qwen3", [PP, KL, "rollout.partial.mode=stop", "rollout.deterministic=true"]),
     "CP2-gspo": ("llama", ["actor.context_parallel=2", "algorithm.name=gspo"]),
     "interleaved-teacher": ("qwen3", [PP, "actor.virtual_pipeline=2", "algorithm.name=distill"]),
     "EP2": ("qwen3_moe", ["actor.expert_parallel=2", "actor.moe_balance_coef=0.01"]),
@@ -44,19 +44,26 @@ RUNS = {  # the model, and keys
 
 @pytest.fixture(scope="module")
 def gpus():
-    yield (world := Ranks(2, pretend_cuda=True))
+    world = Ranks(2, pretend_cuda=True)
+    yield world
     world.close()
 
 
 class RandomEngine:
     """vLLM cannot run on the pretend device. This takes the weights as it would, and guesses."""
 
-    def __init__(self, builder):
-        self.names, self.replica_ranks = builder.spec.tensor_shapes().keys(), [builder.world.rank]
-        self.busy, self.is_asleep, self._ready, self.spec = False, False, [], builder.spec
+    def __init__(self, job):
+        self.spec = job.spec
+        self.names = job.spec.tensor_shapes().keys()
+        self.replica_ranks = [job.world.rank]
+        self.busy = False
+        self.is_asleep = False
+        self._ready = []
 
     def load_weights(self, tensors):
-        loaded = {name: tensor.sum() for name, tensor in tensors if tensor.is_cuda}
+        loaded = {
+            name: tensor.sum() for name, tensor in tensors if tensor.is_cuda == device.is_gpu()
+        }
         assert loaded.keys() == self.names and not self.is_asleep
 
     def add(self, request):
@@ -70,7 +77,9 @@ class RandomEngine:
         self.busy = True
 
     def step(self):
-        deltas, self._ready, self.busy = self._ready, [], False
+        deltas = self._ready
+        self._ready = []
+        self.busy = False
         return deltas
 
     def sleep(self):
@@ -83,36 +92,45 @@ class RandomEngine:
     abort = clear_cache = close = routes = lambda *_: None
 
 
-def train_on_gpus(world, overrides):
+def train_on_guesses(world, overrides):
     with (
-        mock.patch.object(Builder, "engine", lambda builder, *_: RandomEngine(builder)),
+        mock.patch.object(engines, "start_engine", lambda job, *_, **__: RandomEngine(job)),
         mock.patch.object(device, "matmul_rate", lambda *_: 1e15),
     ):
         train_in_place(world, overrides)
 
 
 @pytest.mark.parametrize(("name", "keys"), RUNS.values(), ids=RUNS)
-def test_a_whole_run_and_its_resume(gpus, model_folder, tmp_path, name, keys):
-    """Update, validation, sleep and offload, the weight stream, save, load and export."""
+def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_on_the_cpu(
+    gpus, ranks, model_folder, tmp_path, name, keys, record_property
+):
+    """Update, validation, sleep and offload, the weight stream, save, load and export.
+
+    The CPU's branch, in float32, is what the other tests compare with autograd.
+    """
     keys = [*keys, f"data.val_files={tmp_path / 'train.jsonl'}", "trainer.eval_at_start=false"]
-    keys += [f"algorithm.teacher={model_folder('llama')}"] * ("algorithm.name=distill" in keys)
+    if "algorithm.name=distill" in keys:
+        keys.append(f"algorithm.teacher={model_folder('llama')}")
+    settings = arguments(model_folder(name), tmp_path, *keys, "rollout.n=2")
     for steps in (1, 2):
-        settings = arguments(model_folder(name), tmp_path, *keys, f"trainer.steps={steps}")
-        gpus.run(train_on_gpus, [*settings, "rollout.n=2"])
-    first, second = step_metrics(run := tmp_path / "run")
-    assert first["actor/grad_norm"] > 0 and second["actor/grad_norm"] > 0
+        gpus.run(train_on_guesses, [*settings, f"trainer.steps={steps}"])
+    run = tmp_path / "run"
     assert not (run / "earlier").exists() and (run / "hf" / "config.json").exists()
-    if name == "qwen3_moe":
-        model = load_model(model_folder(name))
-        expected = oracle.gradients(model, oracle.grpo_loss(model, dumps(run)[0], TEMPERATURE))
-        assert first["actor/grad_norm"] == pytest.approx(oracle.norm(expected), rel=0.1)
+
+    on_cpu = tmp_path / "on_cpu"
+    ranks(2).run(train_on_guesses, [*settings, "trainer.steps=2", f"trainer.output_dir={on_cpu}"])
+    found = [line["actor/grad_norm"] for line in step_metrics(run)]
+    expected = [line["actor/grad_norm"] for line in step_metrics(on_cpu)]
+    record_property("norms", (found, expected))
+    assert min(expected) > 0 and found == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("layout", "keys"), [((2, 1), []), ((1, 2), []), ((1, 1), ["actor.context_parallel=2"])]
 )
 def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, record_property):
-    model = load_model(folder := model_folder("qwen3"))
+    folder = model_folder("qwen3")
+    model = load_model(folder)
     expected = oracle.gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
     results = gpus.run(
         cases.gradients_with_shortcuts, folder, layout, SAMPLES, keys, torch.bfloat16

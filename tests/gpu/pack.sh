@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 
 # What the trainer and its tests import beyond those. requirements/cpu.txt has the versions.
 packages=(
-  megatron-core omegaconf antlr4-python3-runtime psutil cloudpickle chardet
+  megatron-core omegaconf antlr4-python3-runtime psutil cloudpickle filelock
   pydantic pydantic_core annotated-types typing-inspection typing_extensions
   pytest pluggy iniconfig Pygments hypothesis sortedcontainers six
 )

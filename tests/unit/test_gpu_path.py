@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from megarl.distributed import device
-from megarl.weight_sync.colocated import ColocatedWeightSync
+from megarl.weight_sync import WeightSync
 
 SIZES = {
     "actor weights": 2,
@@ -82,7 +82,7 @@ def test_in_any_order_of_calls_each_side_has_its_memory_and_the_latest_weights(
         gpu = Gpu(size)
         actor = Model(gpu, "actor")
         reference = Model(gpu, "reference")
-        sync = ColocatedWeightSync(actor, sleeps, offloads, [reference])
+        sync = WeightSync(actor, sleeps, offloads, [reference])
         sampled_versions = set()
         with mock.patch.object(device, "release_cached_memory", gpu.cached.clear):
             engine = sync.start_engine(lambda: Engine(gpu))  # noqa: B023
