@@ -35,7 +35,8 @@ async def agent(row: dict[str, Any], base_url: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    rng, items = random.Random(0), ["bolts", "nuts", "nails"]
+    rng = random.Random(0)
+    items = ["bolts", "nuts", "nails"]
     keys = [
         "model.path=Qwen/Qwen3-0.6B",
         "trainer.output_dir=outputs/agents_sdk",

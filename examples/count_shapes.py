@@ -1,4 +1,4 @@
-"""Images: SmolVLM learns to count the shapes in made-up pictures.
+"""SmolVLM learns to count the shapes in made-up pictures.
 
 python examples/count_shapes.py [key=value ...], or the same under torchrun.
 """
@@ -13,14 +13,17 @@ from PIL import Image, ImageDraw
 import megarl
 
 COLOURS = ("red", "green", "blue", "orange", "purple", "black")
-SIDE, CELL = 512, 128
+SIDE = 512
+CELL = 128
 
 
 def row(seed: int) -> dict[str, Any]:
-    """One to five shapes, each somewhere in a cell of its own, so that none hides another."""
-    rng, count = random.Random(seed), 1 + seed % 5
+    """Draw one to five shapes, each in a cell of its own, and return a row that asks how many."""
+    rng = random.Random(seed)
+    count = 1 + seed % 5
     image = Image.new("RGB", (SIDE, SIDE), "white")
-    draw, corners = ImageDraw.Draw(image), range(0, SIDE, CELL)
+    draw = ImageDraw.Draw(image)
+    corners = range(0, SIDE, CELL)
     for left, top in rng.sample([(x, y) for x in corners for y in corners], count):
         size = rng.randint(50, 100)
         x, y = (edge + rng.randint(5, CELL - size - 5) for edge in (left, top))

@@ -16,7 +16,8 @@ class Task:
         import reasoning_gym
 
         self.task = reasoning_gym.create_dataset(row["task"], size=1, seed=row["seed"])
-        self.entry, self.tries = self.task[0], 0
+        self.entry = self.task[0]
+        self.tries = 0
         text = f"{self.entry['question']}\nPut the answer between <answer> and </answer>."
         return [{"role": "user", "content": text}]
 

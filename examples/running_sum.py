@@ -1,4 +1,4 @@
-"""An environment class: the model keeps a running sum, and learns each addend only after its turn.
+"""In this environment the model keeps a running sum, and is told one more addend in each turn.
 
 python examples/running_sum.py [key=value ...], or the same under torchrun.
 """
@@ -24,9 +24,14 @@ class RunningSum:
         is_right = re.findall(r"\d+", message["content"])[-1:] == [str(self.total)]
         if not self.addends:
             return {"reward": is_right / TURNS, "done": True, "last_turn_right": is_right}
-        self.total += (addend := self.addends.pop(0))
+        addend = self.addends.pop(0)
+        self.total += addend
         reply = {"role": "user", "content": f"Add {addend} to that."}
         return {"messages": [reply], "reward": is_right / TURNS, "last_turn_right": False}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Let checkpoints keep an unfinished episode, since all its state is in this object."""
+        return vars(self)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,10 @@ import megarl
 
 
 class Game:
-    """Async, so that no two games run at once: TextArena seeds Python's global generator."""
+    """This plays one TextArena game with the model.
+
+    Its methods are async so that no two games run at once: TextArena seeds the global generator.
+    """
 
     async def reset(self, row: dict[str, Any]) -> list[dict[str, str]]:
         import textarena
@@ -27,7 +30,7 @@ class Game:
         return {"reward": rewards[0], "done": True}
 
     def news(self) -> list[dict[str, str]]:
-        """What the game has said since the last move. It also echoes the player, number 0."""
+        """Return what the game has said since the last move, without its echo of player 0."""
         _, observations = self.game.get_observation()
         text = "\n".join(text for sender, text, _ in observations if sender != 0)
         return [{"role": "user", "content": text}]

@@ -46,10 +46,12 @@ class ClassEnvironment(Environment):
 
     async def _restored(self, play: Play) -> "Instance | None":
         """Load the instance that a checkpoint has kept. If that fails, the episode starts again."""
-        if play.episode.environment is None:
+        state = play.episode.environment
+        if state is None:
             return None
+        play.episode.environment = None  # or the next checkpoint might hold it, out of date
         instance = Instance(self)
-        if await play.wait(instance.restore(play.episode.environment)):
+        if await play.wait(instance.restore(state)):
             return instance
         instance.close()
         play.start_again()

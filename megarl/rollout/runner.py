@@ -1,27 +1,26 @@
 """The runner takes each of a replica's episodes from its prompt to its score.
 
 An episode is played by its task's environment (envs/base.py), with the turns that turn_server.py
-gets from the engine. Then the task's reward scores it, and the whole group is graded.
+gets from the engine. Then the task's reward scores it (scores.py), and the whole group is graded.
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
-from megarl.data.store import Row
-from megarl.envs.play import RESTARTED, Play, Tally
-from megarl.rollout import scores
+from megarl.envs.play import RESTARTED
 from megarl.rollout.replica import Delta, Request
 from megarl.rollout.running import RunningEpisode
 from megarl.rollout.scheduler import Event, State
+from megarl.rollout.scores import Scoring
+from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
 from megarl.tasks.task import Task
-from megarl.types import NOT_SAMPLED, Episode, EpisodeId, Group, Score
+from megarl.types import NOT_SAMPLED, EpisodeId, Group
 
 _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
@@ -29,25 +28,22 @@ _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 class EpisodeRunner:
     """This holds the groups of one replica, on its leader. The step loop (loop.py) drives it.
 
-    The group with the id g answers position g // len(tasks) of the task tasks[g % len(tasks)].
-    `TurnServer` describes the other arguments.
+    `TaskRows` says which prompt a group answers, and `TurnServer` describes the other arguments.
 
     Attributes:
         counts: this step's metrics by name.
-        scores: this step's final scores, whatever becomes of their groups.
     """
 
     def __init__(self, tasks: Sequence[Task], budget_steps: int = 0, keep_kv: bool = False) -> None:
         self.tasks = list(tasks)
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()
-        self.scores: list[float] = []
-        self._tallies = [Tally(self.counts) for _ in self.tasks]
+        self._rows = TaskRows(tasks, self.counts)
         self._turns = TurnServer(self.counts, budget_steps, keep_kv)
         self._running: dict[EpisodeId, RunningEpisode] = {}
         self._with_workers: dict[EpisodeId, RunningEpisode] = {}  # those that await users' code
-        self._scoring: dict[EpisodeId, Future[Score]] = {}
         self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes with news, from any thread
+        self._scoring = Scoring(self._arrived.put)
         self._active: dict[int, bool] = {}  # unreported groups, and whether the budget caps them
         self._events: list[Event] = []
         self._restarted = 0
@@ -62,12 +58,12 @@ class EpisodeRunner:
             episodes_per_step: how many episodes each task has in a step on this replica.
         """
         self._turns.version = version
-        for task, tally in zip(self.tasks, self._tallies, strict=True):
+        for task, tally in zip(self.tasks, self._rows.tallies, strict=True):
             tally.episodes_per_step = episodes_per_step[task.name]
         # A group that finished too late for the last rollout is reported again when it is started.
         self._events = []
         self._active = {}
-        self.scores = []
+        self._scoring.values = []
         self.counts.clear()
         self.counts[RESTARTED] = self._restarted
         self._restarted = 0
@@ -75,18 +71,19 @@ class EpisodeRunner:
 
     def start(self, group_id: int, capped: bool) -> None:
         """Begin a new group, or go on with a carried one, perhaps under the step's token budget."""
-        row = self._row(group_id)
+        source = self._rows.read(group_id)
         if group_id not in self.groups:
-            self.groups[group_id] = Group(group_id, self._new_episodes(group_id))
-            self._describe(self.groups[group_id], row)
+            self.groups[group_id] = Group(group_id, source.new_episodes())
+        group = self.groups[group_id]
+        source.describe(group)
         self._active[group_id] = capped
-        for id in self._ids(group_id):
-            if id in self._running:
-                self._advance(self._running[id])
-            elif self._episode(id).finish is None:
-                self._advance(self._open(id, row), go_on=True)
+        for index, episode in enumerate(group.episodes):
+            if (group_id, index) in self._running:
+                self._advance(self._running[group_id, index])
+            elif episode.finish is None:
+                self._open(source, group, index)
             else:
-                self._ask_for_score(id, row)
+                self._scoring.ask(source, group, index, self._turns.version)
         self._report_if_idle(group_id)
 
     def take_requests(self) -> list[Request]:
@@ -122,11 +119,9 @@ class EpisodeRunner:
                 nothing.
         """
         if wait_s is None:
-            asked = sorted(self._scoring)
+            arrived = self._scoring.wait_for_all()
             self._settle(lambda running: not running.turns)
-            concurrent.futures.wait([self._scoring[id] for id in asked])
             self._take_arrivals(0)
-            arrived = asked
         else:
             self._tick()
             arrived = self._take_arrivals(wait_s)
@@ -146,9 +141,14 @@ class EpisodeRunner:
         if group.is_kept is None:
             for episode in group.episodes:
                 episode.reward = episode.score.value if episode.score else None
-            grade = self._task(group_id).grade
+            grade = self._rows.task(group_id).grade
             group.is_kept = grade(group.episodes) if grade else True
         return State.ACCEPTED if group.is_kept else State.DROPPED
+
+    @property
+    def scores(self) -> list[float]:
+        """Return this step's final scores, whatever becomes of their groups."""
+        return self._scoring.values
 
     @property
     def counted(self) -> list[str]:
@@ -190,70 +190,51 @@ class EpisodeRunner:
 
     def resume(self) -> None:
         """Take over `groups` from a checkpoint. The reward may have changed, so it scores anew."""
-        for tally in self._tallies:
+        for tally in self._rows.tallies:
             tally.episodes_per_step = sum(len(group.episodes) for group in self.groups.values())
         for group in self.groups.values():
             self._resume_group(group)
         self._settle(_ends_by_itself)
-        concurrent.futures.wait(self._scoring.values())
-        for id in sorted(self._scoring):
+        for id in self._scoring.wait_for_all():
             self._receive(id)
         self._restarted = self.counts[RESTARTED]
 
     def _resume_group(self, group: Group) -> None:
-        environment = self._task(group.id).environment
-        row = self._row(group.id)
-        self._describe(group, row)
+        source = self._rows.read(group.id)
+        source.describe(group)
+        environment = source.task.environment
         # An environment's own rewards cannot be computed again, and those of edited code must not
         # be compared with those of the old.
         known = {episode.fingerprint for episode in group.episodes} - {None}
         if known - {environment.fingerprint}:
-            group.episodes = self._new_episodes(group.id)
+            group.episodes = source.new_episodes()
             self.counts[RESTARTED] += len(group.episodes)
             return
 
-        self._find_images(group)
-        scored = [id for id in self._ids(group.id) if self._episode(id).score]
-        for id in self._ids(group.id):
-            episode = self._episode(id)
+        source.find_images(group)
+        scored = [index for index, episode in enumerate(group.episodes) if episode.score]
+        for index, episode in enumerate(group.episodes):
             episode.score = None
+            episode.fingerprint = environment.fingerprint
             if episode.finish is not None:
                 continue
             episode.cache_version = NOT_SAMPLED  # its KV blocks died with the engine
             if episode.environment is not None:
-                self._advance(self._open(id, row), go_on=True)
+                self._open(source, group, index)
             elif environment.most_open_episodes:
-                self._play(id, row).start_again()
-        for id in scored:
-            self._ask_for_score(id, row)
-
-    def _find_images(self, group: Group) -> None:
-        """Give a resumed group's images their sources, since a checkpoint only names the data's."""
-        sequences = [s for episode in group.episodes for s in episode.sequences if s.images]
-        if not sequences:
-            return
-        shown = self._task(group.id).prompts.images(self._position(group.id))
-        sources = {image.digest: image.source for image in shown}
-        for sequence in sequences:
-            sequence.images = [
-                image
-                if image.source
-                else replace(image, source=sources[image.digest], is_data=True)
-                for image in sequence.images
-            ]
+                group.episodes[index] = source.new_episodes()[index]
+                self.counts[RESTARTED] += 1
+        for index in scored:
+            self._scoring.ask(source, group, index, self._turns.version)
 
     # Playing.
 
-    def _play(self, id: EpisodeId, row: Row) -> Play:
-        group_id = id[0]
-        wake = functools.partial(self._arrived.put, id)
-        task = self._task(group_id)
-        tally = self._tally(group_id)
-        return Play(id, self._episode(id), task, self._position(group_id), row, tally, wake)
-
-    def _open(self, id: EpisodeId, row: Row) -> RunningEpisode:
-        self._running[id] = RunningEpisode(self._play(id, row))
-        return self._running[id]
+    def _open(self, source: TaskRow, group: Group, index: int) -> None:
+        """Have the environment begin to play an episode, or go on with one from a checkpoint."""
+        id = (group.id, index)
+        play = source.play(group, index, wake=functools.partial(self._arrived.put, id))
+        self._running[id] = RunningEpisode(play, source)
+        self._advance(self._running[id], go_on=True)
 
     def _advance(self, running: RunningEpisode, go_on: bool = False) -> None:
         """Take an episode as far as it can go without waiting, and have it scored if it ends.
@@ -281,13 +262,12 @@ class EpisodeRunner:
         if running.wait is None:
             self._turns.cancel_all(running)
             del self._running[id]
-            self._ask_for_score(id, running.play.row)
+            self._scoring.ask(running.source, self.groups[id[0]], id[1], self._turns.version)
 
     def _receive(self, id: EpisodeId) -> None:
         """Act on whatever has arrived for an episode: a score, a reply or a request for a turn."""
-        if id in self._scoring and self._scoring[id].done():
-            self._take_score(id, self._scoring.pop(id).result())
-        elif id in self._with_workers:
+        self._scoring.receive(id)
+        if id in self._with_workers:
             running = self._with_workers[id]
             self._advance(running, go_on=running.can_go_on)
         self._report_if_idle(id[0])
@@ -314,11 +294,9 @@ class EpisodeRunner:
 
     def _take_arrivals(self, wait_s: float) -> list[EpisodeId]:
         arrived = []
-        try:
-            if wait_s and (self._with_workers or self._scoring):
+        if wait_s and (self._with_workers or self._scoring.pending):
+            with contextlib.suppress(Empty):
                 arrived.append(self._arrived.get(timeout=wait_s))
-        except Empty:
-            pass
         while not self._arrived.empty():
             arrived.append(self._arrived.get())
         return arrived
@@ -337,93 +315,25 @@ class EpisodeRunner:
                     self._arrived.put(id)
 
     def _count_late_events(self) -> None:
-        for task, tally in zip(self.tasks, self._tallies, strict=True):
+        for task, tally in zip(self.tasks, self._rows.tallies, strict=True):
             while task.environment.late_events:
                 name, failure = task.environment.late_events.popleft()
                 self.counts[name] += 1
                 if failure:
                     task.environment.failure_rate.record(failure, tally.episodes_per_step)
 
-    # Scoring.
-
-    def _ask_for_score(self, id: EpisodeId, row: Row) -> None:
-        """Send a finished episode to the reward, or its whole group if that takes groups."""
-        task = self._task(id[0])
-        ids = self._ids(id[0]) if task.reward and task.reward.takes_groups else [id]
-        if any(each in self._scoring or self._episode(each).finish is None for each in ids):
-            return
-        transcripts = {}
-        for each in ids:
-            episode = self._episode(each)
-            if episode.score is not None:
-                continue
-            episode.text = scores.response_text(episode, task.renderer)
-            if task.reward is None or episode.failure:
-                self._take_score(each, None)
-            else:
-                version = self._turns.version
-                transcripts[each] = scores.transcript(row, episode, task.renderer, version)
-        if task.reward and transcripts:
-            futures = task.reward.submit(row, list(transcripts.values()))
-            for each, future in zip(transcripts, futures, strict=True):
-                self._scoring[each] = future
-                future.add_done_callback(functools.partial(self._wake, each))
-
-    def _wake(self, id: EpisodeId, _: Future[Score]) -> None:
-        self._arrived.put(id)
-
-    def _take_score(self, id: EpisodeId, judged: Score | None) -> None:
-        task = self._task(id[0])
-        if task.reward and judged:
-            self.counts["failures"] += judged.failure is not None
-            task.reward.failure_rate.record(judged.failure, self._tally(id[0]).episodes_per_step)
-        episode = self._episode(id)
-        episode.score = scores.final_score(episode, judged, task.environment.gives_reward)
-        if episode.score.value is not None:
-            self.scores.append(episode.score.value)
-
     def _report_if_idle(self, group_id: int) -> None:
         """Tell the scheduler of a group once none of its episodes decodes or awaits an answer."""
-        if group_id in self._active and not any(map(self._is_busy, self._ids(group_id))):
+        if group_id not in self._active:
+            return
+        indices = range(len(self.groups[group_id].episodes))
+        if not any(self._is_busy((group_id, index)) for index in indices):
             del self._active[group_id]
             self._events.append((group_id, self.state_of(group_id)))
 
     def _is_busy(self, id: EpisodeId) -> bool:
-        return id in self._scoring or (id in self._running and not self._running[id].is_paused)
-
-    # Finding a group's parts.
-
-    def _task(self, group_id: int) -> Task:
-        return self.tasks[group_id % len(self.tasks)]
-
-    def _tally(self, group_id: int) -> Tally:
-        return self._tallies[group_id % len(self.tasks)]
-
-    def _position(self, group_id: int) -> int:
-        return group_id // len(self.tasks)
-
-    def _row(self, group_id: int) -> Row:
-        return self._task(group_id).prompts.row(self._position(group_id))
-
-    def _ids(self, group_id: int) -> list[EpisodeId]:
-        return [(group_id, index) for index in range(len(self.groups[group_id].episodes))]
-
-    def _episode(self, id: EpisodeId) -> Episode:
-        return self.groups[id[0]].episodes[id[1]]
-
-    def _describe(self, group: Group, row: Row) -> None:
-        group.task = self._task(group.id).name
-        group.row = row.number
-        group.data = row.record
-
-    def _new_episodes(self, group_id: int) -> list[Episode]:
-        task = self._task(group_id)
-        tokens = task.prompts.tokens(self._position(group_id))
-        images = task.prompts.images(self._position(group_id))
-        episodes = [Episode.from_prompt(tokens, images) for _ in range(task.sampling.n)]
-        for episode in episodes:
-            episode.fingerprint = task.environment.fingerprint
-        return episodes
+        running = self._running.get(id)
+        return id in self._scoring.pending or (running is not None and not running.is_paused)
 
 
 def _ends_by_itself(running: RunningEpisode) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from megarl.envs.play import Play, TurnRequest, Wait
+from megarl.rollout.task_rows import TaskRow
 
 
 @dataclass(eq=False)
@@ -31,8 +32,9 @@ class RunningEpisode:
         sampled_by_version: its numbers of sampled tokens, by policy version.
     """
 
-    def __init__(self, play: Play) -> None:
+    def __init__(self, play: Play, source: TaskRow) -> None:
         self.play = play
+        self.source = source
         self.wait: Wait | None = None
         self.turns: list[OpenTurn] = []
         self.idle_s = 0.0

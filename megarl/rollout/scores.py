@@ -1,12 +1,82 @@
 """A finished episode is shown to the reward as a transcript, and gets its `Score` here."""
 
+import concurrent.futures
 import math
+from collections.abc import Callable
+from concurrent.futures import Future
 
 from megarl.data.store import Row
 from megarl.renderers.chat import Renderer
 from megarl.renderers.pictures import tagged
 from megarl.rewards.transcript import Transcript
-from megarl.types import Episode, Score
+from megarl.rollout.task_rows import TaskRow
+from megarl.types import Episode, EpisodeId, Group, Score
+
+
+class Scoring:
+    """This sends finished episodes to their task's reward, and takes their scores in.
+
+    Args:
+        wake: is told, from any thread, of each episode whose score has arrived.
+
+    Attributes:
+        pending: the episodes that the reward is working on.
+        values: the final scores that it has taken in.
+    """
+
+    def __init__(self, wake: Callable[[EpisodeId], None]) -> None:
+        self.pending: dict[EpisodeId, tuple[Future[Score], TaskRow, Episode]] = {}
+        self.values: list[float] = []
+        self._wake = wake
+
+    def ask(self, source: TaskRow, group: Group, index: int, step: int) -> None:
+        """Have a finished episode scored. A reward that takes groups waits for the group's last."""
+        reward = source.task.reward
+        renderer = source.task.renderer
+        indices = range(len(group.episodes)) if reward and reward.takes_groups else [index]
+        episodes = {(group.id, each): group.episodes[each] for each in indices}
+        if any(id in self.pending or episode.finish is None for id, episode in episodes.items()):
+            return
+        transcripts = {}
+        for id, episode in episodes.items():
+            if episode.score is not None:
+                continue
+            episode.text = response_text(episode, renderer)
+            if reward is None or episode.failure:
+                self._set_score(source, episode, None)
+            else:
+                transcripts[id] = transcript(source.row, episode, renderer, step)
+        if reward and transcripts:
+            futures = reward.submit(source.row, list(transcripts.values()))
+            for id, future in zip(transcripts, futures, strict=True):
+                self._await(id, future, source, episodes[id])
+
+    def receive(self, id: EpisodeId) -> None:
+        """Give an episode its score, if the reward's answer has arrived."""
+        if id not in self.pending or not self.pending[id][0].done():
+            return
+        future, source, episode = self.pending.pop(id)
+        judged = future.result()
+        assert source.task.reward
+        source.tally.counts["failures"] += judged.failure is not None
+        source.task.reward.failure_rate.record(judged.failure, source.tally.episodes_per_step)
+        self._set_score(source, episode, judged)
+
+    def wait_for_all(self) -> list[EpisodeId]:
+        """Wait until the reward has answered for every pending episode, and return their ids."""
+        concurrent.futures.wait([future for future, _, _ in self.pending.values()])
+        return sorted(self.pending)
+
+    def _await(
+        self, id: EpisodeId, future: Future[Score], source: TaskRow, episode: Episode
+    ) -> None:
+        self.pending[id] = future, source, episode
+        future.add_done_callback(lambda _: self._wake(id))
+
+    def _set_score(self, source: TaskRow, episode: Episode, judged: Score | None) -> None:
+        episode.score = final_score(episode, judged, source.task.environment.gives_reward)
+        if episode.score.value is not None:
+            self.values.append(episode.score.value)
 
 
 def response_text(episode: Episode, renderer: Renderer) -> str:

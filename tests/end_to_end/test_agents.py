@@ -171,7 +171,7 @@ def test_a_class_that_fails_is_counted_and_closed(train, using, tmp_path):
     failed = [sample for sample in dumps(run)[0] if sample["finish"] == "failure"]
     assert {sample["row"] for sample in failed} == {0, 1, 2, 3}
     assert step_metrics(run)[0]["tools/failures"] == len(failed)
-    assert {sample["score"] for sample in failed} == {1} and dumps(run)[0][-1]["score"] > 1
+    assert {sample["score"] for sample in failed} == {None} and dumps(run)[0][-1]["score"] > 1
     assert_each_instance_closed(tmp_path)
     assert_children_ended(tmp_path)
 
@@ -182,9 +182,9 @@ def test_an_agent_that_fails_is_counted_and_leaves_nothing(train, model_folder, 
     (metrics,), (samples,) = step_metrics(run), dumps(run)
     outcomes = {(s["row"], s["finish"], s["score"], s["turns"]) for s in samples}
     assert outcomes == {
-        (0, "failure", 0, 0),
-        *((r, "failure", 0, 1) for r in (1, 2, 3)),
-        (4, "stop", 1, 1),
+        (0, "failure", None, 0),
+        *((r, "failure", None, 1) for r in (1, 2, 3)),
+        (4, "length", 1, 1),
     }
     assert (metrics["tools/failures"], metrics["agent/late_calls"]) == (8, 2)
     assert [(status, body["error"]["code"]) for status, body in logged(tmp_path, "late")] == [
@@ -232,7 +232,7 @@ def test_the_endpoint_speaks_openais_api(ranks, using, tmp_path):
     assert logged(tmp_path, "stop") == [["W", "stop"]]
     # One sequence: the reply that nobody read is not in it.
     assert list(map(len, turns_of(sample))) == [5, 3] and "never read" not in sample["prompt"]
-    assert (sample["finish"], sample["reward"]) == ("turns", 0)
+    assert (sample["finish"], sample["reward"]) == ("turns", None)
 
 
 def test_a_class_has_tools_of_its_own_for_each_row(ranks, using, tmp_path):

@@ -1,7 +1,7 @@
 """The agents' endpoint against a class: python -m tests.perf.agent_endpoint [STEPS [NAME ...]]
 
 256 episodes of waiting_agents.py run on the real engine and a small random model, one rollout
-after the other. The target is 90% of the class's tokens a second, and memory that stays flat.
+after the other. It prints the tokens a second of each, and their memory over the steps.
 Each name is a job. Repeat the names, since a machine's speed drifts between jobs.
 """
 

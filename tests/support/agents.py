@@ -25,7 +25,10 @@ def variety(text):
 
 
 class Counter:
-    """Three turns, each with a reward. Its state can be pickled."""
+    """Three turns, each with a reward. A checkpoint can keep its state."""
+
+    def __getstate__(self):
+        return vars(self)
 
     def reset(self, row):
         self.row, self.name, self.turn = row, uuid.uuid4().hex, 0

@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from megarl.config import RewardConfig, RolloutConfig
 from megarl.envs import tools
 from megarl.envs.calculator import calculator
-from megarl.envs.environment import Environment
+from megarl.envs.registry import open_environment
 from megarl.renderers.chat import Renderer
 from megarl.renderers.observations import ObservationEncoder
 from megarl.renderers.turns import TurnParser
-from megarl.rewards.scorer import Scorer
+from megarl.rewards.reward import open_reward
 from megarl.utils.errors import UserError
 from tests.support import user_code
 from tests.support.rigged import text_spec
@@ -79,11 +79,11 @@ def test_each_call_gets_a_message(text, turn, replies, errors):
 
 def run_calls(environment, *calls):
     listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
-    return environment.run_tools(listed, "").result()
+    return environment.run_calls(listed, "").result()
 
 
 def test_a_tool_that_crashes_becomes_a_message():
-    environment = Environment(RolloutConfig(tools=[f"{MINE}:TOOLS"]))
+    environment = open_environment(RolloutConfig(tools=[f"{MINE}:TOOLS"]))
     crashed, after = (
         run_calls(environment, ("crash", {})),
         run_calls(environment, ("add", {"a": 1})),
@@ -95,6 +95,7 @@ def test_a_tool_that_crashes_becomes_a_message():
 
 MCP_SERVER = """
 import os
+from mcp import MCPError, types
 from mcp.server import MCPServer
 
 server = MCPServer("test")
@@ -105,6 +106,22 @@ def halve(number: int) -> str:
     assert number % 2 == 0
     return f"{number // 2} from {os.getpid()}"
 
+@server.tool()
+def fetch(kind: str) -> types.CallToolResult:
+    "Answers in one of MCP's other forms."
+    if kind == "error":
+        raise MCPError(-32000, "Connection closed by the archive")
+    if kind == "death":
+        os._exit(1)
+    resource = types.TextResourceContents(uri="file:///a.txt", text="its text")
+    parts = {
+        "embedded": [types.EmbeddedResource(type="resource", resource=resource)],
+        "link": [types.ResourceLink(type="resource_link", name="notes", uri="file:///b.txt")],
+        "structured": [],
+    }
+    data = {"degrees": 21} if kind == "structured" else None
+    return types.CallToolResult(content=parts[kind], structured_content=data)
+
 server.run()
 """
 
@@ -112,15 +129,22 @@ server.run()
 def test_tools_from_an_mcp_server(tmp_path):
     (file := tmp_path / "my server.py").write_text(MCP_SERVER)
     command = shlex.join([sys.executable, str(file)])
-    environment = Environment(RolloutConfig(tools=["calculator"], mcp_servers=[command]))
-    (schema,) = environment.description["schemas"]
+    environment = open_environment(RolloutConfig(tools=["calculator"], mcp_servers=[command]))
+    _, schema, *_ = environment.tool_schemas
     calls = (
         ("halve", {"number": 8}),
         ("halve", {"number": 7}),
         ("calculator", {"expression": "1+1"}),
     )
     reply = run_calls(environment, *calls)
+    kinds = ("embedded", "link", "structured", "error")
+    others = run_calls(environment, *(("fetch", {"kind": kind}) for kind in kinds))
+    death = run_calls(environment, ("fetch", {"kind": "death"}))
     environment.close()
+    *texts, refusal = (message["content"] for message in others.messages)
+    assert texts == ["its text", "notes: file:///b.txt", '{"degrees": 21}']
+    assert "Connection closed by the archive" in refusal and others.failure is None
+    assert "exit code 1" in death.failure
     assert schema["function"]["description"] == "Halves an even number."
     assert schema["function"]["parameters"]["properties"]["number"]["type"] == "integer"
     half, error, two = (message["content"] for message in reply.messages)
@@ -139,12 +163,12 @@ def test_tools_from_an_mcp_server(tmp_path):
 )
 def test_code_that_cannot_be_called_is_refused_at_once(settings, message):
     with pytest.raises(UserError, match=message):
-        _ = Environment(RolloutConfig(**settings)).description
+        open_environment(RolloutConfig(**settings)).check()
 
 
 def test_a_language_model_is_no_reward_model(model_folder):
     with pytest.raises(UserError, match=r"is no classifier: it lacks score\.weight"):
-        _ = Scorer(RewardConfig(model=str(model_folder("llama")))).description
+        open_reward(RewardConfig(model=str(model_folder("llama")))).check()
 
 
 @pytest.mark.parametrize(
