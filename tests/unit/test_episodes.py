@@ -8,12 +8,15 @@ import pytest
 
 from megarl.checkpoint.episodes import read_groups, write_groups
 from megarl.config import load_config
+from megarl.data.store import Row
 from megarl.envs.base import Environment
 from megarl.envs.fingerprint import code_fingerprint
 from megarl.envs.registry import register_environment
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import State
-from megarl.types import Score
+from megarl.rollout.scores import own_words, response_text
+from megarl.tasks.math import compute_score
+from megarl.types import NOT_SAMPLED, Episode, Score
 from megarl.utils.errors import UserError
 from tests.support.playing import Stage, episodes_of
 from tests.support.rigged import renderer_of
@@ -158,6 +161,27 @@ def test_a_rows_template_arguments_hold_for_every_turn(stage):
     sequence = episode.sequence
     before_turns = [sequence.tokens[start - 4 : start] for start, _ in sequence.turn_spans]
     assert [stage.renderer.decode(tokens) for tokens in before_turns] == ["<hm>"] * 3
+
+
+@pytest.mark.parametrize(
+    ("opening", "texts", "score"),
+    [
+        ("", ["No idea.", r"Say \boxed{12}.", "No."], 0),
+        ("", ["It is 12.", r"Use \boxed{}.", "Fine."], 1),
+        ("", [r"<think>\boxed{3}?</think>It is 12.<|im_end|>"], 1),
+        ("<think>\n", [r"Perhaps \boxed{12}, or"], 0),
+        ("<think>\n", [r"Not \boxed{3}.</think>12"], 1),
+        ("<think>\n\n</think>\n\n", ["12"], 1),
+    ],
+)
+def test_the_math_reward_reads_only_the_models_answers(renderer, opening, texts, score):
+    """The texts are the model's turns and the environment's replies, in alternation."""
+    row = Row(0, [user("?")], "12", "", {}, "")
+    episode = Episode.from_prompt(renderer.encode([renderer.prompt(row.messages) + opening])[0])
+    for number, tokens in enumerate(renderer.encode(texts)):
+        episode.sequence.extend(tokens, [0.0] * len(tokens), NOT_SAMPLED if number % 2 else 0)
+    assert compute_score(None, own_words(row, episode, renderer), "12") == score
+    assert response_text(episode, renderer) == "".join(texts).removesuffix("<|im_end|>")
 
 
 # Tasks and kinds.
