@@ -7,6 +7,7 @@ gets from the engine. Then the task's reward scores it (scores.py), and the whol
 import concurrent.futures
 import contextlib
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -16,11 +17,11 @@ from megarl.envs.play import RESTARTED
 from megarl.rollout.replica import Delta, Request
 from megarl.rollout.running import RunningEpisode
 from megarl.rollout.scheduler import Event, State
-from megarl.rollout.scores import Scoring
+from megarl.rollout.scores import Scoring, failures_metric
 from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
 from megarl.tasks.task import Task
-from megarl.types import NOT_SAMPLED, EpisodeId, Group
+from megarl.types import DEFAULT_TASK, NOT_SAMPLED, EpisodeId, Group
 
 _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
@@ -63,7 +64,7 @@ class EpisodeRunner:
         # A group that finished too late for the last rollout is reported again when it is started.
         self._events = []
         self._active = {}
-        self._scoring.values = []
+        self._scoring.given = []
         self.counts.clear()
         self.counts[RESTARTED] = self._restarted
         self._restarted = 0
@@ -147,13 +148,22 @@ class EpisodeRunner:
 
     @property
     def scores(self) -> list[float]:
-        """Return this step's final scores, whatever becomes of their groups."""
-        return self._scoring.values
+        """Return this step's scores, whatever becomes of their groups.
+
+        A cut-off episode counts with its rewards so far, but no more than the lowest final score.
+        """
+        given = self._scoring.given
+        final = [score.value for score in given if score.value is not None]
+        lowest = min(final, default=math.inf)
+        return final + [min(score.so_far, lowest) for score in given if score.is_cut]
 
     @property
     def counted(self) -> list[str]:
-        """Return the names in `counts` that are metrics of the tasks' environments."""
-        return list(dict.fromkeys(name for task in self.tasks for name in task.environment.counted))
+        """Return the names in `counts` that are metrics of the tasks and their environments."""
+        names = [name for task in self.tasks for name in task.environment.counted]
+        named_tasks = [task for task in self.tasks if task.name != DEFAULT_TASK]
+        names += [failures_metric(task) for task in named_tasks if task.is_scored]
+        return list(dict.fromkeys(names))
 
     @property
     def reward_seconds(self) -> float:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,15 +30,11 @@ class Sampling:
     seed: int
     max_turns: int = 1
     observation_limit: int = 0
-    step_budget: int | None = None  # partial rollout's `budget` mode: new tokens in one step
-    keep_kv: bool = False
-    filter_groups: bool = False
     stop: tuple[str, ...] = ()  # strings that end a turn
     prompt_limit: int = 0  # for an environment class's opening messages
     top_k: int = 0
     top_p: float = 1.0
     has_row_prompts: bool = True  # false if an environment or an agent writes them
-    filter_value: Callable[[Episode], float] | None = None  # what it compares, if not the score
 
     def longest_sequence(self, prompt_length: int) -> int:
         """Return the most tokens that a sequence can have, given the longest prompt of any row."""

@@ -10,6 +10,7 @@ from megarl.renderers.chat import Renderer
 from megarl.renderers.pictures import tagged
 from megarl.rewards.transcript import Transcript
 from megarl.rollout.task_rows import TaskRow
+from megarl.tasks.task import Task
 from megarl.types import Episode, EpisodeId, Group, Score
 
 
@@ -21,12 +22,12 @@ class Scoring:
 
     Attributes:
         pending: the episodes that the reward is working on.
-        values: the final scores that it has taken in.
+        given: the scores that episodes have been given.
     """
 
     def __init__(self, wake: Callable[[EpisodeId], None]) -> None:
         self.pending: dict[EpisodeId, tuple[Future[Score], TaskRow, Episode]] = {}
-        self.values: list[float] = []
+        self.given: list[Score] = []
         self._wake = wake
 
     def ask(self, source: TaskRow, group: Group, index: int, step: int) -> None:
@@ -75,8 +76,13 @@ class Scoring:
 
     def _set_score(self, source: TaskRow, episode: Episode, judged: Score | None) -> None:
         episode.score = final_score(episode, judged, source.task.environment.gives_reward)
-        if episode.score.value is not None:
-            self.values.append(episode.score.value)
+        self.given.append(episode.score)
+        source.tally.counts[failures_metric(source.task)] += episode.score.failure is not None
+
+
+def failures_metric(task: Task) -> str:
+    """Name the count of a task's failed episodes, which includes those of dropped groups."""
+    return f"task/{task.name}/failures"
 
 
 def response_text(episode: Episode, renderer: Renderer) -> str:
@@ -98,9 +104,7 @@ def own_words(row: Row, episode: Episode, renderer: Renderer) -> str:
     for sequence in episode.sequences:
         for start, end in sequence.turn_spans:
             text = begun + renderer.decode(sequence.tokens[start:end], False)
-            is_reasoning = renderer.opens_reasoning(sequence.tokens[:start])
-            _, answer = renderer.reasoning.split(text, is_reasoning)
-            answers.append(renderer.without_control(answer))
+            answers.append(renderer.answer_of(sequence.tokens[:start], text))
             begun = ""
     return "\n\n".join(answers)
 

@@ -17,7 +17,6 @@ from megarl.types.batches import (
 )
 from megarl.types.episodes import (
     DEFAULT_TASK,
-    LAST_TURN,
     Episode,
     EpisodeSummary,
     Group,
@@ -32,7 +31,6 @@ __all__ = [
     "DEFAULT_TASK",
     "FIRST_STAGE",
     "LAST_STAGE",
-    "LAST_TURN",
     "LOSS_INPUT",
     "MODEL_INPUTS",
     "NOT_SAMPLED",

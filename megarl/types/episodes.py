@@ -7,7 +7,6 @@ from typing import Any
 
 from megarl.types.sequences import NOT_SAMPLED, EpisodeId, PlacedImage, Sequence
 
-LAST_TURN = "is_last_turn"  # a key that marks a message
 DEFAULT_TASK = "default"  # the one task of a run without `tasks`
 
 
@@ -65,10 +64,6 @@ class Episode:
     def sequence(self) -> Sequence:
         """Return the sequence that the next sampled token extends."""
         return self.sequences[-1]
-
-    @property
-    def is_agents(self) -> bool:
-        return self.last_message is not None
 
     @property
     def turn_rewards(self) -> list[float | None]:

@@ -97,7 +97,7 @@ def test_a_class_has_a_score_only_if_it_was_done_or_answered_every_turn(stage):
     done, unsolved, *_, in_step, in_reset = episodes_of(runner)
     assert (done.score.passed, unsolved.score.passed) == (True, False)
     assert "planted in step" in in_step.score.failure and in_reset.sampled == 0
-    assert runner.counts["tools/failures"] == 2 and sorted(runner.scores) == [-0.75, -0.5]
+    assert runner.counts["tools/failures"] == 2 and sorted(runner.scores) == [-0.75] * 3 + [-0.5]
     assert [group.data for group in runner.groups.values()] == rows
 
 
