@@ -1,84 +1,102 @@
-"""`megarl data`: the rows as the trainer reads them."""
+"""This module is the command `megarl data`, which shows each task's rows as a run reads them."""
 
+import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from megarl.config import Config
-from megarl.data.prompts import as_the_model_reads, unfit_remarks
-from megarl.data.rows import need_of, read_data
-from megarl.data.store import Row
-from megarl.utils.errors import UserError, printable
+from megarl.data import selection
+from megarl.data.store import Row, Rows
+from megarl.data.stream import Prompts
+from megarl.utils.errors import printable
 
 _FIELDS = ("messages", "ground_truth", "data_source", "extra_info")
+_OPTIONAL_FIELDS = ("rejected", "tools", "template_kwargs")
+_MOST_LISTED = 10
 
 
 def run(config: Config) -> None:
-    for key, rows, remarks in _kept(config):
-        sources, labels = Counter[str](), Counter[str]()
-        for row in rows:
-            sources[row.data_source] += 1
-            labels[type(row.ground_truth).__name__] += 1
-            if key == "data.train_files":
-                fields = (*_FIELDS, "tools") if row.tools else _FIELDS
-                print(json.dumps({name: getattr(row, name) for name in fields}, default=str))
-        summary = [
-            f"{key}: {sources.total()} rows",
-            f"data_source: {_tallied(sources)}",
-            f"type of label: {_tallied(labels)}",
-            *remarks,
-        ]
-        print(printable("\n  ".join(summary)), file=sys.stderr)
+    """Print a JSON line for each training row, and a summary of each list of files on stderr."""
+    if config.model.path:
+        _run_with_model(config)
+        return
+    from megarl.algorithms import find_algorithm
+    from megarl.inputs import read_inputs
+
+    needs = find_algorithm(config.algorithm.name).needs(config)
+    with contextlib.ExitStack() as stack:
+        for task in read_inputs(config, needs, None, stack):
+            for split in filter(None, [task.training, task.validation]):
+                show_rows(split.key, split.rows, task.name if config.tasks else None)
+
+
+def _run_with_model(config: Config) -> None:
+    from megarl.build import load_job
+    from megarl.distributed.world import World
+
+    world = World(config.trainer.timeout_s)
+    world.connect(computes=False)
+    with load_job(config, world, needs_weights=False) as job:
+        shown = set()
+        for task in (*job.tasks, *job.validation_tasks):
+            prompts = task.prompts
+            name = task.name if config.tasks else None
+            _show(prompts.key, prompts.rows, name, _on_tokens(prompts) + prompts.remarks)
+            shown.update(prompts.remarks)
+        for remark in job.remarks:
+            if remark not in shown:
+                print(printable(remark), file=sys.stderr)
+
+
+def show_rows(key: str, rows: Rows, task: str | None) -> None:
+    """Print the rows of one list of files and their summary, without counting tokens."""
+    usable = (rows[number] for number in selection.usable_numbers(rows))
+    advice = "set model.path to count tokens, and to apply the limit on them"
+    _show(key, usable, task, [*selection.remarks_on(key, rows), advice])
+
+
+def _on_tokens(prompts: Prompts) -> list[str]:
+    lengths = prompts.lengths
+    dropped = len(selection.usable_numbers(prompts.all_rows)) - len(prompts)
+    return [
+        f"tokens: {lengths.min()} to {lengths.max()}, mean {lengths.mean():.0f}; "
+        f"dropped {dropped} prompts over {prompts.limit}",
+        f"the model reads the first as: {prompts.as_the_model_reads()!r:.2000}",
+    ]
+
+
+def _show(key: str, rows: Iterable[Row], task: str | None, remarks: list[str]) -> None:
+    sources = Counter[str]()
+    label_types = Counter[str]()
+    distinct = set()
+    for row in rows:
+        sources[row.data_source] += 1
+        label_types[type(row.ground_truth).__name__] += 1
+        distinct.add(row.prompt_hash)
+        if key.endswith("train_files"):
+            print(_as_json(row, task))
+    summary = [
+        f"{key}: {sources.total()} rows, {len(distinct)} distinct prompts",
+        f"data_source: {_tallied(sources)}",
+        f"type of label: {_tallied(label_types)}",
+        *(remark.replace(f"{key}: ", "", 1) for remark in remarks),
+    ]
+    print(printable("\n  ".join(summary)), file=sys.stderr)
+
+
+def _as_json(row: Row, task: str | None) -> str:
+    fields = {name: getattr(row, name) for name in _FIELDS}
+    fields |= {name: getattr(row, name) for name in _OPTIONAL_FIELDS if getattr(row, name)}
+    fields["messages"] = [{"role": m["role"]} | m for m in row.messages]  # each with its role first
+    if task:
+        fields["task"] = task
+    return json.dumps(fields, default=str)
 
 
 def _tallied(counts: Counter[str]) -> str:
-    listed = ", ".join(f"{name:.80} ({count})" for name, count in counts.most_common(10))
-    return listed + (f" and {len(counts) - 10} more" if len(counts) > 10 else "")
-
-
-def _kept(config: Config) -> Iterator[tuple[str, Iterable[Row], list[str]]]:
-    """Each key with its rows, and remarks on them."""
-    if config.model.path:
-        yield from _with_model(config)
-        return
-    is_stateful = False
-    if config.rollout.environment or config.rollout.agent:
-        from megarl.envs.environment import Environment
-
-        is_stateful = (environment := Environment(config.rollout)).is_stateful
-        environment.close()
-    need = need_of(config.algorithm, config.reward, is_stateful)
-    for key, rows in read_data(config.data, need).items():
-        unfit, remarks = set[int]().union(*rows.unfit.values()), unfit_remarks(key, rows)
-        if len(unfit) == len(rows):
-            raise UserError("\n".join(remarks))
-        remarks += rows.notes.values()
-        remarks.append("set model.path to count tokens, and to apply the limit on them")
-        yield key, (row for row in rows if row.number not in unfit), remarks
-
-
-def _with_model(config: Config) -> Iterator[tuple[str, Iterable[Row], list[str]]]:
-    from megarl.builder import Builder
-    from megarl.distributed.world import World
-
-    with Builder(config, World(config.trainer.timeout_s), needs_weights=False) as builder:
-        for key, rows in builder.rows.items():
-            prompts = builder.prompts(key, builder.measure(rows), may_shuffle=False)
-            remarks = [
-                *unfit_remarks(key, rows),
-                *rows.notes.values(),
-                *builder.check_rendering(prompts),
-            ]
-            text = as_the_model_reads(prompts, builder.renderer, builder.algorithm.generates)
-            lengths = prompts.lengths
-            yield (
-                key,
-                prompts.rows,
-                [
-                    f"tokens: {lengths.min()} to {lengths.max()}, mean {lengths.mean():.0f}; "
-                    f"dropped {prompts.too_long} prompts over {builder.row_limit}",
-                    f"the model reads the first as: {text!r:.2000}",
-                    *remarks,
-                ],
-            )
+    listed = ", ".join(f"{name:.80} ({count})" for name, count in counts.most_common(_MOST_LISTED))
+    if len(counts) > _MOST_LISTED:
+        listed += f" and {len(counts) - _MOST_LISTED} more"
+    return listed

@@ -18,7 +18,6 @@ from megarl.data import conversations, labels, limits
 from megarl.data.columns import Record, is_blank, plain_name, structured
 from megarl.data.conversations import ALPACA_KEY, CHAT_KEYS, TEXT_KEYS, Prompt
 from megarl.data.media import RowImages
-from megarl.data.reading import Reading
 from megarl.data.store import Row, Rows
 from megarl.data.template import PromptTemplate
 from megarl.data.unread import check_unread
@@ -327,48 +326,3 @@ def _as_written(cell: Any, messages: Messages) -> Messages:
         return list(parsed)
     # The paths of images change when the data's folder moves, so they stay out of fingerprints.
     return [pictures.without_images(message) for message in messages]
-
-
-# OLD-BEGIN
-TRAIN, VALIDATION = "data.train_files", "data.val_files"
-
-
-def need_of(algorithm: Any, reward: Any, is_stateful: bool = False) -> str:
-    if not algorithm.generates:
-        return "demonstration"
-    if is_stateful and not (reward.is_math and reward.add_math):
-        return "columns"
-    return "label" if algorithm.uses_rewards and reward.is_math else "prompt"
-
-
-def read_data(data: Any, need: str, given: Any = None, keeps_columns: bool = False) -> Any:
-    named = {TRAIN: data.train_files, VALIDATION: data.val_files}
-    return {
-        key: read_rows(key, patterns, data, need, (given or {}).get(key), keeps_columns)
-        for key, patterns in named.items()
-        if patterns
-    }
-
-
-def read_rows(
-    key: str, patterns: Any, data: Any, need: str, given: Any = None, keeps_columns: bool = False
-) -> Rows:
-    from dataclasses import replace
-
-    from megarl.data import loading
-    from megarl.tasks.math.labels import why_unfit
-
-    form: Any = {"demonstration": "demonstrations", "columns": "columns"}.get(need, "prompts")
-    unfit = why_unfit if need == "label" else None
-    reading = Reading(form, need == "label", unfit, passes_columns=keeps_columns)
-    data = replace(data, train_files=list(patterns), val_files=list(patterns))
-    return loading.read_rows(key, data, reading, None, given)
-
-
-def rows_of_prompts(prompts: Any, data: Any) -> Rows:
-    from megarl.data import loading
-
-    return loading._listed_rows(prompts, data, Reading("prompts"), 0)
-
-
-# OLD-END

@@ -58,36 +58,6 @@ class Row:
             asked.pop()
         return hash(repr(asked or self.record))
 
-    # OLD-BEGIN
-    @property
-    def columns(self) -> dict[str, Any]:
-        return self.record
-
-    @property
-    def side_columns(self) -> dict[str, Any]:
-        system = self.record.get("system") or self.record.get("system_prompt")
-        return {"system": system, "data_source": self.record.get("data_source")}
-
-    def reward_context(self, response: str, turns: list[dict[str, Any]]) -> dict[str, Any]:
-        return {
-            "prompt": self.written[0]["content"] if self.is_text else self.written,
-            "completion": response if self.is_text else turns,
-            "columns": self.columns,
-            "own_words": response,
-            "step": 0,
-        }
-
-    def reward_arguments(self, response: str, messages: list[dict[str, Any]]) -> dict[str, Any]:
-        return {
-            "data_source": self.data_source,
-            "solution_str": response,
-            "ground_truth": self.ground_truth,
-            "extra_info": self.extra_info,
-            "messages": messages,
-        }
-
-    # OLD-END
-
 
 class Address(NamedTuple):
     """An address tells another process of the same node how to open a store of rows."""
@@ -125,13 +95,6 @@ class Rows:
         self.notes: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
         self.checksum = 0
-
-    # OLD-BEGIN
-    @property
-    def unfit(self) -> "dict[str, array[int]]":
-        return self.left_out
-
-    # OLD-END
 
     def append(self, row: Row, why_left_out: str | None = None) -> None:
         """Store a row. One that is left out is stored too, so later rows keep their numbers."""
