@@ -183,7 +183,7 @@ def listed_prompts(
         reading: how to read the dicts. Unset: as plain prompts.
     """
     reading = replace(reading or Reading("prompts"), needs_label=False, why_unfit=None)
-    rows = _listed_rows(items, data_config, reading, renderer._spec.vocab)
+    rows = _listed_rows(items, data_config, reading, renderer.vocab_size)
     if not rows:
         return None
     data = replace(data_config, overlong_prompts="error")
