@@ -25,7 +25,7 @@ from megarl.data.reading import Reading
 from megarl.data.rows import RowReader
 from megarl.data.store import Row, Rows
 from megarl.data.stream import Prompts
-from megarl.data.tokens import count_tokens
+from megarl.data.tokens import REFUSED, count_tokens, why_refused
 from megarl.utils.errors import SharedUserError, UserError
 
 if TYPE_CHECKING:
@@ -136,6 +136,14 @@ def make_prompts(
     lengths = np.concatenate(_all_gather(own_lengths, world))
 
     with _failing_together(world):
+        is_refused = lengths == REFUSED
+        if is_refused.any():
+            refusal = why_refused(rows, usable[is_refused][0], renderer, limit)
+            if is_refused.all():
+                raise UserError(refusal)
+            rows.refuse("rendering", refusal)
+            usable = usable[~is_refused]
+            lengths = lengths[~is_refused]
         kept, lengths, remarks = selection.apply_limit(key, rows, usable, lengths, limit, overlong)
         sizes = selection.sizes_of_entries(rows, kept)
         if weights and 0 in sizes:

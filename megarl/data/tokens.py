@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # `megarl data` without a model imports neither torch nor tra
     from megarl.types import PlacedImage, Sequence
 
 UNCOUNTED = np.iinfo(np.int32).max  # the length of a row that is far over the limit
+REFUSED = -1  # the length of a row that the renderer refuses, where that may be passed over
 _CHARACTERS_PER_CALL = 2**17  # the tokenizer takes over 100 bytes for each
 _TOKENS_PER_SEAM = 64  # the most that cutting a text in two is taken to add to its count
 
@@ -60,17 +61,38 @@ def answer_sequences(row: Row, messages: Messages, renderer: "Renderer") -> list
         return demonstration(renderer, messages, row.tools, row.template_kwargs)
 
 
-def count_tokens(
-    rows: Rows, numbers: Iterable[int], renderer: "Renderer", limit: int
-) -> np.ndarray:
+def count_tokens(rows: Rows, numbers: np.ndarray, renderer: "Renderer", limit: int) -> np.ndarray:
     """Return the length in tokens of each of these rows, or `UNCOUNTED` if it is far over `limit`.
 
-    For SFT and DPO that is the length of the row's longest sequence.
+    For SFT and DPO that is the length of the row's longest sequence. A row that the renderer
+    refuses raises a UserError, or under `Reading.keeps_doubtful` has the length `REFUSED`.
     """
+    try:
+        return _count(rows, numbers, renderer, limit)
+    except UserError:
+        if not rows.reading.keeps_doubtful:
+            raise
+    lengths = np.full(len(numbers), REFUSED, np.int32)
+    for index in range(len(numbers)):
+        with contextlib.suppress(UserError):
+            (lengths[index],) = _count(rows, numbers[index : index + 1], renderer, limit)
+    return lengths
+
+
+def _count(rows: Rows, numbers: np.ndarray, renderer: "Renderer", limit: int) -> np.ndarray:
     chosen = (rows[int(number)] for number in numbers)
     if rows.reading.has_answers:
         return np.fromiter((_longest_sequence(row, renderer, limit) for row in chosen), np.int32)
     return np.fromiter(prompt_lengths(chosen, renderer, limit), np.int32)
+
+
+def why_refused(rows: Rows, number: int, renderer: "Renderer", limit: int) -> str:
+    """Return the message with which the renderer refuses a row whose length is `REFUSED`."""
+    try:
+        _count(rows, np.array([number]), renderer, limit)
+    except UserError as error:
+        return str(error)
+    return ""
 
 
 def prompt_lengths(rows: Iterable[Row], renderer: "Renderer", limit: int) -> Iterator[int]:

@@ -4,7 +4,6 @@ tests/fixtures/release_0_1_rows.json has what that release computed for each of 
 """
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +19,7 @@ from tests.support.rows import LABELLED, prompts_of, read_records
 
 LIMIT = 60
 SEED = 3
+NO_GROUPS = SimpleNamespace(groups=[])
 STORED = json.loads((Path(__file__).parents[1] / "fixtures/release_0_1_rows.json").read_text())
 READINGS = {
     "label": LABELLED,
@@ -49,6 +49,7 @@ CASES = {
     ),
     "now refused": ("label", sums({"question": "e", "answer": "2", "context": "f"}), {}),
     "now left out": ("label", sums({"question": "e", "answer": "n/a"}), {}),
+    "not renderable": ("label", sums({"question": "ë", "answer": "2"}), {}),
     "now let in": ("label", sums({"question": "e", "answer": {"target": ["Ann Lee"]}}), {}),
     "alpaca": (
         "label",
@@ -74,6 +75,7 @@ NOTES = {
     "columns": None,
     "now refused": "a new run would be refused: train_data[3]",
     "now left out": "The 1 rows that are now left out stay",
+    "not renderable": "Other rows take the places of the 1",
     "now let in": "The 1 rows that it left out stay out",
     "alpaca": "The reading of 2 of its rows has changed",
     "bad answers": "Other rows take the places of the 2",
@@ -94,7 +96,9 @@ def resume(model_folder):
 
 def stored_manifest(name):
     stored = STORED[name]
-    return SimpleNamespace(format=2, data=stored["data"], columns=dict(stored["columns"]))
+    return SimpleNamespace(
+        format=2, data=stored["data"], columns=dict(stored["columns"]), pool=NO_GROUPS
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -106,11 +110,13 @@ def test_a_stored_run_keeps_its_order_and_says_once_what_has_changed(resume, nam
     assert any(NOTES[name] in note for note in notes) if NOTES[name] else not notes
 
     order = [prompts.row(position).number for position in range(len(STORED[name]["order"]))]
-    untrainable = {"bad answers": (3, 4), "now too long": (3,)}.get(name, ())
+    untrainable = {"bad answers": (3, 4), "now too long": (3,), "not renderable": (3,)}.get(
+        name, ()
+    )
     for now, then in zip(order, STORED[name]["order"], strict=True):
         assert now not in untrainable if then in untrainable else now == then
 
-    later = SimpleNamespace(format=3, data=prompts.fingerprint, columns=prompts.column_fingerprints)
+    later = SimpleNamespace(format=3, data=prompts.fingerprint, pool=NO_GROUPS)
     again, notes = resume(later, *CASES[name])
     assert (again.fingerprint, notes) == (prompts.fingerprint, [])
     assert again.kept.tolist() == prompts.kept.tolist()
@@ -136,6 +142,14 @@ def test_a_stored_run_may_take_up_the_advised_template(resume):
         resume(stored_manifest("now refused"), need, records, {"prompt_template": template})
 
 
+def test_no_other_row_gets_the_answers_that_a_checkpoint_holds(resume):
+    manifest = stored_manifest("not renderable")
+    position = STORED["not renderable"]["order"].index(3)
+    manifest.pool = SimpleNamespace(groups=[SimpleNamespace(id=position)])
+    with pytest.raises(UserError, match=r"unfinished answers to train_data\[3\]: .*no token"):
+        resume(manifest, *CASES["not renderable"])
+
+
 def test_a_later_run_gets_no_exception():
     manifest = SimpleNamespace(format=3, data=STORED["now refused"]["data"])
-    assert reading_for(LABELLED, manifest) == replace(LABELLED, keeps_doubtful=False)
+    assert reading_for(LABELLED, manifest) == LABELLED

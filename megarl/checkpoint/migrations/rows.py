@@ -18,7 +18,7 @@ from megarl.data.fingerprints import fingerprint_rows
 from megarl.data.reading import Reading
 from megarl.data.store import Row
 from megarl.data.stream import Prompts
-from megarl.data.tokens import UNCOUNTED, count_tokens, prompt_lengths
+from megarl.data.tokens import REFUSED, count_tokens, prompt_lengths, why_refused
 from megarl.renderers.messages import Messages, with_system_prompt
 from megarl.utils.errors import SharedUserError, UserError
 
@@ -66,6 +66,7 @@ def continued(prompts: Prompts, manifest: Manifest, say: Callable[[str], None]) 
         fingerprint=fingerprints.text + ("" if is_same_list and not rows.doubts else _MARK),
         column_fingerprints=fingerprints.by_column,
     )
+    _check_carried_groups(result, kept, manifest)
     manifest.data = result.fingerprint
     if is_first_resume:
         if manifest.columns is not None and "images" in result.column_fingerprints:
@@ -124,15 +125,10 @@ class _OldReading:
     def lengths_today(self, numbers: np.ndarray) -> np.ndarray:
         """Return these rows' lengths in tokens as they are read now."""
         prompts = self.prompts
-        lengths = np.full(len(prompts.all_rows), -1, np.int32)
+        lengths = np.zeros(len(prompts.all_rows), np.int32)
         lengths[prompts.kept] = prompts.lengths
-        for number in numbers[lengths[numbers] < 0]:
-            try:
-                (lengths[number],) = count_tokens(
-                    prompts.all_rows, [number], prompts.renderer, prompts.limit
-                )
-            except UserError:  # a row that is left out may have nothing to render
-                lengths[number] = self.lengths_then(np.array([number]))[0]
+        others = np.setdiff1d(numbers, prompts.kept)
+        lengths[others] = count_tokens(prompts.all_rows, others, prompts.renderer, prompts.limit)
         return lengths[numbers]
 
     def lengths_then(self, numbers: np.ndarray) -> np.ndarray:
@@ -152,27 +148,36 @@ class _OldReading:
         try:
             return next(prompt_lengths([old], renderer, self.prompts.limit))
         except UserError:
-            return int(UNCOUNTED)
+            return REFUSED
 
 
 def _with_stand_ins(prompts: Prompts, kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return the rows to train at the places of `kept`, which is the list that a run began with.
 
-    A demonstration that must not be trained gives its place to one that may. A prompt always
-    stays, since the checkpoint may hold unfinished answers to it.
+    A row that cannot be rendered, or a demonstration that must not be trained, gives its place to
+    the next row in use. Other prompts stay, since the checkpoint may hold answers to them.
     """
     rows = prompts.all_rows
     if rows.reading.has_answers:
-        trained = kept.copy()
-        places = np.flatnonzero(~np.isin(kept, prompts.kept))
-        trained[places] = prompts.kept[np.searchsorted(prompts.kept, kept[places]) % len(prompts)]
-        return trained
-    if lengths.max() > prompts.limit and not prompts.truncation:
+        is_replaced = ~np.isin(kept, prompts.kept)
+    elif lengths.max() > prompts.limit and not prompts.truncation:
         raise SharedUserError(
             f"{rows[kept[lengths.argmax()]].where}: the stored run trains on this prompt, which "
             f"now has {lengths.max()} tokens. To go on, raise data.max_prompt_length to that."
         )
-    return kept
+    else:
+        is_replaced = lengths == REFUSED
+    following = np.searchsorted(prompts.kept, kept) % len(prompts)
+    return np.where(is_replaced, prompts.kept[following], kept)
+
+
+def _check_carried_groups(prompts: Prompts, kept: np.ndarray, manifest: Manifest) -> None:
+    """Refuse a checkpoint with unfinished answers to a row that another has replaced."""
+    for group in manifest.pool.groups:
+        number = kept[prompts.index(group.id)]
+        if number != prompts.row(group.id).number:
+            refusal = why_refused(prompts.all_rows, number, prompts.renderer, prompts.limit)
+            raise SharedUserError(f"the checkpoint holds unfinished answers to {refusal}")
 
 
 def _changes(
@@ -191,10 +196,10 @@ def _changes(
     staying = len(np.setdiff1d(trained, prompts.kept))
     still_out = len(np.setdiff1d(prompts.kept, kept))
     if replaced:
-        yield f"Other rows take the places of the {replaced} that are now left out."
+        yield f"Other rows take the places of the {replaced} that are now left out or refused."
     if staying:
         yield f"The {staying} rows that are now left out stay, since the run began with them."
     if still_out:
         yield f"The {still_out} rows that it left out stay out, although a new run would use them."
     for doubt in rows.doubts.values():
-        yield f"It goes on as it began, but a new run would be refused: {doubt}"
+        yield f"It goes on, but a new run would be refused: {doubt}"
