@@ -60,6 +60,7 @@ def recipe(model_folder, tmp_path):
         f"tasks.code.reward.function=[{ROOT}/examples/unit_tests.py:score,{capitals}]",
         f"tasks.running_sum.rollout.environment={tmp_path / 'game.py'}:Game",
         "tasks.running_sum.rollout.max_response_length=90",
+        "tasks.running_sum.rollout.max_total_length=200",
     ]
 
 

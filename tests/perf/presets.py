@@ -9,8 +9,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from megarl.algorithms.policy_gradient import PolicyGradient
 from megarl.compat import libraries
-from megarl.config.algorithms import PRESETS
 from megarl.utils.errors import exit_now
 
 SETTINGS = [
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     world.connect()
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "model"), **MODELS["llama"])
-        for name in (name for name in PRESETS if name not in ("sft", "distill")):
+        for name in PolicyGradient.presets:
             options = [*SETTINGS, f"algorithm.name={name}", "trainer.resume=never"]
             options += FOR_PPO if name == "ppo" else []
             with contextlib.redirect_stdout(io.StringIO()):

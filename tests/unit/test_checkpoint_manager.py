@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from megarl.checkpoint import checksums
 from megarl.checkpoint.episodes import read_groups, write_groups
-from megarl.checkpoint.format import Manifest, read_manifest, write_manifest
+from megarl.checkpoint.format import FORMAT, Manifest, read_manifest, write_manifest
 from megarl.checkpoint.manager import CheckpointManager
 from megarl.types import Episode, Group, Score, Sequence, StreamState, TaskProgress
 from megarl.utils.errors import UserError
@@ -78,7 +79,8 @@ def test_a_damaged_checkpoint_is_passed_over_aloud_and_never_means_starting_over
 
 def test_a_newer_format_is_refused(tmp_path):
     manifest = save(CheckpointManager(tmp_path), 1) / "manifest.json"
-    manifest.write_text(json.dumps({"format": 99}))
+    checksum = checksums.of_text(json.dumps({"format": 99}))
+    manifest.write_text(json.dumps({"format": 99, "checksum": checksum}))
     with pytest.raises(UserError, match=r"format 99.*Upgrade"):
         CheckpointManager(tmp_path).newest(pytest.fail)
 
@@ -99,3 +101,13 @@ def test_an_episode_with_forks_comes_back_whole(tmp_path):
     episode = Episode(forks, "stop", score, 3, opening, "", opening, None, [0.5], {"a": 1}, b"\0")
     write_groups(tmp_path, 0, [Group(7, [episode])])
     assert read_groups(tmp_path, 0) == [Group(7, [episode])]
+
+
+@pytest.mark.parametrize("digit", [0, 1, 2, 7])
+def test_a_changed_format_number_is_damage_and_no_newer_format(tmp_path, digit):
+    manager, warnings = CheckpointManager(tmp_path), []
+    older, newer = save(manager, 1, keep=2), save(manager, 2, keep=2)
+    file = newer / "manifest.json"
+    file.write_text(file.read_text().replace(f'"format": {FORMAT}', f'"format": {digit}'))
+    assert manager.newest(warnings.append)[0] == older
+    assert "does not match its checksum" in warnings[0]
