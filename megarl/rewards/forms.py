@@ -21,6 +21,7 @@ _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_LISTS = ("prompts", "completions", "completion_ids")
 _TRL_KEYWORDS = (*_TRL_LISTS, "trainer_state", "log_metric", "log_extra")
 _NOT_COLUMNS = ("prompt", "completion", *_TRL_KEYWORDS)
+_LONGEST_COLUMN_NAME = 100
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -132,10 +133,13 @@ class TrlForm(Form):
         given = (*_TRL_KEYWORDS, *self.keywords)
         columns = [each for name, each in self._named.items() if name not in given]
         required = [each.name for each in columns if each.default is each.empty]
+        named = {each.name for each in columns}
+        if self._takes_any:
+            named |= _quoted_names(self.function)
         return Requirements(
             takes_groups=True,
             passes_columns=True,
-            named_columns=frozenset(each.name for each in columns),
+            named_columns=frozenset(named),
             required_columns=tuple((column, self.name) for column in required),
         )
 
@@ -165,6 +169,26 @@ def adapt(key: str, name: str, function: Any, keywords: dict[str, Any]) -> Form:
     if any(keyword in parameters for keyword in _TRL_LISTS):
         return TrlForm(key, name, function, keywords)
     return SampleForm(key, name, function, keywords)
+
+
+def _quoted_names(function: Any) -> set[str]:
+    """Return the short texts in a function's code, such as "context" in `kwargs["context"]`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    if not hasattr(function, "__code__"):
+        function = type(function).__call__
+    names = set()
+    pending = [getattr(function, "__code__", None)]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str) and len(item) <= _LONGEST_COLUMN_NAME:
+            names.add(item)
+        elif isinstance(item, tuple | frozenset):
+            pending += item
+        elif inspect.iscode(item):
+            pending += item.co_consts
+    return names
 
 
 def _is_abstention(result: Any) -> bool:

@@ -33,8 +33,8 @@ class Requirements:
         why_unfit: says why no answer can match a label, or returns None for a good label.
         check_source: raises a UserError for a `data_source` that the reward cannot score.
         passes_columns: it is handed every column of the row.
-        named_columns: the columns that it names as parameters.
-        required_columns: those of them that have no default, each with its function's name.
+        named_columns: the columns that it names, as parameters or in its code.
+        required_columns: the parameters that have no default, each with its function's name.
     """
 
     takes_groups: bool = False

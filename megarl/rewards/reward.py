@@ -70,7 +70,7 @@ class Reward(Workers):
 
     @property
     def named_columns(self) -> frozenset[str]:
-        """Return the columns of the data that the user's functions name as parameters."""
+        """Return the columns of the data that the user's functions name."""
         return self._requirements.named_columns
 
     @property

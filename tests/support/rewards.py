@@ -36,3 +36,13 @@ def length_if_even(prompts, completions, completion_ids, answer, **_):
     return [
         None if label % 2 else len(ids) for ids, label in zip(completion_ids, answer, strict=True)
     ]
+
+
+def never_applies(completions, **_):
+    return [float("nan")] * len(completions)
+
+
+def right_or_raises(data_source, solution_str, ground_truth, extra_info):
+    if ground_truth % 3 == 0:
+        raise KeyError("planted in the reward")
+    return {"score": 1.0, "acc": 1.0}

@@ -10,6 +10,7 @@ from megarl.tasks.math.labels import why_unfit
 from tests.support.worlds import ROOT
 
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
+PROSE = "Suppose that the claim is false, and take the least number for which it fails. " * 2
 
 
 @pytest.mark.parametrize(
@@ -223,6 +224,10 @@ def test_letters_units_and_lists_in_a_label(answer, label, score):
         ("[{'instruction_id': ['punctuation:no_comma'], 'kwargs': [None]}]", "code"),
         ("['keywords:existence', 'change_case:capital']", "code"),
         ({"inputs": ["1"], "outputs": ["2"]}, "code"),
+        ("def f(x):\n    return x", "code"),
+        (["assert f(1) == 2"], "code"),
+        (PROSE, "a proof"),
+        ("我们用反证法来证明这个命题" * 5, "a proof"),
         ({"target": []}, "empty"),
         (r"So \boxed{}", "empty"),
         ("1+" * 600 + "1", "longer than"),
@@ -235,7 +240,18 @@ def test_a_label_that_no_answer_can_match_is_named(label, reason):
 
 @pytest.mark.parametrize(
     "label",
-    [0, "none", "<", "[1, 2]", r"\{1, 2\}", "['a', 'b']", {"target": ["Ann Lee"]}, ["n/a", "7"]],
+    [
+        0,
+        "none",
+        "<",
+        "[1, 2]",
+        r"\{1, 2\}",
+        "['a', 'b']",
+        {"target": ["Ann Lee"]},
+        ["n/a", "7"],
+        PROSE + r"So \boxed{3}.",
+        "all even numbers that are not divisible by three",
+    ],
 )
 def test_any_other_label_is_matched_by_its_own_answer(label):
     assert why_unfit(label) is None

@@ -133,4 +133,11 @@ def test_a_prompt_that_an_agent_wrote_arrives_with_the_whole_conversation():
 
     agents = Transcript(CHAT, turns, "x x x", "x x", [], 0, is_rows_prompt=False)
     assert scores(reads, {"prompt": "the row's own text"}, [agents])[0].value == 1
-    assert reward_of(reads).named_columns == {"level"}
+
+
+def test_the_columns_that_a_function_reads_are_known():
+    def reads(completions, level=0, **columns):
+        return [len(text) for text in columns["context"]]
+
+    assert reward_of(reads).named_columns == {"level", "context"}
+    assert reward_of(lambda completions, **_: []).named_columns == set()
