@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from megarl.config import PartialConfig
 from megarl.observability.report.runs import Run
 from megarl.rollout.cost_model import Cost
+from megarl.rollout.scheduler import training_rules
 from megarl.rollout.simulation import Simulation
-from megarl.rollout.stream import training_rules
 from megarl.rollout.tuner import WORTH_IT
 
 _OVERSAMPLES = (1.25, 1.5, 2.0, 3.0)
