@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+from megarl.verl.keys import TEACHERS
 from tests.support import oracle
-from tests.support.models import load_model
-from tests.support.runs import TEMPERATURE, dumps, read_lines, step_metrics, train_in_place
-from tests.unit.test_verl import COMMANDS
+from tests.support.models import MODELS, load_model, make_tokenizer, write_model
+from tests.support.runs import REWARDS, TEMPERATURE, dumps, read_lines, step_metrics, train_in_place
+from tests.unit.test_verl import COMMANDS, DISTILLING
 
 SIZES = {  # by the end of the key
     "parallel_size": 2,
@@ -40,8 +41,7 @@ def without_wandb(world, overrides):
 )
 def test_a_script_trains(ranks, model_folder, tmp_path, script, metric):
     (line,) = (line for line in read_lines(COMMANDS) if line["source"].endswith(script))
-    # A random model's last number is often one of these.
-    label = {"ground_truth": ["0", "1", "2", "3", "4", "5"]}
+    label = {"ground_truth": "5"}
     rows = [
         {"prompt": [{"role": "user", "content": f"count {i}"}], "reward_model": label}
         for i in range(4)
@@ -50,14 +50,35 @@ def test_a_script_trains(ranks, model_folder, tmp_path, script, metric):
     small = SIZES | {"_files": data, "model.path": model_folder("qwen3")}
     keys = [argument.partition("=")[0] for argument in line["args"]]
     shrunk = [f"{key}={value}" for end, value in small.items() for key in keys if key.endswith(end)]
-    ranks(2).run(
-        without_wandb, [*line["args"], *shrunk, f"trainer.default_local_dir={tmp_path / 'run'}"]
-    )
+    # A random model earns nothing from the math reward.
+    shrunk += [f"custom_reward_function.path={REWARDS}", "custom_reward_function.name=capitals"]
+    shrunk += [f"trainer.default_local_dir={tmp_path / 'run'}"]
+    ranks(2).run(without_wandb, [*line["args"], *shrunk])
 
     steps = step_metrics(tmp_path / "run")
     assert len(steps) == 2 and steps[-1][metric] > 0 and steps[-1]["actor/grad_norm"] > 0
     assert max(step["training/rollout_probs_diff_max"] for step in steps) < 1e-4
     assert 0 <= steps[-1]["val-core/digits/reward/mean@1"] <= 1
+
+
+def test_each_row_is_distilled_from_the_teacher_of_its_source(train, model_folder, tmp_path):
+    rows = [{"prompt": f"count {i}", "data_source": f"org/{'ab'[i % 2]}"} for i in range(4)]
+    data = tmp_path / "mixed.jsonl"
+    data.write_text("\n".join(map(json.dumps, rows)))
+    teachers = {
+        "a": model_folder("llama"),  # the student itself
+        "b": write_model(tmp_path / "other", **MODELS["llama"], seed=5),
+    }
+    keys = [*DISTILLING.split(), f"data.train_files={data}", "reward.function=math"]
+    for name, folder in teachers.items():
+        keys += [f"+{TEACHERS}{name}.key=org/{name}", f"+{TEACHERS}{name}.model_path={folder}"]
+    run = train(2, *keys, "data.batch_size=4", "rollout.n=1", "trainer.steps=1")
+
+    (samples,) = dumps(run)
+    decode = make_tokenizer().decode
+    found = {decode(sample["tokens"]).partition("count ")[2][0]: sample for sample in samples}
+    assert [found[digit]["task"] for digit in "0123"] == ["a", "b", "a", "b"]
+    assert [abs(found[digit]["advantage"]) < 1e-4 for digit in "0123"] == [True, False] * 2
 
 
 def with_a_biased_engine(world, overrides):

@@ -1,9 +1,8 @@
 """Declares every key with its type, default, range and meaning, a file for each section."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated
 
-from megarl.config.algorithms import LOSSES
 from megarl.config.schema.algorithm import AlgorithmConfig
 from megarl.config.schema.data import DataConfig
 from megarl.config.schema.fields import PER_TASK
@@ -48,28 +47,10 @@ class Config:
 
     @property
     def resolved_algorithm(self) -> AlgorithmConfig:
-        """Return the `algorithm` section with each `auto` decided and unread keys at defaults."""
-        algorithm = self.algorithm
-        if not algorithm.generates:
-            algorithm = AlgorithmConfig(algorithm.name, aggregation=algorithm.aggregation)
-        if not algorithm.uses_rewards:
-            algorithm = replace(algorithm, advantage="grpo", overlong_penalty=0.0)
-        automatic = {
-            "correction": "none" if self.rollout.partial.mode == "none" else "token",
-            "kl_estimator": "k3" if algorithm.kl_in == "loss" else "k1",
-        }
-        chosen: Any = {k: v for k, v in automatic.items() if getattr(algorithm, k) == "auto"}
-        return replace(algorithm, **chosen)
-
-    @property
-    def may_skip_samples(self) -> bool:
-        """Tell whether a sample's score alone can show that the sample has no gradient."""
-        algorithm = self.algorithm
-        has_router_terms = self.actor.moe_balance_coef or self.actor.moe_z_coef
-        has_other_terms = algorithm.kl_coef or algorithm.entropy_coef or has_router_terms
-        needs_all = has_other_terms or algorithm.corrects_whole_step
-        return algorithm.loss in LOSSES and algorithm.needs_only_scores and not needs_all
-
-    @property
-    def skips_zero_advantage(self) -> bool:
-        return self.actor.skip_zero_advantage and self.may_skip_samples
+        """Return a copy of the `algorithm` section in which each `auto` is decided."""
+        algorithm = replace(self.algorithm)
+        if algorithm.correction == "auto":
+            algorithm.correction = "none" if self.rollout.partial.mode == "none" else "token"
+        if algorithm.kl_estimator == "auto":
+            algorithm.kl_estimator = "k3" if algorithm.kl_in == "loss" else "k1"
+        return algorithm

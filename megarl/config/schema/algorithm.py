@@ -100,14 +100,6 @@ class AlgorithmConfig:
         super().__setattr__(key, value)
 
     @property
-    def generates(self) -> bool:
-        return self.name not in ("sft", "dpo")
-
-    @property
-    def uses_rewards(self) -> bool:
-        return self.name not in ("sft", "dpo", "distill")
-
-    @property
     def has_kl_in_reward(self) -> bool:
         return self.reward_kl[0] > 0
 
@@ -136,11 +128,6 @@ class AlgorithmConfig:
     @property
     def has_token_advantages(self) -> bool:
         return self.advantage in TOKEN_ADVANTAGES
-
-    @property
-    def needs_only_scores(self) -> bool:
-        """Whether the advantages are known before any model has seen the batch."""
-        return self.uses_rewards and not (self.has_token_advantages or self.has_kl_in_reward)
 
     @property
     def reads_whole_episodes(self) -> bool:
