@@ -112,6 +112,9 @@ def _with_reasoning_put_back(
     stand_in = message | {"content": _PLACE_OF_REASONING + text.lstrip(), "reasoning_content": ""}
     context, turn = _as_the_template_writes(render, prompt, history, stand_in)
     before, _, after = turn.partition(_PLACE_OF_REASONING)
+    if any(call["function"]["name"] in before for call in message.get("tool_calls", ())):
+        after = before + after  # the template writes calls before text, and reasoning leads both
+        before = ""
     marks = renderer.reasoning
     empty_block = rf"({re.escape(marks.open)}\s*)?({re.escape(marks.close)}\s*)?\Z"
     head = re.sub(empty_block, "", context + before)

@@ -94,12 +94,12 @@ def text_before_calls(messages: Messages) -> Messages:
 
 
 def text_in_reasoning(messages: Messages) -> Messages:
-    """Append the text beside tool calls to the reasoning, for templates that take only one."""
+    """Append the text beside tool calls to the reasoning, as gpt-oss's template reads it."""
     result = []
     for message in messages:
         thought, text = reasoning_and_text(message)
-        if "tool_calls" in message and thought and text.strip():
-            both = f"{thought}\n\n{text.strip()}"
+        if "tool_calls" in message and text.strip():
+            both = f"{thought}\n\n{text.strip()}".lstrip()
             message = message | {"content": "", "reasoning_content": both}
         result.append(message)
     return result

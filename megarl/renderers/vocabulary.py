@@ -10,6 +10,7 @@ from typing import Any
 from megarl.renderers import harmony, pictures, reasoning
 
 _BYTES = 256
+_SENTENCEPIECE_SPACE = "\u2581"  # such tokenizers read it as a space, also in training
 
 
 class Vocabulary:
@@ -31,7 +32,7 @@ class Vocabulary:
         }
         self._control_ids = frozenset(self.control.values())
         self._size = len(tokenizer)
-        self._checked_characters = {pictures.MARK}
+        self._checked_characters = {pictures.MARK, _SENTENCEPIECE_SPACE}
         if self._size < _BYTES:
             # A character-level research model has a small alphabet by design, and the JSON of
             # tools alone would rule it out.
