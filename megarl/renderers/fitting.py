@@ -61,7 +61,7 @@ class Fitter:
             messages: What follows the turn.
         """
         options = options | {"add_generation_prompt": True}
-        if calls and self._template.written_call:
+        if calls and messages and self._template.written_call:
             shown = calls[-1:] if self._template.writes_one_call else calls
             arguments = {"arguments": {"x": _END_OF_STAND_IN}}
             marked = [call | {"function": call["function"] | arguments} for call in shown]

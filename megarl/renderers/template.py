@@ -56,6 +56,8 @@ def _calling(calls: list[Message]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
+# These stand for <think> and </think> in the text of an answer, while the template runs.
+_SHIELDED_OPEN = unique_word()
 _SHIELDED_CLOSE = unique_word()
 
 
@@ -84,7 +86,8 @@ class ChatTemplate:
         messages = [self._with_own_reasoning(message) for message in messages]
         if any("tool_calls" in message for message in messages) and self._takes_json_text:
             messages = list(map(as_openai, messages))
-        return self._run(messages, tools, options).replace(_SHIELDED_CLOSE, THINK.close)
+        text = self._run(messages, tools, options)
+        return text.replace(_SHIELDED_OPEN, THINK.open).replace(_SHIELDED_CLOSE, THINK.close)
 
     def probe(self, messages: Messages, tools: Tools = None, **options: Any) -> str:
         """Return the template's text for messages, or an empty text if it refuses them."""
@@ -114,8 +117,11 @@ class ChatTemplate:
         if block and self._has_other_marks:
             block = ""
             text = text.lstrip()
-        # Templates drop all that comes before a </think>, also where the answer only quotes it.
-        message = message | {"content": block + text.replace(THINK.close, _SHIELDED_CLOSE)}
+        # Templates cut a text at these tags, also where the answer only quotes them.
+        text = text.replace(THINK.close, _SHIELDED_CLOSE)
+        if not text.lstrip().startswith(THINK.open):
+            text = text.replace(THINK.open, _SHIELDED_OPEN)
+        message = message | {"content": block + text}
         if thought and not block:
             message |= dict.fromkeys(REASONING_KEYS, thought)
         return message
