@@ -12,7 +12,6 @@ import transformers
 
 from megarl.training.inspection import whole_gradients
 from tests.distributed.layouts import TOLERANCE
-from tests.end_to_end.test_resume import message_of
 from tests.support import oracle, user_code
 from tests.support.models import END, EOS, MODELS, load_model, make_tokenizer, write_model
 from tests.support.runs import (
@@ -21,6 +20,7 @@ from tests.support.runs import (
     arguments,
     assert_same_run,
     dumps,
+    message_of,
     read_lines,
     step_metrics,
     train_in_place,
