@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from megarl.models import adapters
+from megarl.models.adapter_export import write_adapter
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, assert_gradients, at
 from tests.distributed.test_shortcuts import memory_of_an_update
@@ -110,7 +110,7 @@ def write_and_merge(world, folder, layout, keys, target):
     engine, _ = cases.build(world, folder, layout, keys)
     tensors = list(engine.unmerged_weights())
     if world.rank == 0:
-        adapters.write_adapter(target, engine.spec, str(folder), tensors)
+        write_adapter(target, engine.spec, str(folder), tensors)
     return cases.weights_of(engine)
 
 
