@@ -189,8 +189,8 @@ class ChatTemplate:
     @cached_property
     def writes_one_call(self) -> bool:
         """Tell whether the template writes calls, but only one in a turn, as Llama 3's does."""
-        other = PROBE_CALL | {"id": "call00002"}
-        other["function"] = other["function"] | {"arguments": {"city": "Rome"}}
+        function = PROBE_CALL["function"] | {"arguments": {"city": "Rome"}}
+        other = PROBE_CALL | {"id": "call00002", "function": function}
         text = self.written([PROBE_CALL, other])
         return bool(self.written_call) and not ("Oslo" in text and "Rome" in text)
 
