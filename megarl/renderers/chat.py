@@ -22,6 +22,7 @@ from megarl.types import PlacedImage
 __all__ = ["QUESTION", "Renderer", "TemplateKwargs", "Tools"]
 
 TemplateKwargs = dict[str, Any] | None  # a row's own, which override data.chat_template_kwargs
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TAG_TOKENS = 40  # enough to hold an opening tag, one byte to a token
 
 
@@ -116,14 +117,16 @@ class Renderer(Vocabulary):
             is_empty = value in (None, "", [], {})
             if value is None or (is_empty and name not in self._variables):
                 continue
-            self.check_template_kwarg(f"chat_template_kwargs.{name}", name)
+            self.check_template_kwarg(f"chat_template_kwargs.{name}", name, value)
             options[name] = value
         return options
 
-    def check_template_kwarg(self, key: str, name: str) -> None:
+    def check_template_kwarg(self, key: str, name: str, value: Any) -> None:
         """Raise a ValueError, which names the config's `key`, if the template has no such input."""
         if name in self._reserved_names:
             raise ValueError(f"{key} is megarl's to set. Remove it.")
+        if name in _THINKING_SWITCHES and value is False and not self.template.knows_reasoning:
+            return  # the model does what is asked without the switch
         if name not in self._variables:
             raise ValueError(
                 f"{key} would have no effect, since the model's chat template does not read it. "

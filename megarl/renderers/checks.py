@@ -12,9 +12,9 @@ def check_renderer(renderer: Renderer, stop_strings: list[str] | None) -> None:
     Args:
         stop_strings: `rollout.stop`, or None if the run samples nothing.
     """
-    for name in renderer.data.chat_template_kwargs:
+    for name, value in renderer.data.chat_template_kwargs.items():
         try:
-            renderer.check_template_kwarg(f"data.chat_template_kwargs.{name}", name)
+            renderer.check_template_kwarg(f"data.chat_template_kwargs.{name}", name, value)
         except ValueError as error:
             raise UserError(str(error)) from None
     _check_round_trip(renderer)

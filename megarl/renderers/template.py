@@ -126,6 +126,11 @@ class ChatTemplate:
             message |= dict.fromkeys(REASONING_KEYS, thought)
         return message
 
+    @property
+    def knows_reasoning(self) -> bool:
+        """Tell whether the template is that of a model which may reason before it answers."""
+        return any(mark in self.source for mark in THINK) or self._has_other_marks
+
     # How the template wants its input.
 
     @cached_property

@@ -149,6 +149,14 @@ def test_a_rows_template_arguments_override_the_configs(tmp_path):
         assert text.endswith("assistant\n")
 
 
+def test_thinking_may_be_switched_off_for_a_model_that_never_thinks(tmp_path):
+    check_renderer(Model(real_template("qwen2_5")).renderer(tmp_path, enable_thinking=False), [])
+    for name, value in [("qwen2_5", True), ("qwen3_thinking_2507", False), ("gptoss", False)]:
+        renderer = Model(real_template(name)).renderer(tmp_path / name, enable_thinking=value)
+        with pytest.raises(UserError, match="enable_thinking would have no effect"):
+            check_renderer(renderer, [])
+
+
 @pytest.mark.parametrize(
     ("name", "problem"),
     [
