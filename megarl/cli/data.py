@@ -29,7 +29,7 @@ def run(config: Config) -> None:
     with contextlib.ExitStack() as stack:
         for task in read_inputs(config, needs, None, stack):
             for split in filter(None, [task.training, task.validation]):
-                show_rows(split.key, split.rows, task.name if config.tasks else None)
+                _show_rows(split.key, split.rows, task.name if config.tasks else None)
 
 
 def _run_with_model(config: Config) -> None:
@@ -50,7 +50,7 @@ def _run_with_model(config: Config) -> None:
                 print(printable(remark), file=sys.stderr)
 
 
-def show_rows(key: str, rows: Rows, task: str | None) -> None:
+def _show_rows(key: str, rows: Rows, task: str | None) -> None:
     """Print the rows of one list of files and their summary, without counting tokens."""
     usable = (rows[number] for number in selection.usable_numbers(rows))
     advice = "set model.path to count tokens, and to apply the limit on them"

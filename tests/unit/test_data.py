@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megarl.config import DataConfig
+from megarl.cli import data as data_command
+from megarl.config import DataConfig, load_config
 from megarl.data import arithmetic
 from megarl.data.loading import TRAIN, Reading, listed_prompts, make_prompts, read_rows
 from megarl.models.files import find_model
@@ -228,3 +229,16 @@ def test_a_node_reads_once_and_its_ranks_agree_with_one_process(ranks, model_fol
         first, second = ranks(2).run(_load, folder, [*records, bad], 40)
         assert first == second
         assert first[0] == "SharedUserError" and first[1].startswith("train_data[9]: ")
+
+
+def test_the_command_shows_every_task(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question;answer\nq;0,5\nq;1\nr;n/a\n")
+    (tmp_path / "b.jsonl").write_text('{"instruction": "i", "input": "j", "output": 2}')
+    files = {"a.data.train": "a.csv", "a.data.val": "b.jsonl", "b.data.train": "b.jsonl"}
+    keys = [f"tasks.{key}_files={tmp_path / name}" for key, name in files.items()]
+    data_command.run(load_config(None, keys))
+    lines, summary = capsys.readouterr()
+    shown = [(row["task"], row["ground_truth"]) for row in map(json.loads, lines.splitlines())]
+    assert shown == [("a", "0.5"), ("a", "1"), ("b", 2)]
+    assert "tasks.a.data.train_files: 2 rows, 1 distinct prompts" in summary
+    assert "left out 1 of 3 rows" in summary and "tasks.a.data.val_files: 1 rows" in summary

@@ -129,7 +129,7 @@ class _OldReading:
         lengths[prompts.kept] = prompts.lengths
         others = np.setdiff1d(numbers, prompts.kept)
         lengths[others] = count_tokens(prompts.all_rows, others, prompts.renderer, prompts.limit)
-        return lengths[numbers]
+        return np.take(lengths, numbers)
 
     def lengths_then(self, numbers: np.ndarray) -> np.ndarray:
         """Estimate these rows' lengths in tokens as release 0.1 read them."""
