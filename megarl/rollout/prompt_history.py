@@ -10,7 +10,7 @@ import hashlib
 import zlib
 from collections.abc import Iterable
 
-from megarl.data.prompts import Prompts
+from megarl.data.stream import Prompts
 
 _LEAST_PROBABILITY = 0.05
 

@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 from megarl.envs.registry import open_environment
 from megarl.tasks.task import Task
@@ -98,7 +97,6 @@ class ScriptedData:
     """Prompts, tokenizer and reward in one. A score is the length, or 0 in a `constant` group."""
 
     seconds, takes_groups = 0.0, False
-    reasoning = SimpleNamespace(split=lambda text, _: ("", text))
 
     def __init__(self, constant):
         self.failure_rate, self.constant = FailureRate("", "", 0, ""), constant
@@ -121,10 +119,7 @@ class ScriptedData:
     def decode(self, tokens, skip_special=True):
         return "x" * len(tokens)
 
-    def opens_reasoning(self, context):
-        return False
-
-    def without_control(self, text):
+    def answer_of(self, context, text):
         return text
 
     def submit(self, row, transcripts):

@@ -1,1 +1,0 @@
-from megarl.data.stream import Prompts as Prompts
