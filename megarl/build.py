@@ -117,7 +117,8 @@ class Job:
         """Tell the rewards the run's length, and send what users' code prints to files."""
         for reward in self.rewards:
             reward.steps = steps
-        for code in (*self.rewards, *(task.environment for task in self.tasks)):
+        users: list[Reward | Environment] = [*self.rewards, *(t.environment for t in self.tasks)]
+        for code in users:
             code.log = logs / f"{code.key}.rank_{self.world.rank}.log"
 
 
@@ -156,9 +157,9 @@ def load_job(
             spec = _find_model(config, inputs, needs_weights, stack)
             check_model(config, _with_adapters(spec, config), spec, needs, needs_weights, world)
             promptings = []
-            for task in inputs:
-                with naming_task(config, task.name):
-                    promptings.append(_prompting(task.config, needs, spec, task.environment))
+            for each in inputs:
+                with naming_task(config, each.name):
+                    promptings.append(_prompting(each.config, needs, spec, each.environment))
             if config.tasks or not inputs:
                 environment = open_task_environment(config, needs, objects)
                 stack.callback(environment.close)

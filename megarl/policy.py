@@ -54,6 +54,7 @@ class Policy(Trainable):
     """
 
     _open: ClassVar["weakref.WeakSet[Policy]"] = weakref.WeakSet()
+    _job: Job
 
     @library_call()
     def __init__(self, config: Config) -> None:

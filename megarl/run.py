@@ -250,9 +250,8 @@ class Run:
         resume: Resume | None,
         stack: contextlib.ExitStack,
     ) -> Job:
-        return stack.enter_context(
-            load_job(config, self.world, objects, resume and resume.manifest)
-        )
+        manifest = resume.manifest if resume else None
+        return stack.enter_context(load_job(config, self.world, objects, manifest))
 
     def _steps(self) -> Generator[Groups, None, None]:
         """Go through the run: collect a batch, let the loop train on it, and end the step."""

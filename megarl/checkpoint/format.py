@@ -115,7 +115,8 @@ def _parse(folder: Path, raw: dict[str, Any]) -> Manifest:
         "tasks": [TaskProgress(**task) for task in raw["pool"]["tasks"]],
         "groups": [CarriedGroup(**group) for group in raw["pool"]["groups"]],
     }
-    return Manifest(**raw | {"pool": StreamState(**pool)})
+    raw["pool"] = StreamState(**pool)
+    return Manifest(**raw)
 
 
 def _check_tensor_index(folder: Path, manifest: Manifest) -> None:

@@ -36,7 +36,7 @@ class RunIdentity:
 def identity_of(job: "Job") -> RunIdentity:
     """Collect a job's fingerprints. In a run with `tasks`, each has its task's name before it."""
     data = []
-    columns = {}
+    columns: dict[str, int] = {}
     for task in job.tasks:
         prefix = f"{task.name}: " if job.config.tasks else ""
         data.append(prefix + task.prompts.fingerprint)

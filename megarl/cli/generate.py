@@ -26,7 +26,7 @@ _UNUSED = (*TRAINING_ONLY, "rollout.partial.", "data.batch_size", "data.shuffle"
 
 def run(config: Config, world: World, output: Path) -> None:
     """Answer each row once with `rollout.n` samples, write them to `output`, and print scores."""
-    unused = (*_UNUSED, "data.train_weights")
+    unused: tuple[str, ...] = (*_UNUSED, "data.train_weights")
     if config.data.val_files:
         unused += ("data.train_files",)
     notes = unused_keys(config, "generate", unused)

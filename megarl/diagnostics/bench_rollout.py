@@ -19,7 +19,7 @@ from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.types import Episode
 
 Step = Callable[[int], int]  # runs one step, and returns this rank's tokens of the batch
-_PARTIAL = {  # rollout.partial.mode and keep_kv
+_PARTIAL: dict[str, tuple[Any, bool]] = {  # rollout.partial.mode and keep_kv
     "loop": ("none", False),
     "turns": ("none", False),
     "stop": ("stop", False),
@@ -74,7 +74,7 @@ class RolloutBench:
 
     def _partial(self, name: str) -> PartialConfig:
         mode, keep_kv = _PARTIAL[name]
-        oversample = self.backends.get(name) or self.rollout.partial.oversample
+        oversample: Any = self.backends.get(name) or self.rollout.partial.oversample
         return replace(self.rollout.partial, mode=mode, keep_kv=keep_kv, oversample=oversample)
 
     def _rules(self, name: str) -> SchedulerRules:
