@@ -164,7 +164,9 @@ def test_tuning_and_skipping_name_what_they_need(argument):
 
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_valid(name):
-    config = load_config(name, ["data.train_files=d.jsonl", "data.val_files=v.jsonl"])
+    config = load_config(name)
+    if not config.tasks:
+        config = load_config(name, ["data.train_files=d.jsonl", "data.val_files=v.jsonl"])
     check_training(config, world_size=32)
     assert ineffective_keys(config) == []
 
