@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_whole
 from megarl.checkpoint.manager import CheckpointManager, step_of
+from megarl.checkpoint.migrations.export import upgrade_export
 from megarl.config import resolved_setting
 from megarl.config.schema.model import VisionConfig
 from megarl.models.adapter_export import why_no_adapter, write_adapter
@@ -54,6 +55,7 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
             write_adapter(folder, spec, resolved_setting(manifest.config, "model.path"), tensors)
         else:
             write_model(folder, spec, stop_ids, tensors, base)
+            upgrade_export(folder, spec, manifest)
 
     export(target.resolve(), tensors, write)
     print(f"wrote step {manifest.step} to {target}")

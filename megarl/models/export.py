@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from megarl.models.reader import INDEX, SINGLE_FILE, WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.models.storage import NamedTensors, as_stored
+from megarl.models.towers import Tower
 from megarl.utils.errors import UserError
 
 SHARD_BYTES = 4 * 2**30
@@ -106,6 +107,25 @@ def write_description(
         copy = folder / file.relative_to(spec.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
+    if spec.tower:
+        write_image_sizes(folder, spec.tower)
+
+
+def write_image_sizes(folder: Path, tower: Tower) -> None:
+    """Make the image processor in a model's folder scale images as the run's `model.vision` did."""
+    if all(getattr(tower.options, key) is None for key in tower.keys):
+        return
+    for file in _matching(folder, ["preprocessor_config.json", "processor_config.json"]):
+        config = json.loads(file.read_bytes())
+        section = config if file.name.startswith("pre") else config.get("image_processor")
+        if section is None:
+            continue
+        section.update(tower.processor_settings)
+        # Qwen's older keys outrank `size`.
+        for key, edge in {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}.items():
+            if key in section:
+                section[key] = section["size"][edge]
+        _write_json(file, config)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""`model.overrides`: a model with a changed config.json.
+"""Applies `model.overrides`, which changes entries of a model's config.json.
 
-It is a temporary folder of links to the model's files, so that transformers, vLLM, checkpoints and
-the export all read the same config, and none of them has to know.
+The changed model is a temporary folder with the new config and links to the model's other files.
+transformers, vLLM, checkpoints and the export thus all read the same config, and none has to know.
 """
 
 import json
@@ -12,27 +12,26 @@ from typing import Any
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
-_SOURCE = ".source"
+_SOURCE_LINK = ".source"
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")  # transformers 5 has them in `rope_parameters`
 
 
 def overridden(spec: ModelSpec, overrides: Mapping[str, Any], folder: Path) -> ModelSpec:
-    """The changed model, in the empty `folder`, which must outlive its use."""
-    whole = json.loads((spec.folder / "config.json").read_bytes())
+    """Return a model like the given one, but with some entries of its config changed.
+
+    Args:
+        spec: the model as it is published.
+        overrides: the new values by name. A section is merged into the old one.
+        folder: an empty folder for the changed model, which must exist as long as that is used.
+    """
+    config = json.loads((spec.folder / "config.json").read_bytes())
     for name, value in overrides.items():
-        is_nested = spec.family.text_architecture and name not in whole
-        config = whole.get("text_config", whole) if is_nested else whole
-        if not (name in config or name in _OLD_ROPE_KEYS or hasattr(spec.hf_config, name)):
-            raise UserError(f"model.overrides.{name}: the model's config has no such entry")
-        if name in _OLD_ROPE_KEYS and config.get("rope_parameters"):
-            name, value = "rope_parameters", value if isinstance(value, dict) else {name: value}
-            value = {"rope_type" if key == "type" else key: item for key, item in value.items()}
-        config[name] = _merged(config.get(name), value)
+        _override(spec, config, name, value)
     for file in spec.folder.iterdir():
         if file.name != "config.json":
             (folder / file.name).symlink_to(file)
-    (folder / _SOURCE).symlink_to(spec.folder)
-    (folder / "config.json").write_text(json.dumps(whole, indent=2))
+    (folder / _SOURCE_LINK).symlink_to(spec.folder)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     try:
         return ModelSpec.read(folder)
     except UserError as error:
@@ -41,9 +40,25 @@ def overridden(spec: ModelSpec, overrides: Mapping[str, Any], folder: Path) -> M
 
 
 def source_of(spec: ModelSpec) -> Path:
-    """The folder that really holds the model's weights."""
-    link = spec.folder / _SOURCE
+    """Return the folder that holds a model's weights, and not the links that overrides make."""
+    link = spec.folder / _SOURCE_LINK
     return link.readlink() if link.is_symlink() else spec.folder
+
+
+def _override(spec: ModelSpec, config: dict[str, Any], name: str, value: Any) -> None:
+    """Set one entry of a parsed config.json, in the section and the spelling that the file uses."""
+    section = config
+    if spec.family.text_architecture and name not in config:
+        section = config.get("text_config", config)
+    if not (name in section or name in _OLD_ROPE_KEYS or hasattr(spec.hf_config, name)):
+        raise UserError(f"model.overrides.{name}: the model's config has no such entry")
+    if name in _OLD_ROPE_KEYS and section.get("rope_parameters"):
+        rope = dict(value) if isinstance(value, dict) else {name: value}
+        if "type" in rope:
+            rope["rope_type"] = rope.pop("type")
+        name = "rope_parameters"
+        value = rope
+    section[name] = _merged(section.get(name), value)
 
 
 def _merged(old: Any, new: Any) -> Any:

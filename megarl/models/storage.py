@@ -1,4 +1,4 @@
-"""Where a model's tensors lie in its files.
+"""Translates between megarl's names for a model's tensors and their places in its files.
 
 megarl names tensors as a text model with separate experts has them. Files may put a prefix before
 those names, or stack a layer's experts into one tensor.
@@ -16,39 +16,51 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 def stored_name(spec: ModelSpec, name: str) -> str:
-    for ours, theirs in spec.family.prefixes.items():
-        if name.startswith(ours):
-            return theirs + name.removeprefix(ours)
+    """Return a tensor's name with the prefix that the model's files give it, if they give one."""
+    for own_prefix, stored_prefix in spec.family.prefixes.items():
+        if name.startswith(own_prefix):
+            return stored_prefix + name.removeprefix(own_prefix)
     return name
 
 
 def stacks(spec: ModelSpec) -> dict[str, tuple[Stacked, int]]:
-    """For each expert's tensor that files may stack: its place by full name, and the expert."""
-    return {
-        f"model.layers.{index}.{source.format(expert)}": (
-            place._replace(name=stored_name(spec, f"model.layers.{index}.{place.name}")),
-            expert,
-        )
-        for index, layer in enumerate(spec.layer_specs)
-        for source in (name for mapping in layer.expert for name in mapping.sources)
-        if (place := spec.family.stacked(source))
-        for expert in range(spec.experts)
-    }
+    """Map the name of each expert's tensor to its place in a stack of experts, and its index there.
+
+    The result is empty for a family whose files keep the experts apart.
+    """
+    places = {}
+    for index, layer in enumerate(spec.layer_specs):
+        prefix = f"model.layers.{index}."
+        for source in (name for mapping in layer.expert for name in mapping.sources):
+            place = spec.family.stacked(source)
+            if place is None:
+                continue
+            place = place._replace(name=stored_name(spec, prefix + place.name))
+            for expert in range(spec.experts):
+                places[prefix + source.format(expert)] = (place, expert)
+    return places
 
 
 def stack_shape(spec: ModelSpec, place: Stacked, shape: tuple[int, ...]) -> tuple[int, ...]:
-    one = (shape[0] * place.parts, *shape[1:])
-    return spec.experts, *(one[::-1] if place.is_transposed else one)
+    """Return the shape of a file's stack of all experts, given that of one expert's tensor."""
+    of_expert = (shape[0] * place.parts, *shape[1:])
+    if place.is_transposed:
+        of_expert = of_expert[::-1]
+    return (spec.experts, *of_expert)
 
 
 def own_part(place: Stacked, of_expert: torch.Tensor) -> torch.Tensor:
-    """A view of `stack[expert]`."""
-    return (of_expert.T if place.is_transposed else of_expert).chunk(place.parts)[place.part]
+    """Return the view of `stack[expert]` that holds one projection, as [outputs, inputs]."""
+    if place.is_transposed:
+        of_expert = of_expert.T
+    return of_expert.chunk(place.parts)[place.part]
 
 
 def as_stored(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """The stream with the names and shapes that the family's published files have."""
-    places, filled, unfinished = stacks(spec), Counter[str](), dict[str, torch.Tensor]()
+    """Yield a model's tensors with the names and shapes that its published files have."""
+    places = stacks(spec)
+    unfinished: dict[str, torch.Tensor] = {}
+    filled: Counter[str] = Counter()
     for name, tensor in tensors:
         if name not in places:
             yield stored_name(spec, name), tensor

@@ -8,14 +8,22 @@ import torch
 
 from megarl.compat import vllm_reload
 from megarl.distributed import device
+from megarl.models.rounding import round_stochastically
 from megarl.models.spec import ModelSpec
 from megarl.models.storage import NamedTensors, stored_name
 
 
 def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
-    """Replace all weights of the `LLMEngine` `vllm`. A missing or repeated tensor is an error."""
+    """Replace all weights of a running vLLM engine. A missing or repeated tensor is an error.
+
+    Args:
+        vllm: vLLM's `LLMEngine`, with no batch in flight.
+        spec: the model, without adapters.
+        tensors: every tensor, whole and under its Hugging Face name.
+    """
     awaited = spec.tensor_shapes() | spec.fixed_shapes()  # vLLM only logs a missing tensor
     sinks: list[torch.Tensor] = []
+    is_bfloat16_only = spec.family.engine_dtype == torch.bfloat16
 
     def checked() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
@@ -23,6 +31,9 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
                 raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
             if name.endswith(".sinks"):
                 sinks.append(tensor.clone())
+            if is_bfloat16_only and tensor.dtype == torch.float32 and tensor.ndim == 2:
+                # vLLM would round to the nearest value, and lose a float32 trainer's small updates.
+                tensor = round_stochastically(name, tensor)
             yield spec.family.for_engine(name, tensor)
 
     stream = checked()
@@ -45,7 +56,7 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
 
 
 def stack_experts(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """The stream with each projection of a layer's experts as one tensor [experts, out, in].
+    """Yield a model's tensors with each layer's experts stacked, as [experts, outputs, inputs].
 
     vLLM spends far longer on each tensor of a reload than the copy takes. It loads a stack in one
     copy when that comes under the first expert's name. Under a fused name, such as `gate_up_proj`,
@@ -58,7 +69,7 @@ def stack_experts(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str,
             place_of.update((name, (names[0], row)) for row, name in enumerate(names))
 
     stacks: dict[str, torch.Tensor] = {}
-    filled = Counter[str]()
+    filled: Counter[str] = Counter()
     for name, tensor in tensors:
         if name not in place_of:
             yield name, tensor

@@ -1,6 +1,7 @@
 """Adds LoRA adapters (Hu et al., 2021) to Megatron's parallel linear layers, as forward hooks."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,6 @@ from megatron.core import parallel_state, tensor_parallel
 from megarl.models.families import ParamMapping, ShardKind
 from megarl.models.sharding import pieces, shard_shape
 from megarl.models.spec import ModelSpec
-
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Adapters:
@@ -31,13 +30,12 @@ class Adapters:
         for layer in layers:
             layer_spec = spec.layer_specs[layer.layer_number - 1]
             for mapping in filter(spec.is_adapted, layer_spec.mappings):
-                self._attach(layer.get_submodule(mapping.megatron.removesuffix(".weight")), mapping)
+                self._attach(layer, mapping.megatron, mapping)
             if not spec.lora_experts:
                 continue
             for mapping in filter(ParamMapping.adapters, layer_spec.expert):
                 for number in range(len(layer.mlp.experts.local_experts)):
-                    name = mapping.megatron.format(number).removesuffix(".weight")
-                    self._attach(layer.get_submodule(name), mapping)
+                    self._attach(layer, mapping.megatron.format(number), mapping)
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
@@ -53,9 +51,10 @@ class Adapters:
 
     switched_off = at_start
 
-    def _attach(self, linear: Any, mapping: ParamMapping) -> None:
+    def _attach(self, layer: Any, weight_name: str, mapping: ParamMapping) -> None:
         """Give a linear layer this rank's shards of A and B, and a hook that adds their output."""
         spec = self._spec
+        linear = layer.get_submodule(weight_name.removesuffix(".weight"))
         tp = parallel_state.get_tensor_model_parallel_group()
         for name, matrix in zip(("lora_a", "lora_b"), mapping.adapters(), strict=True):
             shape = shard_shape(spec.weight(matrix), tp.size())
@@ -64,7 +63,9 @@ class Adapters:
             parameter.sequence_parallel = matrix.shard is ShardKind.WHOLE and tp.size() > 1
             linear.register_parameter(name, parameter)
         source_mask = _source_mask(spec, mapping, tp.rank(), tp.size()).to(linear.weight)
-        dither = _dither(len(linear.weight)).to(linear.weight)
+        dither = _dither(f"{layer.layer_number} {weight_name}", len(linear.weight)).to(
+            linear.weight
+        )
         scale = spec.lora_alpha / spec.lora_rank
 
         def add_adapter(_: Any, inputs: tuple[torch.Tensor], result: Any) -> Any:
@@ -117,10 +118,11 @@ def add_update(output: torch.Tensor, update: torch.Tensor, dither: torch.Tensor)
     return output + update
 
 
-def _dither(size: int) -> torch.Tensor:
-    """Return `size` fixed numbers that are spread evenly between -0.5 and 0.5, in no order."""
-    fractions = (torch.arange(size, dtype=torch.float64) * _GOLDEN_RATIO).frac()
-    return (fractions - 0.5).clamp(-0.498, 0.498)  # in bfloat16, no nearer value is below 0.5
+def _dither(name: str, size: int) -> torch.Tensor:
+    """Return numbers that are spread evenly between -0.5 and 0.5, in an order that a name seeds."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    fractions = (torch.randperm(size, generator=generator) + 0.5) / size
+    return (fractions - 0.5).clamp(-0.498, 0.498)  # so that bfloat16 rounds none of them to 0.5
 
 
 def _source_mask(spec: ModelSpec, mapping: ParamMapping, rank: int, ranks: int) -> torch.Tensor:

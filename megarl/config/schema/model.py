@@ -55,6 +55,6 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`float32` or `bfloat16` (with float32 masters). `auto`: bfloat16 on GPU, float32 on CPU"""
     overrides: dict[str, Any] = field(default_factory=dict)
-    """changes to the model's `config.json`, as in `model.overrides.max_position_embeddings=32768`"""
+    """changes to `config.json`, as in `model.overrides.max_position_embeddings=32768`"""
     lora: LoraConfig = field(default_factory=LoraConfig)
     vision: VisionConfig = field(default_factory=VisionConfig)
