@@ -39,7 +39,8 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
         raise UserError(f"{target} exists already. Remove it, or choose another folder.")
     checkpoint, manifest = _find_checkpoint(source)
     spec = _trained_model(checkpoint, manifest)
-    if as_adapter and (reason := why_no_adapter(spec)):
+    reason = why_no_adapter(spec)
+    if as_adapter and reason:
         raise UserError(f"--adapter: {reason}. Export {checkpoint} without --adapter.")
     # A checkpoint has the float32 master weights. The model that sampled was in the run's dtype.
     dtype = getattr(torch, manifest.dtype)

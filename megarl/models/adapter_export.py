@@ -39,7 +39,8 @@ def write_adapter(folder: Path, spec: ModelSpec, base_model: str, tensors: Named
         base_model: the run's `model.path`, from which PEFT's auto classes load the frozen weights.
         tensors: the unmerged model. All but the adapters are skipped.
     """
-    if reason := why_no_adapter(spec):
+    reason = why_no_adapter(spec)
+    if reason:
         raise UserError(f"there can be no PEFT adapter: {reason}.")
     matrices = {
         peft_name: tensor.to("cpu", copy=True).contiguous()

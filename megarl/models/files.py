@@ -1,12 +1,8 @@
 """Finds the model that `model.path` names, in a folder or on the Hugging Face Hub."""
 
 from pathlib import Path
-from typing import Any
 
-from megarl.models import export
-from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
-from megarl.models.storage import NamedTensors
 from megarl.utils.errors import UserError
 
 _CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "tokenization_*.py"]
@@ -41,13 +37,3 @@ def _download(name: str, patterns: list[str]) -> Path:
             f"model.path: {name} is not a folder, and Hugging Face does not serve it ({cause}). "
             "Check the name, your login and the network."
         ) from None
-
-
-def write_model(
-    folder: Path, spec: ModelSpec, _: Any, tensors: NamedTensors, base: WeightReader | None = None
-) -> None:
-    export.write_model(folder, spec, (), tensors, base)
-
-
-def write_description(folder: Path, spec: ModelSpec, _: Any) -> None:
-    export.write_description(folder, spec, ())

@@ -49,8 +49,6 @@ class Adapters:
         finally:
             self._is_at_start = False
 
-    switched_off = at_start
-
     def _attach(self, layer: Any, weight_name: str, mapping: ParamMapping) -> None:
         """Give a linear layer this rank's shards of A and B, and a hook that adds their output."""
         spec = self._spec

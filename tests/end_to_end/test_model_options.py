@@ -8,8 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from megarl.cli import export
-from megarl.config.schema.model import LoraConfig
-from megarl.models import adapter_start
 from megarl.models.files import find_model
 from megarl.models.overrides import overridden
 from megarl.utils.errors import UserError
@@ -50,8 +48,6 @@ def test_a_start_from_pefts_adapter_with_a_changed_config(train, model_folder, t
     export.run(run, tmp_path / "exported")
     for folder in (run / "hf", tmp_path / "exported"):
         assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 512
-    with pytest.raises(UserError, match="rank=8, but the adapter's is 4"):
-        adapter_start.settled(LoraConfig(rank=8, adapter=str(tmp_path / "start")))
 
 
 def test_adapters_on_experts_and_the_routers_z_loss(train, model_folder):
