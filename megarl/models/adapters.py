@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from megarl.models import adapter_start
-from megarl.models.adapter_export import write_adapter as write_adapter
 from megarl.models.reader import WeightReader
 from megarl.models.rounding import round_stochastically
 from megarl.models.spec import ModelSpec

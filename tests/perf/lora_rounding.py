@@ -5,7 +5,8 @@
 It trains the quickstart with LoRA in bfloat16, and then samples new answers from the trained
 adapter. The adapter's effect on a token is its log-prob in PEFT less that in the base model, both
 in float32. A part's share is the slope of its own change of log-probs against that effect, so 1 is
-all of it, and rounding noise counts for nothing. The standard error is taken over the answers.
+all of it, and rounding noise counts for nothing. The standard error is taken over the answers. It
+is on the low side for the parts in bfloat16, since answers share their prompt's rounding errors.
 For comparison it also shows a trainer and a merge that round to the nearest value.
 """
 
@@ -21,20 +22,13 @@ import transformers
 import megarl
 from megarl.cli import export
 
-# Answers to one prompt share its rounding errors, so each gets a prompt of its own.
-PROMPTS = [
-    [
-        {"role": "system", "content": f"{number}. Be helpful."},
-        {"role": "user", "content": f"What is {11 + number} + {10 + 37 * number % 90}?"},
-    ]
-    for number in range(80)
-]
+PROMPTS = [f"What is {11 + 7 * number} + {90 - 3 * number}?" for number in range(12)]
 
 
 def sample(keys):
     """Return new answers, and their log-probs in the trainer: as it is, and with a plain sum."""
     with megarl.Policy(megarl.load_config("quickstart", keys)) as policy:
-        groups = policy.generate(PROMPTS, n=1)
+        groups = policy.generate(PROMPTS, n=4)
         sequences = [episode.sequences[0] for group in groups for episode in group.episodes]
         trainer = policy.logprobs(sequences)
         with mock.patch("megarl.training.lora.add_update", lambda x, update, _: x + update):
