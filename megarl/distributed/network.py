@@ -1,4 +1,4 @@
-"""Chooses where a job listens: on loopback if it has one host, else where the others reach it.
+"""This module chooses where a job listens: on loopback, or where its other hosts can reach it.
 
 gloo listens on the address of the host's name. On Debian and Ubuntu that is often 127.0.1.1,
 which no other host can reach. NCCL skips loopback by itself.
@@ -21,32 +21,43 @@ _CONNECT_TIMEOUT_S = 10
 
 
 def may_span_hosts(size: int) -> bool:
-    """False if one torchrun started all ranks, or if they did not meet through MASTER_ADDR."""
+    """Return whether the job's ranks may be on several hosts.
+
+    They are not if one torchrun started them all, or if they did not meet through MASTER_ADDR.
+    """
     has_master = "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ
     return has_master and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) < size
 
 
 def loopback_store(timeout: timedelta) -> dist.Store | None:
-    """Rank 0's store if MASTER_ADDR is loopback. torch's own would listen on all interfaces."""
-    master, is_first = os.environ.get("MASTER_ADDR", ""), int(os.environ["RANK"]) == 0
+    """On rank 0, open the job's store on loopback if MASTER_ADDR is a loopback address.
+
+    torch's own store would listen on all interfaces. In any other case the result is None.
+    """
+    master = os.environ.get("MASTER_ADDR", "")
+    is_first = int(os.environ["RANK"]) == 0
     if not is_first or not re.fullmatch(r"localhost|127\.[\d.]+|::1", master):
         return None
     family = socket.AF_INET6 if ":" in master else socket.AF_INET
-    port, size = int(os.environ["MASTER_PORT"]), int(os.environ["WORLD_SIZE"])
+    port = int(os.environ["MASTER_PORT"])
+    size = int(os.environ["WORLD_SIZE"])
     listener = socket.create_server((master, port), family=family).detach()
     return dist.TCPStore(master, port, size, True, timeout, master_listen_fd=listener)
 
 
-def keep_gloo_on_this_host() -> None:
-    """A job on one host has no reason to listen to the network."""
+def listen_on_loopback() -> None:
+    """Make gloo and NCCL listen on loopback, since a job on one host needs no network."""
     loopback = (name for name, found in _interfaces().items() if _is_loopback(found[0]))
-    if name := next(loopback, None):
+    name = next(loopback, None)
+    if name:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
 def route_to_master() -> tuple[str, str]:
-    """This host's address and the master's, on a connection to the store that listens there."""
-    master, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    """Connect to the job's store, and return this host's IP address and the master's."""
+    master = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     try:
         with socket.create_connection((master, port), _CONNECT_TIMEOUT_S) as connection:
             return connection.getsockname()[0], connection.getpeername()[0]
@@ -67,7 +78,7 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
     is_on_master = own == master or _is_loopback(master)
     seen = _all_gather(store, "master", rank, size, None if is_on_master else master)
     if not any(seen):
-        keep_gloo_on_this_host()
+        listen_on_loopback()
         return
     if is_on_master:  # it may know itself only as loopback, so it takes the others' word
         own = next(filter(None, seen))
@@ -79,31 +90,37 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
 
 
 def _check_ring(store: dist.Store, rank: int, size: int, routed: str | None) -> None:
-    """Each rank dials the next at gloo's address. gloo itself would wait for the job's timeout."""
-    host, address = socket.gethostname(), _gloo_address()
-    mend = (
-        f"On {host} set GLOO_SOCKET_IFNAME={routed}, which reaches the job's other hosts."
-        if routed
-        else f"On {host} set GLOO_SOCKET_IFNAME to one of {', '.join(_interfaces())}."
-    )
+    """Have each rank dial the next at gloo's address, and raise UserError if any cannot.
+
+    gloo itself would wait for the job's timeout.
+    """
+    host = socket.gethostname()
+    address = _gloo_address()
+    if routed:
+        fix = f"On {host} set GLOO_SOCKET_IFNAME={routed}, which reaches the job's other hosts."
+    else:
+        fix = f"On {host} set GLOO_SOCKET_IFNAME to one of {', '.join(_interfaces())}."
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, 0), family=family) as server:
-        listeners = _all_gather(store, "listener", rank, size, (host, server.getsockname(), mend))
-        peer, (peer_address, port, *_), peer_mend = listeners[(rank + 1) % size]
+        listeners = _all_gather(store, "listener", rank, size, (host, server.getsockname(), fix))
+        peer, (peer_address, port, *_), peer_fix = listeners[(rank + 1) % size]
         failure = None
         try:
             socket.create_connection((peer_address, port), _CONNECT_TIMEOUT_S).close()
         except OSError as error:
-            failure = f"{host} cannot reach {peer} at {peer_address}: {error}. {peer_mend}"
-        if failures := list(filter(None, _all_gather(store, "reached", rank, size, failure))):
+            failure = f"{host} cannot reach {peer} at {peer_address}: {error}. {peer_fix}"
+        failures = list(filter(None, _all_gather(store, "reached", rank, size, failure)))
+        if failures:
             raise UserError("gloo cannot connect the job's hosts.\n" + "\n".join(failures[:4]))
 
 
 def _gloo_address() -> str:
-    """The address on which gloo will listen. Like gloo, this falls back to loopback."""
+    """Return the address on which gloo will listen. Like gloo, fall back to loopback."""
     interfaces = _interfaces()
-    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
-        if unknown := [name for name in names.split(",") if name not in interfaces]:
+    names = os.environ.get("GLOO_SOCKET_IFNAME")
+    if names:
+        unknown = [name for name in names.split(",") if name not in interfaces]
+        if unknown:
             known = ", ".join(f"{name} ({found[0]})" for name, found in interfaces.items())
             raise UserError(
                 f"GLOO_SOCKET_IFNAME: {socket.gethostname()} has no interface {unknown[0]} with "
@@ -119,13 +136,14 @@ def _gloo_address() -> str:
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """The IP addresses of each interface, IPv4 first. Link-local IPv6 ones are left out."""
+    """Return each network interface's IP addresses, IPv4 first, without link-local IPv6 ones."""
     families = (socket.AF_INET, socket.AF_INET6)
-    return {
-        name: found
-        for name, entries in psutil.net_if_addrs().items()
-        if (found := [e.address for e in entries if e.family in families and "%" not in e.address])
-    }
+    interfaces = {}
+    for name, entries in psutil.net_if_addrs().items():
+        found = [e.address for e in entries if e.family in families and "%" not in e.address]
+        if found:
+            interfaces[name] = found
+    return interfaces
 
 
 def _is_loopback(address: str) -> bool:
@@ -133,6 +151,6 @@ def _is_loopback(address: str) -> bool:
 
 
 def _all_gather(store: dist.Store, topic: str, rank: int, size: int, value: Any) -> list[Any]:
-    """Through the store, since there is no process group yet."""
+    """Gather a JSON value from every rank through the store, before any process group exists."""
     store.set(f"network/{topic}/{rank}", json.dumps(value))
     return [json.loads(v) for v in store.multi_get([f"network/{topic}/{r}" for r in range(size)])]

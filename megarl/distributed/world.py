@@ -1,4 +1,4 @@
-"""Joins the job that torchrun started, and exchanges small Python objects among its ranks."""
+"""This module joins the job that torchrun started, and exchanges objects among its ranks."""
 
 import itertools
 import os
@@ -22,14 +22,16 @@ _world_numbers = itertools.count()
 
 
 class World:
-    """All ranks of the job: torchrun's, those of the caller's process group, or this process alone.
+    """A world is all ranks of the job: torchrun's, the caller's process group, or one process.
 
     Its collectives carry Python objects over gloo, so they never wait for a GPU.
     """
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
-        self.phase, self.last_progress = "start-up", 0.0  # for the watchdog
+        # The watchdog reads these two.
+        self.phase = "start-up"
+        self.last_progress = 0.0
         self.dispatch_s = 0.0  # spent on sending samples between ranks
         self.launched_at: float | None = None  # of the process, if it runs one of our commands
         self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
@@ -44,7 +46,7 @@ class World:
         self.store = dist.PrefixStore(f"megarl/{attempt}/{next(_world_numbers)}", store)
 
     def _rendezvous(self) -> tuple[dist.Store, int, int]:
-        """The job's key-value store, this process's rank, and the number of ranks."""
+        """Join the job, and return its key-value store, this process's rank and the job's size."""
         store: dist.Store | None
         if dist.is_initialized():
             default: Any = dist.group.WORLD
@@ -55,7 +57,8 @@ class World:
             if has_agent_store and network.may_span_hosts(int(os.environ["WORLD_SIZE"])):
                 network.route_to_master()  # fails at once, where torch would retry until timeout
             try:
-                if not has_agent_store and (store := network.loopback_store(self.timeout)):
+                store = None if has_agent_store else network.loopback_store(self.timeout)
+                if store:
                     return store, 0, int(os.environ["WORLD_SIZE"])
                 store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
                 return store, rank, size
@@ -83,7 +86,7 @@ class World:
         if network.may_span_hosts(self.size):
             network.choose_interface(self.store, self.rank, self.size)
         elif self.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(self.size):
-            network.keep_gloo_on_this_host()
+            network.listen_on_loopback()
         torch_gloo.share_polling_thread()
         if not dist.is_initialized():
             dist.init_process_group(
@@ -101,7 +104,8 @@ class World:
         self.group = self.new_group(range(self.size))
 
     def _claim_device(self) -> str:
-        local_rank, gpus = int(os.environ["LOCAL_RANK"]), device.count()
+        local_rank = int(os.environ["LOCAL_RANK"])
+        gpus = device.count()
         if gpus is not None and local_rank >= gpus:
             raise UserError(f"this node has {gpus} GPUs. Lower torchrun's --nproc_per_node.")
         try:
@@ -113,48 +117,55 @@ class World:
             raise installation.unusable_gpus() from None
 
     def connect_to_store(self) -> Any:
-        """A further connection, for another thread: the main one may be blocked on the first."""
+        """Open another connection to the job's store, for a thread other than the main one.
+
+        The main thread may be blocked on the first connection.
+        """
         return self.store.clone()  # type: ignore[attr-defined]
 
     def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
-        """A gloo group. Every rank must call this, member or not."""
+        """Create a gloo process group of these ranks. Every rank must call this, member or not."""
         group: dist.ProcessGroup = dist.new_group(list(ranks), self.timeout, backend="gloo")
         return group
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Return every rank's value, in rank order, on all ranks."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing elsewhere."""
+        """Return every rank's value on rank 0, and an empty list on the other ranks."""
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, dst=0, group=self.group)
         return values or []
 
     def barrier(self) -> None:
+        """Wait until every rank of the job has reached this call."""
         dist.barrier(group=self.group)
 
     @contextmanager
     def dispatching(self) -> Iterator[None]:
-        """Add the body's time to `dispatch_s`."""
+        """Count the block's time as spent on sending samples between ranks."""
         start = time.perf_counter()
         yield
         self.dispatch_s += time.perf_counter() - start
 
     def say(self, text: str) -> None:
-        """Print on rank 0 only."""
+        """Print a message for the user, on rank 0 only."""
         if self.rank == 0:
             print(printable(text), flush=True)
 
     def note_progress(self) -> None:
-        """A heartbeat. After the first, the watchdog ends the job if none comes for `timeout`."""
+        """Send the watchdog a heartbeat. After the first, a gap of `timeout` ends the job."""
         self.last_progress = time.monotonic()
 
 
 def _raise_open_file_limit() -> None:
-    """Each gloo group keeps a socket for each peer, which passes the usual 1,024 in a large job."""
+    """Raise the limit on open files, since each gloo group keeps a socket for each peer.
+
+    A large job would pass the usual limit of 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -162,7 +173,10 @@ def _raise_open_file_limit() -> None:
 
 
 def _local_rank_without_torchrun(rank: int) -> int:
-    """A caller who has made a process group has also chosen each rank's GPU."""
+    """Work out this process's index on its node, when no launcher has set LOCAL_RANK.
+
+    A caller who has made a process group has also chosen each rank's GPU.
+    """
     if dist.is_initialized() and device.is_gpu():
         return device.current().index
     return rank % (device.count() or rank + 1)
