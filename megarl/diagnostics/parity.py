@@ -1,4 +1,4 @@
-"""Runs one prompt through the engine, the trainer and transformers, and compares each layer."""
+"""This module compares the engine and the trainer with transformers, layer by layer."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,41 +17,53 @@ from megarl.training.model import recording
 from megarl.types import LAST_STAGE, Batch, Episode, Sequence, SequenceInfo
 
 OUTPUT = "the log-probs"
-_NEW_TOKENS, _PROMPT_TOKENS = 8, 256
+_NEW_TOKENS = 8
+_PROMPT_TOKENS = 256
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 def compare(
     engine: VllmEngine, actor: TrainEngine, sampling: Sampling, prompt: list[int]
 ) -> Iterator[Finding]:
-    """All ranks call this together, and rank 0 gets the findings. The engine must run eagerly."""
-    world, spec, prompt = actor.mesh.world, actor.spec, prompt[-_PROMPT_TOKENS:]
+    """Run a prompt through engine, trainer and transformers, and report where they first differ.
+
+    All ranks call this together, and rank 0 gets the findings. The engine must run eagerly.
+    """
+    world = actor.mesh.world
+    spec = actor.spec
+    prompt = prompt[-_PROMPT_TOKENS:]
     engine.load_weights(actor.weights())
-    sampling = replace(sampling, temperature=actor.temperature, stop_ids=())
+    # transformers' log-probs are over the whole vocabulary, so nothing may be truncated.
+    sampling = replace(sampling, temperature=actor.temperature, top_k=0, top_p=1.0, stop_ids=())
     sequence, of_engine = _in_engine(engine, sampling, prompt)
     gathered = world.gather((sequence, _in_trainer(actor, sequence), of_engine))
     if world.rank:
         return
     dtype = actor.megatron.params_dtype
-    has_tower, auto = spec.family.text_architecture, transformers.AutoModelForCausalLM
-    loader: Any = transformers.AutoModelForImageTextToText if has_tower else auto
+    loader: Any = transformers.AutoModelForCausalLM
+    if spec.family.text_architecture:  # the model has a vision tower
+        loader = transformers.AutoModelForImageTextToText
     model = loader.from_pretrained(spec.folder, dtype=torch.float32)
     errors: dict[str, dict[str, float]] = {"trainer": {}, "engine": {}}
     plain: dict[tuple[int, ...], Trace] = {}  # replicas may round their way to other tokens
     for sequence, *sides in gathered:
-        if (tokens := tuple(sequence.tokens)) not in plain:
+        tokens = tuple(sequence.tokens)
+        if tokens not in plain:
             plain[tokens] = _in_transformers(model, torch.tensor(tokens), actor.temperature)
         for worst, trace in zip(errors.values(), sides, strict=True):
             for place, values in trace.items():
                 error = _error(place, values, plain[tokens][place], len(prompt))
                 worst[place] = max(worst.get(place, 0), error)
-    # The three apply a scale on the embedding in different modules.
-    places = list(plain[tokens])[spec.family.scales(spec.hf_config)[0] != 1 :]
-    for (side, worst), own in zip(errors.items(), (dtype, spec.family.engine_dtype), strict=True):
-        yield _finding(side, {place: worst[place] for place in places}, own or dtype)
+    places = list(plain[tokens])
+    if spec.family.scales(spec.hf_config)[0] != 1:
+        del places[0]  # the three apply a scale on the embedding in different modules
+    dtypes = {"trainer": dtype, "engine": spec.family.engine_dtype or dtype}
+    for side, worst in errors.items():
+        yield _finding(side, {place: worst[place] for place in places}, dtypes[side])
 
 
 def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tuple[Sequence, Trace]:
+    """Sample a few tokens in vLLM, and return the sequence and each layer's output."""
     episode = Episode.from_prompt(prompt)
     count = min(_NEW_TOKENS, sampling.remaining((0, 0), episode))
     engine.add(sampling.request((0, 0), episode, count))
@@ -63,14 +75,15 @@ def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tup
 
 
 def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
-    """Each DP rank computes its own sequence, so nothing is sharded."""
-    tokens, mask = torch.tensor(sequence.tokens), torch.tensor(sequence.loss_mask).bool()
+    """Return each layer's output for a sequence in the trainer. Each DP rank has its own."""
+    tokens = torch.tensor(sequence.tokens)
+    mask = torch.tensor(sequence.loss_mask).bool()
     info = SequenceInfo(0, 0, len(tokens), int(mask.sum()))
     batch = Batch([[info]], 0, info.trained, 1, inputs={"tokens": [tokens], "loss_mask": [mask]})
     batch.walk = [info]
     if LAST_STAGE not in actor.mesh.coordinate.stages:
         del batch.inputs["loss_mask"]
-    with recording(actor.chunks) as trace:
+    with actor.whole_softmax(), recording(actor.chunks) as trace:
         actor.forward(batch, into=OUTPUT)
     if OUTPUT in batch.fields:
         trace[OUTPUT] = torch.zeros(len(tokens)).masked_scatter(mask, batch.fields[OUTPUT][0])
@@ -81,6 +94,7 @@ def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
 def _in_transformers(
     model: transformers.PreTrainedModel, tokens: torch.Tensor, temperature: float
 ) -> Trace:
+    """Return each layer's output and the log-probs for tokens [length] in plain transformers."""
     body = model.get_decoder()
     with traces.recording(traces.places(body.embed_tokens, body.layers), lambda x: x) as trace:
         log_probs = (model(tokens[None, :-1]).logits[0] / temperature).log_softmax(-1)
@@ -90,16 +104,18 @@ def _in_transformers(
 
 
 def _error(place: str, ours: torch.Tensor, plain: torch.Tensor, prompt_length: int) -> float:
-    """The mean over tokens: absolute for log-probs, and relative for hidden states."""
+    """Return the mean error over tokens: absolute for log-probs, relative for hidden states."""
     if place == OUTPUT:
         errors = (ours - plain)[prompt_length:].abs()
     else:
-        ours, plain = ours[:prompt_length], plain[:prompt_length]
+        ours = ours[:prompt_length]
+        plain = plain[:prompt_length]
         errors = (ours - plain).norm(dim=1) / plain.norm(dim=1).clamp(min=1e-12)
     return errors.mean().nan_to_num(torch.inf).item()
 
 
 def _finding(side: str, errors: dict[str, float], dtype: torch.dtype) -> Finding:
+    """Report the first layer whose error passes the dtype's tolerance, or that none does."""
     before = 0.0
     for place, error in errors.items():
         if error > _TOLERANCE[dtype]:
