@@ -1,4 +1,7 @@
-"""torchrun --nproc_per_node N launch/selftest.py [key=value ...]"""
+"""This script is `megarl selftest` in the form that torchrun starts.
+
+torchrun --nproc_per_node N launch/selftest.py [key=value ...]
+"""
 
 import sys
 from pathlib import Path

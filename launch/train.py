@@ -1,4 +1,7 @@
-"""torchrun --nproc_per_node N launch/train.py [--config FILE_OR_NAME] [key=value ...]"""
+"""This script is `megarl train` in the form that torchrun starts.
+
+torchrun --nproc_per_node N launch/train.py [--config FILE_OR_NAME] [key=value ...]
+"""
 
 import sys
 from pathlib import Path

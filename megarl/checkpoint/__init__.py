@@ -1,1 +1,1 @@
-"""Checkpoints: their format, their life on disk, and what a run puts into them."""
+"""This package saves a run's state to checkpoints, verifies them, and resumes from them."""

@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's files. The ranks share the work, since it may be terabytes."""
+"""This module computes a checkpoint's checksums. The ranks share the work of reading its files."""
 
 import mmap
 import re
@@ -14,18 +14,21 @@ _THREADS = 4
 
 
 def of_text(text: str) -> str:
+    """Return the XXH3 hash of a text, in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def of_file(path: Path) -> str:
-    """XXH3 of the XXH3 of each 64 MiB, which lets threads share one large file."""
+    """Return a file's checksum: the XXH3 hash of the XXH3 hashes of its 64 MiB pieces.
+
+    Hashing by pieces lets several threads share one large file.
+    """
     size = path.stat().st_size
 
     def piece(start: int) -> bytes:
-        length, flags = min(_PIECE_BYTES, size - start), getattr(mmap, "MAP_POPULATE", 0)
-        with mmap.mmap(
-            file.fileno(), length, mmap.MAP_PRIVATE | flags, mmap.PROT_READ, offset=start
-        ) as data:
+        length = min(_PIECE_BYTES, size - start)
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+        with mmap.mmap(file.fileno(), length, flags, mmap.PROT_READ, offset=start) as data:
             return xxhash.xxh3_64_digest(data)
 
     with path.open("rb") as file, ThreadPoolExecutor(_THREADS) as threads:
@@ -33,7 +36,10 @@ def of_file(path: Path) -> str:
 
 
 def share(names: Iterable[str], rank: int, ranks: int) -> list[str]:
-    """One rank's part of the files: the tensors that it wrote, which its node has cached."""
+    """Choose the checkpoint files that one rank hashes.
+
+    A tensor file goes to the rank that wrote it, since that rank's node has it cached.
+    """
 
     def owner(name: str) -> int:
         writer = re.search(r"__(\d+)_\d+\.distcp$", name)

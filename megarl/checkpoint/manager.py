@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk. A kill at any moment leaves the newest whole one in place."""
+"""This module keeps a run's checkpoints on disk, so that a kill never loses the newest one."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from megarl.utils.errors import UserError
 
 
 def step_of(path: Path) -> int | None:
+    """Return the step in a folder name such as `step_20`, or None for any other name."""
     match = re.fullmatch(r"step_(\d+)", path.name)
     return int(match[1]) if match else None
 
@@ -24,13 +25,17 @@ def _flush(path: Path) -> None:
 
 
 class CheckpointManager:
-    """Only rank 0 changes it. Folders that start with a dot are incomplete saves or deletions."""
+    """A checkpoint manager finds, publishes and deletes the checkpoints in one run's folder.
+
+    Only rank 0 changes the folder. Names that start with a dot are incomplete saves or deletions.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.draft = folder, folder / ".draft"
+        self.folder = folder
+        self.draft = folder / ".draft"
 
     def published(self) -> list[Path]:
-        """Oldest first."""
+        """Return the folders of all finished saves, oldest first."""
         found = (path for path in self.folder.glob("step_*") if step_of(path) is not None)
         return sorted(found, key=lambda path: step_of(path) or 0)
 
@@ -40,6 +45,16 @@ class CheckpointManager:
         read: Callable[[Path], Manifest] = read_whole,
         among: list[Path] | None = None,
     ) -> tuple[Path, Manifest] | None:
+        """Return the newest undamaged checkpoint and its manifest, or None if none was saved.
+
+        Args:
+            warn: is told of each damaged checkpoint that is passed over.
+            read: reads a folder's manifest, and raises `Damaged` if it cannot be used.
+            among: the folders to choose from, oldest first. By default all published ones.
+
+        Raises:
+            UserError: if there are checkpoints and all are damaged.
+        """
         problems = []
         for path in reversed(self.published() if among is None else among):
             try:
@@ -58,7 +73,7 @@ class CheckpointManager:
         return None
 
     def tidy(self) -> None:
-        """Finish or undo what a killed save left."""
+        """Finish or undo the renames and deletions of a checkpoint save that was killed."""
         for old in self.folder.glob(".replaced_step_*"):
             target = old.with_name(old.name.removeprefix(".replaced_"))
             if not target.exists():
@@ -67,7 +82,7 @@ class CheckpointManager:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def publish(self, step: int, keep: int) -> Path:
-        """Give the draft its name, and only then remove older checkpoints."""
+        """Rename the written draft to `step_N`, and only then delete all but the last `keep`."""
         for path in (*self.draft.rglob("*"), self.draft):
             _flush(path)
         target = self.folder / f"step_{step}"

@@ -1,1 +1,1 @@
-"""The `megarl` command: one module for each subcommand."""
+"""This package is the `megarl` command, with one module for each subcommand."""

@@ -1,4 +1,7 @@
-"""The command line's grammar. `arguments.command` names the function in main.py that runs."""
+"""This module defines the subcommands and options of the `megarl` command.
+
+`arguments.command` names the function in main.py that runs.
+"""
 
 import argparse
 from pathlib import Path
@@ -17,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """Build the parser of the `megarl` command line, which raises UserError on a mistake."""
     parser = _Parser(prog="megarl", description="Reinforcement learning for language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -64,7 +68,8 @@ def make_parser() -> argparse.ArgumentParser:
         help=f"some of {','.join(PLAIN_BACKENDS + PARTIAL_BACKENDS)} (all that apply); "
         "a partial one may name its oversample, as in stop:1.5 or stop:auto",
     )
-    for command in (rollout, configured(kinds, "train", "time whole steps")):
+    train = configured(kinds, "train", "time whole steps")
+    for command in (rollout, train):
         command.add_argument("--prompt-tokens", type=_positive, help="cut prompts to this length")
         command.add_argument(
             "--median-length", type=_positive, help="force log-normal answer lengths around this"
@@ -74,13 +79,18 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _backends(text: str) -> dict[str, float | str | None]:
+    """Parse a list such as `loop,stop:1.5` into each rollout back end's oversample, or None."""
     backends: dict[str, float | str | None] = {}
     for part in text.split(","):
         name, _, oversample = part.partition(":")
         known = PARTIAL_BACKENDS if oversample else PLAIN_BACKENDS + PARTIAL_BACKENDS
-        if name not in known or not (oversample == "auto" or 1 <= float(oversample or 1) < 1000):
+        is_number = oversample not in ("", "auto")
+        if name not in known or (is_number and not 1 <= float(oversample) < 1000):
             raise argparse.ArgumentTypeError(f"cannot understand {part}")
-        backends[name] = float(oversample) if oversample not in ("", "auto") else oversample or None
+        if is_number:
+            backends[name] = float(oversample)
+        else:
+            backends[name] = oversample or None
     return backends
 
 

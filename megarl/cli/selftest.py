@@ -1,4 +1,4 @@
-"""`megarl selftest`."""
+"""`megarl selftest` checks the installation on the devices at hand, with small random models."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -17,7 +17,13 @@ from megarl.utils.errors import UserError
 def run(
     config: Config, world: World, named: Collection[str] = (), family: str | None = None
 ) -> None:
-    """`named` are the keys on the command line. One set to its default still narrows the checks."""
+    """Run the installation's checks, write selftest.json, and raise UserError if any fails.
+
+    Args:
+        named: the keys on the command line. One that is set to its default still narrows the
+            checks.
+        family: a `model_type` whose trainer and engine are checked instead of the usual models.
+    """
     if family is not None and family not in FAMILIES:
         raise UserError(f"--family must be one of {', '.join(FAMILIES)}, not {family!r}")
     families = [family] if family else ["qwen3", "qwen3_moe"]
@@ -25,7 +31,8 @@ def run(
     for note in unused_keys(config, "selftest", ("",), but=READ_KEYS):
         world.say(f"note: {note}")
     check_layout(config.actor, config.rollout, world.size)
-    values, defaults = flatten(config), flatten(Config())
+    values = flatten(config)
+    defaults = flatten(Config())
     given = {key: values[key] for key in READ_KEYS if key in named or values[key] != defaults[key]}
     file = Path(given.get("trainer.output_dir", "."), "selftest.json").expanduser()
     with runner.random_models(

@@ -1,1 +1,1 @@
-"""Adapters to other software: verl's keys, and every patch to torch, Megatron or vLLM."""
+"""This package holds every patch to torch, Megatron and vLLM, and their settings at import."""

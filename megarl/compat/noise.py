@@ -1,4 +1,4 @@
-"""Hides the libraries' known harmless messages, and undoes their changes to the process.
+"""This module hides the libraries' harmless messages, and undoes their changes to the process.
 
 Only the messages listed here are hidden. Any other warning shows, and MEGARL_VERBOSE=1 shows all.
 """
@@ -88,7 +88,7 @@ _undo = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Run megarl's work without the libraries' known messages. Calls may nest.
+    """Hide the libraries' known harmless messages inside the block. Blocks may nest.
 
     When the outermost one ends, the warnings filters, root logger, progress bars, signal handlers,
     exception hook and garbage collector thresholds are again what they were when it began.
@@ -150,14 +150,23 @@ def _restore_signals(handlers: dict[signal.Signals, Any]) -> None:
 
 @contextlib.contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """transformers copies the Hub's switch when it is imported, which may happen inside."""
+    """Switch off the Hugging Face Hub's and transformers' progress bars inside the block.
+
+    transformers copies the Hub's switch when it is imported, which may happen inside.
+    """
     from huggingface_hub.utils.tqdm import progress_bar_states
 
     def switch_transformers(is_on: bool) -> None:
-        if module := sys.modules.get("transformers.utils.logging"):
-            (module.enable_progress_bar if is_on else module.disable_progress_bar)()
+        module = sys.modules.get("transformers.utils.logging")
+        if module is None:
+            return
+        if is_on:
+            module.enable_progress_bar()
+        else:
+            module.disable_progress_bar()
 
-    hub_states, loaded = dict(progress_bar_states), sys.modules.get("transformers.utils.logging")
+    hub_states = dict(progress_bar_states)
+    loaded = sys.modules.get("transformers.utils.logging")
     was_on = loaded.is_progress_bar_enabled() if loaded else hub_states.get("_global", True)
     switch_transformers(False)
     progress_bar_states["_global"] = False

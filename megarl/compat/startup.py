@@ -1,4 +1,4 @@
-"""Spares a job work that the libraries do at import, and that megarl has no use for."""
+"""This module shortens start-up by skipping work of the libraries that megarl has no use for."""
 
 import inspect
 import sys
@@ -12,7 +12,7 @@ UNUSED_IMPORTS = {
 
 
 class _UnusedImports:
-    """An import hook that tells those modules, and nobody else, that their package is missing."""
+    """This import hook hides a slow optional package from the one module that can do without it."""
 
     @staticmethod
     def find_spec(name: str, *_: Any) -> None:
@@ -26,19 +26,25 @@ class _UnusedImports:
 
 
 def skip_unused_imports() -> None:
-    """Call before importing Megatron or vLLM. It may be called again."""
+    """Keep Megatron and vLLM from importing slow optional packages that megarl does not use.
+
+    Call it before importing either. It may be called again.
+    """
     if _UnusedImports not in sys.meta_path:
         sys.meta_path.insert(0, _UnusedImports)
 
 
 def caller(stacklevel: int) -> str:
-    """A caller's file and line, as `torch._library.utils.get_source` gives them."""
+    """Return a caller's file and line, in the form of `torch._library.utils.get_source`."""
     frame = sys._getframe(stacklevel)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def register_operators_quickly() -> None:
-    """For that text, torch looks through all modules each time that an operator is registered."""
+    """Replace torch's slow look-up of the source line at which an operator is registered.
+
+    torch's own looks through all modules for each operator.
+    """
     from torch._library import utils
 
     utils.get_source = caller

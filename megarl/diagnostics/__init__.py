@@ -1,1 +1,1 @@
-"""Tools that check or time a job: doctor, selftest and the benchmarks."""
+"""This package holds the tools that check or time a job: doctor, selftest and the benchmarks."""

@@ -1,4 +1,4 @@
-"""The table of `megarl bench train`."""
+"""This module times whole training steps, and formats the table of `megarl bench train`."""
 
 import statistics
 import time
@@ -22,14 +22,20 @@ _PHASES = (
 
 
 class TrainBench:
+    """This benchmark collects each training step's metrics, and the machine's peak FLOP/s."""
+
     def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world, self.dtype = world, dtype
+        self.world = world
+        self.dtype = dtype
         self.steps: list[Metrics] = []
         self._rates: list[float] = []
         self._began = time.perf_counter()
 
     def record(self, step: int, metrics: Metrics) -> None:
-        """All ranks call this as a step ends, so the clock also sees what lies between phases."""
+        """Store a finished step's metrics and wall time. All ranks call this as a step ends.
+
+        The wall time runs from call to call, so it includes what lies between the phases.
+        """
         self.steps.append(metrics | {"whole": time.perf_counter() - self._began})
         # A shared machine's speed drifts, so it is taken throughout.
         self._rates.append(matmul_rate(self.world, self.dtype, min(self.steps[-1]["whole"] / 8, 2)))
@@ -39,7 +45,10 @@ class TrainBench:
         return statistics.fmean(step.get(name, 0.0) for step in self.steps[1:])
 
     def table(self) -> str:
-        """All ranks call this together."""
+        """Format the mean time by phase, the throughput and the peak memory of the recorded steps.
+
+        The first step is left out. All ranks call this together.
+        """
         whole = self._mean("whole")
         ceiling = statistics.fmean(self._rates)
         seconds = {phase: self._mean(f"timing_s/{phase}") for phase in _PHASES}
@@ -47,7 +56,8 @@ class TrainBench:
         seconds["bookkeeping"] = whole - sum(seconds.values())
         seconds["whole step"] = whole
         seconds["(dispatch, collect)"] = self._mean("timing_s/dispatch")
-        tokens, computed = self._mean("perf/total_num_tokens"), self._mean("perf/computed_tokens")
+        tokens = self._mean("perf/total_num_tokens")
+        computed = self._mean("perf/computed_tokens")
         rate = self._mean("perf/update_tflop") * 1e12 / seconds.get("update_actor", 1)
         peak = max(self.world.all_gather(self.steps[-1]["perf/peak_memory_gb"]))
         return "\n".join(

@@ -1,1 +1,1 @@
-"""Devices, process groups, the device mesh, load balancing and the watchdog."""
+"""This package connects a job's ranks, shares data among them, and ends the job if one fails."""

@@ -1,4 +1,4 @@
-"""Everything that differs between a CPU and a GPU: defaults, memory, kernels and timing."""
+"""This module holds all that differs between a CPU and a GPU: defaults, memory and kernels."""
 
 import contextlib
 import ctypes
@@ -22,12 +22,16 @@ _is_planning_for_gpu = False
 
 
 def is_gpu() -> bool:
+    """Return whether the job runs on GPUs, or is being planned for them."""
     return _is_planning_for_gpu or torch.cuda.is_available()
 
 
 @contextlib.contextmanager
 def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
-    """Use a GPU's defaults, to plan a job on a login node. Nothing may be computed inside."""
+    """Use a GPU's defaults inside the block, to plan a job on a login node without GPUs.
+
+    Nothing may be computed inside the block.
+    """
     global _is_planning_for_gpu
     _is_planning_for_gpu = is_wanted
     try:
@@ -37,7 +41,7 @@ def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
 
 
 def describe() -> tuple[str, float]:
-    """This node's devices in words, such as "8 x NVIDIA H100", and the GiB of memory of one."""
+    """Return this node's devices in words, such as "8 x NVIDIA H100", and one's memory in GiB."""
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         return f"{torch.cuda.device_count()} x {gpu.name}", gpu.total_memory / GIB
@@ -45,11 +49,12 @@ def describe() -> tuple[str, float]:
 
 
 def current() -> torch.device:
+    """Return the torch device on which this rank computes."""
     return torch.device("cuda", torch.cuda.current_device()) if is_gpu() else torch.device("cpu")
 
 
 def count() -> int | None:
-    """How many ranks fit on this node, or None for any number."""
+    """Return the number of GPUs on this node, or None on a CPU, where any number of ranks fit."""
     return torch.cuda.device_count() if is_gpu() else None
 
 
@@ -64,56 +69,66 @@ def claim(local_rank: int) -> str:
 
 def _keep_freed_memory() -> None:
     # glibc hands each large block back to the kernel, so every big tensor starts with page faults.
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_max = -1, -4
+    if sys.platform != "linux":
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        trim_threshold = -1  # M_TRIM_THRESHOLD
+        mmap_max = -4  # M_MMAP_MAX
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
 
 
 def dtype(name: str) -> torch.dtype:
+    """Return the torch dtype for a `model.dtype`. "auto" is bfloat16 on a GPU, else float32."""
     if name == "auto":
         return torch.bfloat16 if is_gpu() else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
 def has_flash_attention(tensor: torch.Tensor) -> bool:
+    """Return whether flash attention takes this tensor, which needs bfloat16 on a GPU."""
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
 
 
 def has_linear_attention_kernel(tensor: torch.Tensor) -> bool:
-    """Whether the package flash-linear-attention is installed, and takes this tensor."""
+    """Return whether the package flash-linear-attention is installed and takes this tensor."""
     return has_flash_attention(tensor) and importlib.util.find_spec("fla") is not None
 
 
 def has_fused_norm(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's device has a fused normalization kernel."""
     return tensor.is_cuda
 
 
 def has_transformer_engine(dtype: torch.dtype) -> bool:
-    """Transformer Engine's layers are used on a GPU, in bfloat16, if it is installed."""
+    """Return whether Transformer Engine is installed and usable, which needs bfloat16 on a GPU."""
     is_installed = importlib.util.find_spec("transformer_engine") is not None
     return is_gpu() and is_installed and dtype == torch.bfloat16
 
 
 def default_microbatch_tokens() -> int:
+    """Return the token budget of a micro-batch on this device, for a user who sets none."""
     return 8192 if is_gpu() else 1024
 
 
 def logits_per_chunk() -> int:
+    """Return how many logits (tokens x vocabulary) the trainer computes at once."""
     return 2**27 if is_gpu() else 2**23
 
 
 def kept_logit_chunks() -> int:
-    """How many chunks of logits are kept for the backward pass; the rest are recomputed."""
+    """Return how many chunks of logits are kept for the backward pass. The rest are recomputed."""
     return 1 if is_gpu() else 6
 
 
 def weights_per_bucket() -> int:
+    """Return how many weight elements are sent between ranks in one bucket."""
     return 2**27 if is_gpu() else 2**23
 
 
 def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
-    """The FLOP/s that large square matrix products sustain here: the peak that MFU refers to."""
+    """Measure the FLOP/s of large square matrix products, the peak that MFU refers to."""
     size = 8192 if is_gpu() else 1024
     generator = torch.Generator(current()).manual_seed(0)
     left, right = torch.randn(2, size, size, dtype=dtype, device=current(), generator=generator)
@@ -126,27 +141,29 @@ def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
 
 
 def host_bytes(size: int) -> torch.Tensor:
-    """A host buffer for offloading, pinned if there is a GPU."""
+    """Allocate a host buffer of `size` bytes for offloading, pinned if there is a GPU."""
     return torch.empty(size, dtype=torch.uint8, pin_memory=is_gpu())
 
 
 def sleep_frees_memory() -> bool:
-    """Whether vLLM has a sleep mode on this device."""
+    """Return whether vLLM can give up its memory on this device while the trainer works."""
     return is_gpu()
 
 
 def synchronize() -> None:
+    """Wait until the GPU has finished all queued work. On a CPU, do nothing."""
     if is_gpu():
         torch.cuda.synchronize()
 
 
 def release_cached_memory() -> None:
+    """Hand torch's cached GPU memory back to the driver, so that vLLM can use it."""
     if is_gpu():
         torch.cuda.empty_cache()
 
 
 def used_bytes() -> int:
-    """Of this rank's GPU, by any allocator. On a CPU, of this process."""
+    """Return the bytes in use on this rank's GPU by any allocator, or on a CPU by this process."""
     if is_gpu():
         free, total = torch.cuda.mem_get_info()
         return total - free
@@ -154,6 +171,7 @@ def used_bytes() -> int:
 
 
 def peak_memory_gib() -> float:
+    """Return the most GiB that torch has held on this GPU, or on a CPU that this process has."""
     if is_gpu():
         return torch.cuda.max_memory_allocated() / GIB
     unit = 1 if sys.platform == "darwin" else 1024
@@ -161,17 +179,21 @@ def peak_memory_gib() -> float:
 
 
 def engine_head_sizes() -> tuple[int, ...] | None:
-    """The attention head sizes that vLLM has kernels for, or None if it takes any usual one."""
+    """Return the attention head sizes that vLLM has kernels for, or None for any usual one."""
     return None if is_gpu() else (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 
 def prepare_libraries() -> None:
-    """Set the environment variables that depend on the device and rank. May be called again."""
+    """Set the libraries' environment variables that depend on the device and the rank.
+
+    Calling it again changes nothing.
+    """
     startup.register_operators_quickly()
     if is_gpu():
         # Engines that compile into one folder corrupt each other's files.
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
-        if root.name != (own := f"rank_{os.environ['RANK']}"):
+        own = f"rank_{os.environ['RANK']}"
+        if root.name != own:
             os.environ["VLLM_CACHE_ROOT"] = str(root / own)
     else:
         # Compiling takes longer than it saves.
@@ -181,7 +203,10 @@ def prepare_libraries() -> None:
 
 
 def subprocess_environment(local_ranks: range) -> dict[str, str]:
-    """The variables that give vLLM in another process these ranks' GPUs, or their allocator."""
+    """Return the environment variables for a vLLM subprocess that stands in for these ranks.
+
+    They select the ranks' GPUs, or on a CPU the same allocator settings.
+    """
     if is_gpu():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[i] if visible else str(i) for i in local_ranks]
@@ -194,5 +219,12 @@ def subprocess_environment(local_ranks: range) -> dict[str, str]:
 
 
 def engine_share(sleeps: bool, offloads: bool) -> float:
-    """The fraction of a GPU's memory for the engine's weights, activations and KV cache."""
-    return 0.3 if not sleeps else 0.8 if offloads else 0.5
+    """Return the fraction of a GPU's memory for vLLM's weights, activations and KV cache.
+
+    Args:
+        sleeps: the engine gives up its memory while the trainer works.
+        offloads: the trainer moves to host memory while the engine works.
+    """
+    if not sleeps:
+        return 0.3
+    return 0.8 if offloads else 0.5

@@ -1,4 +1,4 @@
-"""Refuses a job that would run on another device than the user expects, and names the mend."""
+"""This module refuses a job that would run on an unexpected device, and names the fix."""
 
 import glob
 import os
@@ -17,7 +17,10 @@ _OR_USE_CPU = "To run on the CPU on purpose, set MEGARL_DEVICE=cpu."
 
 
 def check_gpus_are_usable() -> None:
-    """torch only warns when it cannot use a node's GPUs, and the job would train on the CPU."""
+    """Raise UserError if the job should run on GPUs and torch cannot use them.
+
+    torch itself only warns, and the job would train on the CPU.
+    """
     wanted = os.environ.get("MEGARL_DEVICE", "")
     if wanted not in ("", "cpu", "gpu"):
         raise UserError(f"MEGARL_DEVICE must be cpu or gpu, not {wanted}")
@@ -31,7 +34,8 @@ def check_gpus_are_usable() -> None:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if wanted == "cpu" or (is_hidden and not wanted):
         return
-    if (drivers := _driver_of_each_gpu()) or glob.glob(_GPU_DEVICE_FILES):
+    drivers = _driver_of_each_gpu()
+    if drivers or glob.glob(_GPU_DEVICE_FILES):
         raise unusable_gpus(drivers)
     if wanted or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
         reason = "MEGARL_DEVICE is gpu" if wanted else "SLURM gave this job GPUs"
@@ -42,8 +46,9 @@ def check_gpus_are_usable() -> None:
 
 
 def unusable_gpus(drivers: list[str] | None = None) -> UserError:
-    """The error for a node that has GPUs on which torch cannot start CUDA."""
-    drivers = _driver_of_each_gpu() if drivers is None else drivers
+    """Return an error that explains why torch cannot start CUDA on this node's GPUs."""
+    if drivers is None:
+        drivers = _driver_of_each_gpu()
     cuda = torch.version.cuda
     oldest = _OLDEST_DRIVER.get((cuda or "").partition(".")[0], 0)
     if cuda is None:
@@ -70,7 +75,10 @@ def unusable_gpus(drivers: list[str] | None = None) -> UserError:
 
 
 def check_vllm_build() -> None:
-    """vLLM is built for one device. Without any vLLM the trainer still works, so that passes."""
+    """Raise UserError if vLLM is built for another device than the job runs on.
+
+    An installation without vLLM passes, since the trainer works without it.
+    """
     if vllm_build() == "cpu" and device.is_gpu():
         raise UserError(
             f"this job runs on GPUs, but vLLM is built for the CPU. {_reinstall('gpu')} "
@@ -91,7 +99,7 @@ def _reinstall(target: str) -> str:
 
 
 def _driver_of_each_gpu() -> list[str]:
-    """Versions such as 580.65.06. Empty if nvidia-smi is missing or cannot reach the driver."""
+    """Ask nvidia-smi for each GPU's driver version. Return no versions if it cannot answer."""
     if not shutil.which("nvidia-smi"):
         return []
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

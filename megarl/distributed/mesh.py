@@ -1,4 +1,4 @@
-"""The device mesh: which ranks work on the same data, and which one of them returns the result.
+"""A device mesh says which ranks work on the same data, and which of them returns the result.
 
 As in verl, a mesh is each rank's `(dp_rank, is_collect)`. There is no controller to collect for, so
 every rank calls a worker's method and gets the same list back, one result for each DP rank.
@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class MeshCoordinate:
-    """One rank's place in a mesh. All ranks with one `dp_rank` work on the same data."""
+    """A coordinate is one rank's place in a mesh. Ranks with one `dp_rank` share their data."""
 
     dp_rank: int
     is_collector: bool  # it speaks for its DP rank
@@ -28,12 +28,13 @@ class MeshCoordinate:
 
 
 class Mesh:
-    """The coordinates of all ranks. All ranks build it together."""
+    """A mesh holds every rank's data-parallel coordinate. All ranks construct it together."""
 
     def __init__(self, world: World, coordinate: MeshCoordinate) -> None:
-        self.world, self.coordinate = world, coordinate
+        self.world = world
+        self.coordinate = coordinate
         self.coordinates = world.all_gather(coordinate)
-        self.dp_size = max(s.dp_rank for s in self.coordinates) + 1
+        self.dp_size = max(other.dp_rank for other in self.coordinates) + 1
         members: list[list[int]] = [[] for _ in range(self.dp_size)]
         for rank, other in enumerate(self.coordinates):
             members[other.dp_rank].append(rank)
@@ -46,14 +47,14 @@ class Mesh:
         self._peers = [world.new_group(ranks) for ranks in members][coordinate.dp_rank]
 
     def broadcast(self, value: Any = None) -> Any:
-        """The collector's value, on every rank of its DP rank."""
+        """Send the collector's value to every rank that works on the same data, and return it."""
         box = [value]
         if self.has_peers:
             dist.broadcast_object_list(box, src=self.collector, group=self._peers)
         return box[0]
 
     def collect(self, result: R) -> list[R]:
-        """Every collector's `result`, in the order of the DP ranks, on all ranks."""
+        """Return one result for each data-parallel rank, in their order, on all ranks."""
         if not self.coordinate.is_collector:
             return list(self.broadcast())
         gathered: list[Any] = [None] * self.dp_size
@@ -63,7 +64,7 @@ class Mesh:
 
 
 class Local(Generic[R]):
-    """A bulky part of a result. It stays on its collector, and is None on all other ranks."""
+    """This wrapper keeps a bulky part of a result on its own rank. Other ranks receive None."""
 
     def __init__(self, value: R | None = None) -> None:
         self.value = value
@@ -73,6 +74,8 @@ class Local(Generic[R]):
 
 
 class Worker(Protocol):
+    """A worker is any object with a device mesh, whose methods all ranks call together."""
+
     mesh: Mesh
 
 

@@ -1,4 +1,4 @@
-"""What a call of the public API needs of its process, and leaves behind in it."""
+"""This module prepares the process for a call of the public API, and restores it afterwards."""
 
 import atexit
 import contextlib
@@ -19,7 +19,10 @@ _rank_values: dict[str, str] = {}
 
 
 def shared_world(timeout_s: float) -> World:
-    """The process joins its job once, and stays in it: torchrun's rendezvous cannot be repeated."""
+    """Join the job on the first call, and return the same `World` on every later one.
+
+    The process stays in its job, since torchrun's rendezvous cannot be repeated.
+    """
     global _world
     if _world is None or not dist.is_initialized():
         owns_groups = not dist.is_initialized()
@@ -34,7 +37,7 @@ def shared_world(timeout_s: float) -> World:
 
 @contextlib.contextmanager
 def sharing(world: World) -> Iterator[None]:
-    """Let the public API work in a job that a command has joined already."""
+    """Let the public API, inside the block, use a job that a command has already joined."""
     global _world
     earlier = _world
     _world = world
@@ -52,17 +55,19 @@ def _leave() -> None:
 
 @contextlib.contextmanager
 def library_call() -> Iterator[None]:
-    """Wraps each public function, to keep the caller's warnings, logging and signal handlers."""
+    """Wrap a public function, so that its caller keeps its warnings, logging and signals."""
     global _has_failed
     libraries.configure_libraries()
     # vLLM reads the rank from these. Left set, they would make a child process look for a job.
     unset = [name for name in _RANK_VARIABLES if name not in os.environ]
-    os.environ.update({name: _rank_values[name] for name in unset if _rank_values})
+    if _rank_values:
+        os.environ.update({name: _rank_values[name] for name in unset})
     try:
         with noise.quiet():
             yield
     except BaseException as error:
-        _has_failed |= not isinstance(error, SharedUserError) and libraries.world_size() > 1
+        if not isinstance(error, SharedUserError) and libraries.world_size() > 1:
+            _has_failed = True
         if is_full_disk(error):
             raise full_disk_error(error) from None
         raise
@@ -73,7 +78,10 @@ def library_call() -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_together(world: World) -> Iterator[None]:
-    """A user's mistake that any rank finds inside raises on all. No collective may be inside."""
+    """Raise on all ranks a UserError or full disk that any rank meets inside the block.
+
+    All ranks enter the block together, and it must contain no collective.
+    """
     mistake = None
     try:
         yield

@@ -1,4 +1,4 @@
-"""The requests that make a run save and exit: an OS signal, a stop file, a time limit.
+"""This module notices the requests to save and exit: a signal, a stop file or a time limit.
 
 Partial rollout's own stop, which ends one step's generation, is in rollout/status_sync.py.
 """
@@ -18,16 +18,20 @@ _run_numbers = itertools.count()  # one process may train several times
 
 
 class ShutdownRequest:
-    """A rank that gets a signal notes it in the job's store, which rank 0 polls.
+    """A shutdown request tells a run when to save and exit.
 
-    Use it as a context manager: on leaving, the process gets its own signal handlers back.
+    A rank that gets a signal notes it in the job's store, which rank 0 polls. Use the object as a
+    context manager: on leaving, the process gets its own signal handlers back.
     """
 
     def __init__(self, world: World, output_dir: Path, deadline: float | None) -> None:
-        self.world, self._store = world, world.connect_to_store()
-        self._key, self._deadline = f"stop/{next(_run_numbers)}", deadline
+        self.world = world
+        self._store = world.connect_to_store()
+        self._key = f"stop/{next(_run_numbers)}"
+        self._deadline = deadline
         self._files = [output_dir / "STOP"]
-        if extra := os.environ.get("MEGARL_STOP_FILE"):
+        extra = os.environ.get("MEGARL_STOP_FILE")
+        if extra:
             self._files.append(Path(extra))
         self._reason: str | None = None
         self._next_poll = 0.0
@@ -42,25 +46,29 @@ class ShutdownRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def listen_for(self, number: signal.Signals) -> None:
+        """Treat this signal as a request to save and exit. Off the main thread, do nothing."""
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
             reason = f"rank {self.world.rank} got {number.name}"
             earlier = signal.signal(number, lambda *_: self._store.set(self._key, reason))
             self._earlier_handlers.setdefault(number, earlier)
 
     def noticed(self) -> bool:
-        """Whether a stop was requested. Only rank 0 knows; it can ask at every engine step."""
+        """Return whether rank 0 has seen a request to save and exit. Other ranks get False.
+
+        It polls only a few times a second, so it may be called at every engine step.
+        """
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_S
             self._poll()
         return self._reason is not None
 
     def agreed(self) -> str | None:
-        """The reason to stop, the same on all ranks. They call this together."""
+        """Return the reason to save and exit, or None, alike on all ranks, which call together."""
         self._poll()
         return self.world.all_gather(self._reason)[0]
 
     def remove_stop_file(self) -> None:
-        """So that the next start does not stop at once."""
+        """Delete the run's STOP file, so that the next start does not stop at once."""
         if self.world.rank == 0:
             self._files[0].unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""Ends the whole job, with the real cause, when a rank fails, dies or stalls.
+"""This module ends the whole job, with the real cause, when a rank fails, dies or stalls.
 
 Two threads on each rank do the watching, since the main one may be stuck in a collective.
 """
@@ -30,27 +30,30 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError"
 
 
 class Watchdog:
-    """One thread polls the store for another rank's failure, and this rank's heartbeat.
+    """A watchdog ends this process when it stalls, or when another rank fails or dies.
 
-    The other waits on a receive from the next rank, which fails as soon as that process dies.
+    One thread polls the store for another rank's failure, and checks this rank's heartbeat. The
+    other waits on a receive from the next rank, which fails as soon as that process dies.
     """
 
     def __init__(self, world: World) -> None:
-        self.world, self._launcher_pid = world, os.getppid()
+        self.world = world
+        self._launcher_pid = os.getppid()
         self._store = world.connect_to_store()
         self._node = os.environ.get("GROUP_RANK", "0")
-        self._ending, self._finished = threading.Lock(), False
+        self._ending = threading.Lock()
+        self._finished = False
         self._threads = [self._start(self._poll)]
 
     def watch_neighbour(self) -> None:
-        """Start watching the next rank. All ranks call this together, once connected."""
+        """Start watching for the next rank's death. All ranks call together, once connected."""
         if self.world.size > 1:
             self._ring = dist.new_group(timeout=timedelta(days=365), backend="gloo")
             self._processes = self.world.all_gather(f"pid {os.getpid()} on {socket.gethostname()}")
             self._threads.append(self._start(self._wait_for_neighbour))
 
     def finish(self) -> None:
-        """Stop watching after a clean run. All ranks call this together."""
+        """Stop the watchdog's threads after a clean run. All ranks call this together."""
         self.world.barrier()
         self._finished = True
         if self.world.size > 1:
@@ -71,7 +74,8 @@ class Watchdog:
         if first["stall"]:
             time.sleep(_POLL_S * 2)  # so that the cause stays on top
             print(self._main_thread_stack(), file=sys.stderr, flush=True)
-        time.sleep(_GRACE_S if self.world.size > 1 else 0)
+        if self.world.size > 1:
+            time.sleep(_GRACE_S)
         exit_now(1)
 
     def _main_thread_stack(self) -> str:
@@ -95,7 +99,8 @@ class Watchdog:
             )
 
     def _poll(self) -> None:
-        world, limit = self.world, self.world.timeout.total_seconds()
+        world = self.world
+        limit = self.world.timeout.total_seconds()
         while not self._finished:
             if world.has_launcher and os.getppid() != self._launcher_pid:
                 self.fail(f"megarl: the launcher of rank {world.rank} has died")
@@ -127,7 +132,7 @@ class Watchdog:
 
 @contextlib.contextmanager
 def joined(timeout_s: float, computes: bool = True, generates: bool = True) -> Iterator[World]:
-    """Join the job and run the body under a watchdog. Any error in it ends the process.
+    """Join the job and run the block under a watchdog. Any error in it ends the process.
 
     `computes` and `generates` go to `World.connect`.
     """

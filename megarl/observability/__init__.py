@@ -1,1 +1,1 @@
-"""What a run writes and prints: metrics, trackers, the run folder and the report."""
+"""This package writes and prints what a run reports: metrics, samples and the HTML report."""

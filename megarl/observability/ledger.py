@@ -1,4 +1,4 @@
-"""Records which of a folder's entries megarl wrote, since it may change only those."""
+"""This module records which entries of a folder megarl wrote, since it may change only those."""
 
 import json
 import zlib
@@ -12,20 +12,25 @@ _SAMPLE_BYTES = 2**16
 
 
 class Ledger:
-    """Maps each name to what is known of it. An exported model has its step and files' digests."""
+    """A ledger lists the files and subfolders that megarl wrote in a folder.
+
+    `entries` maps each name to its facts. An exported model has its step and its files' digests.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._file = folder, folder / LEDGER
+        self._folder = folder
+        self._file = folder / LEDGER
         self.is_new = not self._file.exists()
+        self.entries: dict[str, Any] = {}
+        if self.is_new:
+            return
         try:
-            self.entries: dict[str, Any] = (
-                {} if self.is_new else json.loads(self._file.read_bytes())
-            )
+            self.entries = json.loads(self._file.read_bytes())
         except ValueError as error:
             raise UserError(f"cannot read {self._file}: {error}. Delete it.") from None
 
     def is_foreign(self, name: str) -> bool:
-        """Whether something stands there that megarl did not write, or has been changed since."""
+        """Return whether the entry exists and megarl did not write it, or it has changed since."""
         path = self._folder / name
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return False
@@ -34,7 +39,8 @@ class Ledger:
         if path.suffix == ".jsonl":  # the user may have emptied the folder, and put their own there
             with path.open("rb") as stream:
                 return not b'{"step": '.startswith(stream.read(9))
-        if (written := self.entries[name].get("files")) is None:
+        written = self.entries[name].get("files")
+        if written is None:
             return False
         there = [
             file for file in path.iterdir() if file.name in written or ".safetensors" in file.name
@@ -42,28 +48,32 @@ class Ledger:
         return not there or any(_digest(file) != written.get(file.name) for file in there)
 
     def claim(self, name: str, **facts: Any) -> None:
-        """Call before writing there."""
+        """Record that megarl owns this entry of the folder. Call it before writing there."""
         self.entries[name] = facts
         self.save()
 
     def seal(self, name: str, since: float) -> None:
-        """Note the files that were written into this folder since that time."""
+        """Record the digests of the files that were written into a subfolder since that time."""
         files = (file for file in (self._folder / name).iterdir() if file.stat().st_ctime >= since)
         self.entries[name]["files"] = {file.name: _digest(file) for file in files if file.is_file()}
         self.save()
 
     def saved_at(self) -> float:
-        """By the file system's clock, which may not be this node's."""
+        """Return when the ledger was last written, by the file system's clock, not the node's."""
         return self._file.stat().st_ctime
 
     def save(self) -> None:
+        """Write the ledger to its file, replacing the old one atomically."""
         draft = self._file.with_suffix(".draft")
         draft.write_text(json.dumps(self.entries))
         draft.replace(self._file)
 
 
 def _digest(file: Path) -> str:
-    """Of its size and both ends. Times would not survive a copy of the folder."""
+    """Return a fingerprint of a file's size, its first 64 KiB and its last.
+
+    Modification times would not survive a copy of the folder.
+    """
     size = file.stat().st_size
     with file.open("rb") as stream:
         start = stream.read(_SAMPLE_BYTES)

@@ -1,4 +1,4 @@
-"""Times the phases of a step."""
+"""This module times the phases of a training step."""
 
 import time
 from collections import defaultdict
@@ -11,7 +11,10 @@ from megarl.types import Metrics
 
 
 class PhaseTimer:
-    """`with timer("gen"):` adds to `timing_s/gen`, and tells the watchdog where this rank is."""
+    """A phase timer adds up each phase's seconds, and tells the watchdog which phase is running.
+
+    For example, `with timer("gen"):` adds to the metric `timing_s/gen`.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -19,8 +22,10 @@ class PhaseTimer:
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        world, start = self._world, time.perf_counter()
-        outer, world.phase = world.phase if world.last_progress else "bookkeeping", phase
+        world = self._world
+        start = time.perf_counter()
+        outer = world.phase if world.last_progress else "bookkeeping"
+        world.phase = phase
         world.note_progress()
         yield
         device.synchronize()
@@ -29,8 +34,10 @@ class PhaseTimer:
         world.note_progress()
 
     def take(self) -> Metrics:
-        """The seconds since the last call."""
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        """Return each phase's seconds as `timing_s/*` metrics, and start again from zero."""
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
         if "step" in seconds:
-            seconds["dispatch"], self._world.dispatch_s = self._world.dispatch_s, 0.0
+            seconds["dispatch"] = self._world.dispatch_s
+            self._world.dispatch_s = 0.0
         return {f"timing_s/{phase}": value for phase, value in seconds.items()}

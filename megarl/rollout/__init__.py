@@ -1,1 +1,1 @@
-"""Generation: the scheduler of groups, the step loop and the vLLM engine."""
+"""This package samples episodes: it schedules groups, runs their turns and drives vLLM."""

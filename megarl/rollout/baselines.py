@@ -1,4 +1,4 @@
-"""The two usual ways to drive vLLM, which `megarl bench rollout` sets beside the step loop."""
+"""This module drives vLLM in its two usual ways, as baselines for `megarl bench rollout`."""
 
 import asyncio
 import os
@@ -24,7 +24,10 @@ def _text_prompt(request: Request) -> Any:
 
 
 def generate_blocking(engine: VllmEngine, requests: Sequence[Request]) -> int:
-    """One call of `LLM.generate`, on all ranks of a replica. Returns the tokens sampled."""
+    """Run the requests in one call of vLLM's `LLM.generate`, and return the tokens sampled.
+
+    All ranks of a replica call this together.
+    """
     params = [sampling_params(r, engine.with_log_probs, stream=False) for r in requests]
     outputs = engine.llm.generate(list(map(_text_prompt, requests)), params, use_tqdm=False)
     engine.clear_cache()
@@ -32,11 +35,13 @@ def generate_blocking(engine: VllmEngine, requests: Sequence[Request]) -> int:
 
 
 class RemoteEngine:
-    """vLLM's asynchronous engine in processes of its own, reached over ZeroMQ. For leaders."""
+    """This is vLLM's asynchronous engine in its own processes, which a leader reaches by ZeroMQ."""
 
     def __init__(self, arguments: dict[str, Any], with_log_probs: bool) -> None:
-        self._with_log_probs, self._events = with_log_probs, asyncio.Runner()
-        size, first = arguments["tensor_parallel_size"], int(os.environ["LOCAL_RANK"])
+        self._with_log_probs = with_log_probs
+        self._events = asyncio.Runner()
+        size = arguments["tensor_parallel_size"]
+        first = int(os.environ["LOCAL_RANK"])
         arguments = arguments | {"distributed_executor_backend": "mp" if size > 1 else "uni"}
         outside = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_VARIABLES)}
         outside |= device.subprocess_environment(range(first, first + size))
@@ -48,7 +53,7 @@ class RemoteEngine:
             self._engine = self._events.run(start())
 
     def generate(self, requests: Sequence[Request]) -> int:
-        """Run all requests to their end. Returns the tokens sampled."""
+        """Run all requests to their end, and return the number of tokens sampled."""
 
         async def one(request: Request) -> int:
             params = sampling_params(request, self._with_log_probs, stream=False)
@@ -63,5 +68,6 @@ class RemoteEngine:
         return self._events.run(every())
 
     def close(self) -> None:
+        """Shut down the asynchronous engine's processes and its event loop."""
         self._engine.shutdown()
         self._events.close()

@@ -1,4 +1,4 @@
-"""A linear model of an engine step's time, fitted during a run for the simulator."""
+"""This module fits a linear model of an engine step's time during a run, for the simulator."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Cost(NamedTuple):
-    """The seconds that an engine step takes for itself, and for each unit of its work."""
+    """A cost gives the seconds that an engine step takes for itself and for each unit of work."""
 
     step: float
     sequence: float  # that gets a token
@@ -16,11 +16,11 @@ class Cost(NamedTuple):
     prefill_token: float
 
     def decode(self, sequences: int, context: float) -> float:
-        """The seconds of a step without prefill."""
+        """Return the seconds of a decode step for so many sequences and context tokens in all."""
         return self.step + self.sequence * sequences + self.context_token * context
 
     def scaled(self, factor: float) -> "Cost":
-        """Of an engine in which each sequence stands for `factor` real ones."""
+        """Return the cost of an engine in which each sequence stands for `factor` real ones."""
         return Cost(self.step, *(factor * seconds for seconds in self[1:]))
 
 
@@ -31,13 +31,13 @@ TYPICAL_GPU_COST = Cost(0.01, 1e-4, 2e-8, 2e-5)
 
 
 def mean_cost(costs: Iterable[Cost | None]) -> Cost:
-    """Over the replicas whose engines have run."""
+    """Average the fitted step costs over the replicas whose engines have run."""
     known = [cost for cost in costs if cost and any(cost)] or [Cost(0, 0, 0, 0)]
     return Cost(*(math.fsum(terms) / len(known) for terms in zip(*known, strict=True)))
 
 
 class StepTimeMeter:
-    """Times an engine's steps. It keeps totals, so that recording a step visits no request.
+    """This meter fits an engine's step times. It keeps totals, so a step visits no request.
 
     A request is taken to get a token in every step from its first to its last. That overstates
     the context only while vLLM has preempted some.
@@ -46,30 +46,37 @@ class StepTimeMeter:
     def __init__(self) -> None:
         self._prompts: dict[str, int] = {}  # lengths of the requests that await their first token
         self._offsets: dict[str, int] = {}  # of the others: a request's length less `_steps`
-        self._steps = self._offset_total = 0
-        self._prefill, self._seconds = 0, 0.0  # since the last step that delivered tokens
+        self._steps = 0
+        self._offset_total = 0
+        # The prefilled tokens and the time since the last step that delivered tokens.
+        self._prefill = 0
+        self._seconds = 0.0
         # R of X = QR, where a row of X is a step's four counts and its time. R has the same
         # least-squares fit as X, and does not grow.
         self._factor = np.zeros((5, 5))
 
     def add(self, request: str, prompt_length: int) -> None:
-        """A request has entered the engine."""
+        """Note that a request with a prompt of this length has entered the engine."""
         self._prompts[request] = prompt_length
 
     def start(self, request: str, cached_tokens: int) -> None:
-        """It has got a token in the step that is recorded next. Only the first call counts."""
-        if (length := self._prompts.pop(request, None)) is not None:
+        """Note that a request gets its first token in the engine step that is recorded next.
+
+        Only the first call for a request counts.
+        """
+        length = self._prompts.pop(request, None)
+        if length is not None:
             self._prefill += length - cached_tokens
             self._offsets[request] = length - self._steps
             self._offset_total += self._offsets[request]
 
     def remove(self, request: str) -> None:
-        """It has ended or been aborted."""
+        """Forget a request that has ended or been aborted."""
         self._prompts.pop(request, None)
         self._offset_total -= self._offsets.pop(request, 0)
 
     def record(self, sequences: int, seconds: float) -> None:
-        """One step, in which so many sequences got a token."""
+        """Add to the fit one engine step, in which so many sequences got a token."""
         self._seconds += seconds
         if sequences == 0:  # it launched a batch or prefilled a chunk, which a later step delivers
             return
@@ -77,10 +84,11 @@ class StepTimeMeter:
         context = self._offset_total + self._steps * len(self._offsets)
         row = [1, sequences, context, self._prefill, self._seconds]
         self._factor = np.asarray(np.linalg.qr(np.vstack([self._factor, row]), mode="r"))
-        self._prefill, self._seconds = 0, 0.0
+        self._prefill = 0
+        self._seconds = 0.0
 
     def cost(self) -> Cost:
-        """The least-squares fit to all steps so far, with no term below zero."""
+        """Return the least-squares fit to all engine steps so far, with no term below zero."""
         from scipy.optimize import nnls  # slow to import, and needless without a rollout
 
         fit, _ = nnls(self._factor[:, :4], self._factor[:, 4])

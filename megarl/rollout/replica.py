@@ -1,4 +1,4 @@
-"""A replica: the tensor-parallel ranks of one engine, and the commands that they carry out.
+"""A replica is the tensor-parallel ranks of one inference engine, which work in lockstep.
 
 Each rank runs its own copy of vLLM's scheduler, so all must get the same commands in the same
 order. The first rank, the leader, decides and broadcasts them; its peers follow.
@@ -19,7 +19,7 @@ from megarl.types import PlacedImage
 
 @dataclass(frozen=True)
 class Request:
-    """Asks the engine to continue `tokens` until one of `stop_ids`, or for `max_tokens`."""
+    """A request asks the engine to continue `tokens` until a stop token, or for `max_tokens`."""
 
     id: str
     tokens: list[int]
@@ -35,7 +35,7 @@ class Request:
 
 
 class Delta(NamedTuple):
-    """A request's new tokens, all from one policy version."""
+    """A delta holds the tokens that one policy version has newly sampled for a request."""
 
     id: str
     tokens: list[int]
@@ -46,7 +46,7 @@ class Delta(NamedTuple):
 
 
 class Engine(Protocol):
-    """What a replica needs of an inference engine. `VllmEngine` describes the methods."""
+    """An inference engine must offer these methods to a replica. `VllmEngine` describes them."""
 
     @property
     def busy(self) -> bool: ...
@@ -61,7 +61,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class Command:
-    """What all ranks of a replica do next, in the order of the fields."""
+    """A command tells all ranks of an engine what to do next, in the order of these fields."""
 
     cancel: Sequence[str] = ()  # ids of requests to end at once, and whose tokens to discard
     abort: Sequence[str] = ()  # ids of requests to end after a drain
@@ -73,17 +73,24 @@ class Command:
 
 
 class Replica:
-    """One rank of a replica. It gathers each request's tokens until that ends or is drained."""
+    """This class drives one rank's engine, and gathers each request's tokens until it ends.
+
+    A drain hands over the tokens of unfinished requests too.
+    """
 
     def __init__(self, engine: Engine, mesh: Mesh, decode: Decode) -> None:
-        self.engine, self.mesh, self.meter = engine, mesh, StepTimeMeter()
-        self._decode, self._stops = decode, dict[str, StopStrings]()  # by request id
-        self._gathered: dict[str, tuple[list[int], list[float], int]] = {}  # by request id
+        self.engine = engine
+        self.mesh = mesh
+        self.meter = StepTimeMeter()
+        self._decode = decode
+        self._stops: dict[str, StopStrings] = {}  # by request id
+        # By request id: its tokens so far, their log-probs, and its prompt's cached tokens.
+        self._gathered: dict[str, tuple[list[int], list[float], int]] = {}
         self._latest: list[Delta] = []
         self._checksum = 0  # of all tokens so far
 
     def command(self, command: Command) -> list[Delta]:
-        """On the leader: have all ranks carry out the command.
+        """Broadcast a command from the replica's leader, and carry it out on this rank too.
 
         Returns one delta for each request that has ended, and after a drain for the others too.
         """
@@ -91,11 +98,11 @@ class Replica:
         return self._execute(command)
 
     def running(self) -> set[str]:
-        """The requests that got a token in the latest step."""
+        """Return the ids of the requests that got a token in the latest engine step."""
         return {delta.id for delta in self._latest}
 
     def follow(self) -> None:
-        """On the leader's peers: carry out its commands until one says `stop`."""
+        """Carry out the commands that the replica's leader broadcasts, until one says `stop`."""
         while True:
             command, checksum = self.mesh.broadcast()
             if checksum != self._checksum:
@@ -137,15 +144,18 @@ class Replica:
         return deltas
 
     def _gather(self, deltas: list[Delta], start: float) -> list[Delta]:
-        """Take in the engine step that began at `start`, and return the requests that it ended."""
-        seconds, gathered, ended = time.perf_counter() - start, self._gathered, []
+        """Record the tokens of the engine step that began at `start`, and return ended requests."""
+        seconds = time.perf_counter() - start
+        gathered = self._gathered
+        ended = []
         if self._stops:
             deltas = self._end_at_stop_strings(deltas)
         # This runs for each request in each step, so all else waits for a request's start or end.
         for request_id, tokens, logprobs, finish, cached, routes in deltas:
             so_far = gathered.get(request_id)
             if so_far is None:
-                so_far = gathered[request_id] = [], [], cached
+                so_far = ([], [], cached)
+                gathered[request_id] = so_far
                 self.meter.start(request_id, cached)
             so_far[0].extend(tokens)
             so_far[1].extend(logprobs)
@@ -161,15 +171,20 @@ class Replica:
         return ended
 
     def _end_at_stop_strings(self, deltas: list[Delta]) -> list[Delta]:
-        """Every rank checks for itself, in the same order, so that no step waits for a command."""
+        """End each request whose text now contains one of its stop strings.
+
+        Every rank checks for itself, in the same order, so that no step waits for a command.
+        """
         deltas = sorted(deltas, key=lambda delta: delta.id)
         for index, delta in enumerate(deltas):
-            if not delta.finish and (stop := self._stops.get(delta.id)):
-                stop.add(delta.tokens)
-                if stop.is_met(self._decode):
-                    routes = self.engine.routes(delta.id)
-                    deltas[index] = delta._replace(finish="stop", routes=routes)
-                    self.engine.cancel(delta.id)
+            stop = self._stops.get(delta.id)
+            if delta.finish or not stop:
+                continue
+            stop.add(delta.tokens)
+            if stop.is_met(self._decode):
+                routes = self.engine.routes(delta.id)
+                deltas[index] = delta._replace(finish="stop", routes=routes)
+                self.engine.cancel(delta.id)
         return deltas
 
     def _forget(self, request_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Simulates rollouts: the real scheduler and status sync, with engines that only keep time.
+"""This module simulates rollouts with the real scheduler, and engines that only keep time.
 
 One scheduler stands for all leaders' copies. Rewards and tools take no time.
 """
@@ -19,7 +19,7 @@ _BLOCK = 32  # tokens; a group's samples share whole blocks of their prompt
 
 
 def lengths_of(summaries: Sequence[EpisodeSummary]) -> list[list[int]]:
-    """A real rollout's lengths, to replay."""
+    """Return each group's prompt length and answer lengths in a real rollout, for a replay."""
     return [
         [rows[0].prompt_length, *(max(row.sampled, 1) for row in rows)]
         for rows in by_group(summaries)
@@ -28,25 +28,28 @@ def lengths_of(summaries: Sequence[EpisodeSummary]) -> list[list[int]]:
 
 @dataclass
 class Step:
-    """The simulated rollout of one training step."""
+    """This record describes the simulated rollout of one training step."""
 
     seconds: float = 0.0
     groups: list[int] = field(default_factory=list)  # of the batch
     dropped: list[int] = field(default_factory=list)
     tokens: int = 0
     stale_tokens: int = 0  # off-policy: sampled in earlier steps
-    votes: int = 0  # rounds of the status sync
-    vote_bytes: int = 0  # that one leader sends in all of them
-    control_s: float = 0.0  # one leader's real time in the scheduler and in reading votes
+    status_rounds: int = 0  # of the status sync
+    status_bytes: int = 0  # that one leader sends in all of them
+    control_s: float = 0.0  # one leader's real time in the scheduler and in reading messages
     stop_latency_s: float = 0.0  # from the last needed answer to the last engine's stop
 
 
 class _Engine:
-    """One replica. A tick is a decode step, which moves its clock as `cost` says."""
+    """This simulated engine only keeps time. A tick is one decode step, which takes `cost`."""
 
     def __init__(self, cost: Cost) -> None:
         self.cost = cost
-        self.clock, self.tick, self.context, self.prefill = 0.0, 0, 0, 0
+        self.clock = 0.0
+        self.tick = 0
+        self.context = 0
+        self.prefill = 0
         self.running: list[tuple[int, int, int, int]] = []  # last tick, group, index, length
         self.open = Counter[int]()
         self.finished: list[tuple[int, float]] = []
@@ -54,7 +57,10 @@ class _Engine:
     def start(
         self, group: int, prompt: int, done: Sequence[int], until: Sequence[int], kept: bool
     ) -> None:
-        """Take a group's answers from `done` tokens to `until`. Their KV cache may be `kept`."""
+        """Queue a group's answers, to be decoded from their lengths in `done` to those in `until`.
+
+        If their KV cache was `kept`, answers that have begun need no prefill.
+        """
         count = 0
         for index, (so_far, answer) in enumerate(zip(done, until, strict=True)):
             if so_far < answer:
@@ -70,12 +76,18 @@ class _Engine:
             self.finished.append((group, self.clock))
 
     def run(self, ticks: int) -> None:
-        """So many ticks. Between two ends of answers the batch is the same, so they add up."""
-        cost, running, end = self.cost, self.running, self.tick + ticks
+        """Advance the simulated clock by so many decode steps, or until no answer is running.
+
+        The batch stays the same until an answer ends, so those steps are added up at once.
+        """
+        cost = self.cost
+        running = self.running
+        end = self.tick + ticks
         self.clock += cost.prefill_token * self.prefill
         self.prefill = 0
         while running and self.tick < end:
-            count, ticks = len(running), min(end, running[0][0]) - self.tick
+            count = len(running)
+            ticks = min(end, running[0][0]) - self.tick
             self.clock += ticks * cost.decode(count, self.context + count * (ticks - 1) / 2)
             self.tick += ticks
             self.context += ticks * count
@@ -87,13 +99,14 @@ class _Engine:
                     self.finished.append((group, self.clock))
 
     def run_until_a_group_ends(self) -> None:
+        """Advance the simulated clock until all answers of some group have ended."""
         while not self.finished:
             self.run(self.running[0][0] - self.tick)
 
 
 @dataclass
 class Simulation:
-    """A run's rollouts under some `rules`, from its answers' lengths and its engine's speed."""
+    """A simulation predicts a run's rollouts from its answers' lengths and its engine's speed."""
 
     rules: SchedulerRules  # they may be changed between steps
     replicas: int
@@ -101,16 +114,17 @@ class Simulation:
     cost: Cost
     keep_kv: bool = False
     hop_s: float = 0.0  # of one message; a ring all-reduce takes two for each further leader
-    stride: int = 1  # engine steps between two votes; more are simulated faster
+    stride: int = 1  # engine steps between two status messages; more are simulated faster
     constant: Container[int] = ()  # the places in `lengths` of groups that the filter drops
     step_budget: int = 0  # tokens of a sample in one step, if the rules are `budgeted`
 
     def steps(self, count: int) -> Iterator[Step]:
-        """The first `count` training steps."""
+        """Simulate the rollouts of the first `count` training steps, and yield each."""
         scheduler = RolloutScheduler(self.rules, self.replicas)
         done: dict[int, list[int]] = {}  # the tokens of each sample
         for version in range(count):
-            scheduler.rules, stale = self.rules, {group: sum(done[group]) for group in done}
+            scheduler.rules = self.rules
+            stale = {group: sum(done[group]) for group in done}
             engines = [_Engine(self.cost) for _ in range(self.replicas)]
             step = self._roll_out(scheduler, version, engines, done)
             step.groups = scheduler.take_batch()
@@ -123,7 +137,7 @@ class Simulation:
             yield step
 
     def of(self, group: int) -> Sequence[int]:
-        """The lengths of a group's prompt and answers."""
+        """Return the length of a group's prompt, followed by the lengths of its answers."""
         return self.lengths[group % len(self.lengths)]
 
     def _roll_out(
@@ -133,14 +147,21 @@ class Simulation:
         engines: list[_Engine],
         done: dict[int, list[int]],
     ) -> Step:
-        """Each request counts in `done` as if it had reached its end."""
-        step, start = Step(), time.perf_counter()
+        """Simulate one step's rollout, until the scheduler gives the stop signal.
+
+        Each started request counts in `done` as if it had reached its end. The caller corrects
+        that.
+        """
+        step = Step()
+        start = time.perf_counter()
         plan = scheduler.begin(version)
         step.control_s = time.perf_counter() - start
         while not plan.stop:
             for group in plan.start:
-                entry, (prompt, *until) = scheduler.entries[group], self.of(group)
-                so_far, engine = done.get(group) or [0] * len(until), engines[entry.replica]
+                entry = scheduler.entries[group]
+                prompt, *until = self.of(group)
+                so_far = done.get(group) or [0] * len(until)
+                engine = engines[entry.replica]
                 if entry.capped:
                     until = [
                         min(a, b + self.step_budget) for a, b in zip(until, so_far, strict=True)
@@ -153,7 +174,7 @@ class Simulation:
                 scheduler.record(self._events(engines, done, step))
                 plan = scheduler.plan()
             else:
-                plan = self._vote(scheduler, engines, done, step)
+                plan = self._exchange_status(scheduler, engines, done, step)
         step.seconds = max(engine.clock for engine in engines)
         return step
 
@@ -173,36 +194,43 @@ class Simulation:
             engine.finished = []
         return events
 
-    def _vote(
+    def _exchange_status(
         self,
         scheduler: RolloutScheduler,
         engines: list[_Engine],
         done: dict[int, list[int]],
         step: Step,
     ) -> Plan:
-        """One round: each leader votes after its next step, and decodes on until all have."""
+        """Simulate one round of status messages, and return the scheduler's next plan.
+
+        Each leader sends its message after its next engine step, and decodes on until all have.
+        """
         for engine in engines:
             engine.run(self.stride)
         last_end = max((at for engine in engines for _, at in engine.finished), default=0)
-        vote = status_sync.encode(self._events(engines, done, step), False, [scheduler.span])
-        counted_at = max(e.clock for e in engines) + 2 * (self.replicas - 1) * self.hop_s
+        message = status_sync.encode(self._events(engines, done, step), False, [scheduler.span])
+        received_at = max(e.clock for e in engines) + 2 * (self.replicas - 1) * self.hop_s
         for engine in engines:
-            while engine.running and engine.clock < counted_at:
+            while engine.running and engine.clock < received_at:
                 engine.run(self.stride)
-            engine.clock = max(engine.clock, counted_at)
+            engine.clock = max(engine.clock, received_at)
 
         start = time.perf_counter()
-        events = status_sync.decode(vote, [scheduler.span]).events
+        events = status_sync.decode(message, [scheduler.span]).events
         scheduler.record(events)
         plan = scheduler.plan() if events else Plan()
         step.control_s += time.perf_counter() - start
-        step.votes += 1
-        step.vote_bytes += 2 * vote.nbytes * (self.replicas - 1) // self.replicas
+        step.status_rounds += 1
+        step.status_bytes += 2 * message.nbytes * (self.replicas - 1) // self.replicas
         step.stop_latency_s = max(engine.clock for engine in engines) - last_end
         return plan
 
     def outcome(self, count: int, warm_up: int = 1) -> tuple[float, float]:
-        """Trained tokens a second and the share of stale ones, after the first steps."""
+        """Simulate `count` steps, and return the trained tokens a second and their stale share.
+
+        The first `warm_up` steps are left out.
+        """
         steps = list(self.steps(count))[warm_up:]
-        tokens, seconds = sum(s.tokens for s in steps), sum(s.seconds for s in steps)
+        tokens = sum(s.tokens for s in steps)
+        seconds = sum(s.seconds for s in steps)
         return tokens / max(seconds, 1e-9), sum(s.stale_tokens for s in steps) / max(tokens, 1)

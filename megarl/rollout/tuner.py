@@ -1,4 +1,4 @@
-"""`rollout.partial.oversample=auto`: how many groups to keep in flight, chosen step by step.
+"""This module chooses how many groups to keep in flight, for `rollout.partial.oversample=auto`.
 
 Now and then the tuner simulates each choice on the latest groups' lengths and the engine's fitted
 costs. Before every step it takes the fastest choice whose stale share fits the limit, less what
@@ -18,18 +18,23 @@ from megarl.rollout.simulation import Lengths, Simulation
 
 WORTH_IT = 1.05  # a smaller gain over plain rollout is within the simulation's error
 _AS_FAST = 1.01  # of two choices this close, the less stale one is taken
-_WINDOW, _FROM_A_STEP = 256, 64  # groups that are remembered
-_FIRST_FORECASTS, _FORECAST_EVERY = (1, 2, 4), 16  # after these steps
-_MOST_BATCH, _FEWEST_GROUPS, _FEWEST_STEPS = 64, 96, 12  # of one simulation
+_WINDOW = 256  # the latest groups, whose lengths are remembered
+_FROM_A_STEP = 64  # the most groups that one step adds to them
+_FIRST_FORECASTS = (1, 2, 4)  # the steps after which the first simulations run
+_FORECAST_EVERY = 16
+# The size of one simulation.
+_MOST_BATCH = 64
+_FEWEST_GROUPS = 96
+_FEWEST_STEPS = 12
 _AIM = 0.96  # of the limit, since single steps scatter widely
-_REPAY_STEPS = 3
+_REPAY_STEPS = 3  # over which an excess of stale tokens is made up for
 # In batches. Some credit lets two choices take turns where the limit lies between them. With
 # more, a long fresh stretch would pay for a long stale one.
 _MOST_CREDIT = 0.4
 
 
 class Forecast(NamedTuple):
-    """What the simulation predicts for so many groups in flight."""
+    """A forecast is the simulated speed and staleness for one number of groups in flight."""
 
     in_flight: int
     rate: float  # trained tokens a second of rollout
@@ -38,7 +43,10 @@ class Forecast(NamedTuple):
 
 @dataclass
 class TunerState:
-    """All that the choice depends on. Checkpoints store these very names."""
+    """This state is all that the choice of oversampling depends on.
+
+    Checkpoints store these very field names.
+    """
 
     steps: int = 0
     # Each group is 1 if the filter dropped it or else 0, its prompt's length, and its answers'.
@@ -49,7 +57,10 @@ class TunerState:
 
 
 class OversampleTuner:
-    """Call `rules` before a step and `observe` after it."""
+    """This tuner picks the fastest oversampling whose share of stale tokens is within the limit.
+
+    Call `rules` before a step and `observe` after it.
+    """
 
     def __init__(
         self,
@@ -59,21 +70,27 @@ class OversampleTuner:
         step_budget: int = 0,
         assumed_cost: Cost | None = None,
     ) -> None:
-        """`widest` has as many groups in flight as `max_age` allows.
+        """Start a tuner that has seen no step, so that its first rollout is a plain one.
 
-        An `assumed_cost` takes the place of the measured one, so that no clock decides.
+        Args:
+            widest: the rules with as many groups in flight as `max_age` allows.
+            step_budget: the tokens that a sample may get in one step, in budget mode.
+            assumed_cost: takes the place of the measured cost, so that no clock decides.
         """
-        self._widest, self._partial, self._replicas = widest, partial, replicas
-        self._step_budget, self._assumed_cost = step_budget, assumed_cost
+        self._widest = widest
+        self._partial = partial
+        self._replicas = replicas
+        self._step_budget = step_budget
+        self._assumed_cost = assumed_cost
         self.restore(TunerState())
 
     def restore(self, state: TunerState) -> None:
-        """Go on from a checkpoint, whose batch size, limits and layout may have been others."""
+        """Go on from a checkpoint's tuner state, whose batch size, limits and layout may differ."""
         self.state = state
         self._forecasts = list(self._forecast())
 
     def rules(self) -> SchedulerRules:
-        """Those of the next step. The first is plain, since nothing is known yet."""
+        """Return the scheduler's limits for the next step. Without a forecast it is plain."""
         batch = self._widest.batch_size
         if not self._forecasts:
             return self._rules(batch, batch)
@@ -85,25 +102,35 @@ class OversampleTuner:
         return self._rules(batch, chosen.in_flight)
 
     def observe(self, trained: Lengths, dropped: Lengths, stale_tokens: int, cost: Cost) -> None:
-        """A step's groups, the stale tokens of its batch, and the engine's cost so far."""
+        """Record a finished step, and simulate the choices of oversampling again if that is due.
+
+        Args:
+            trained: the prompt's and answers' lengths of each group in the batch.
+            dropped: the same for the groups that the filter dropped.
+            stale_tokens: the batch's tokens that older policy versions sampled.
+            cost: the fit to the engine's step times so far.
+        """
         state = self.state
         groups = [[0, *group] for group in trained] + [[1, *group] for group in dropped]
         if len(groups) > _FROM_A_STEP:
             groups = random.Random(state.steps).sample(groups, _FROM_A_STEP)
-        state.steps, state.recent = state.steps + 1, (state.recent + groups)[-_WINDOW:]
+        state.steps = state.steps + 1
+        state.recent = (state.recent + groups)[-_WINDOW:]
 
         tokens = sum(sum(group[1:]) for group in trained)
         sizes = [sum(group[2:]) for group in state.recent if not group[0]]
-        typical = max(sum(sizes) * len(trained) / len(sizes) if sizes else tokens, 1)
+        typical = sum(sizes) * len(trained) / len(sizes) if sizes else tokens
         beyond = stale_tokens - _AIM * self._partial.max_stale_ratio * tokens
-        state.overdrawn = max(state.overdrawn + beyond / typical, -_MOST_CREDIT)
+        state.overdrawn = max(state.overdrawn + beyond / max(typical, 1), -_MOST_CREDIT)
         if state.steps in _FIRST_FORECASTS or state.steps % _FORECAST_EVERY == 0:
-            state.simulated, state.cost = state.recent, list(self._assumed_cost or cost)
+            state.simulated = state.recent
+            state.cost = list(self._assumed_cost or cost)
             self._forecasts = list(self._forecast())
 
     def _forecast(self) -> Iterator[Forecast]:
-        """From plain rollout upward, until a choice is too stale."""
-        groups, partial = self.state.simulated, self._partial
+        """Simulate ever more groups in flight, from plain rollout until a choice is too stale."""
+        groups = self.state.simulated
+        partial = self._partial
         if all(group[0] for group in groups):
             return
         # One engine stands for all replicas. Of a large batch it gets a part, in which every
@@ -114,7 +141,8 @@ class OversampleTuner:
         warm_up = min(partial.max_age + 1, _FEWEST_STEPS)
         steps = warm_up + max(_FEWEST_STEPS, _FEWEST_GROUPS // batch)
         # Whole copies, shuffled, so that every group weighs the same.
-        rng, copies = random.Random(0), math.ceil(steps * batch / len(groups))
+        rng = random.Random(0)
+        copies = math.ceil(steps * batch / len(groups))
         drawn = [group for _ in range(copies) for group in rng.sample(groups, len(groups))]
         lengths = [group[1:] for group in drawn]
         simulation = Simulation(self._widest, 1, lengths, cost, partial.keep_kv)
@@ -133,7 +161,10 @@ class OversampleTuner:
 
 
 def _choices(batch: int, most: int) -> Iterator[int]:
-    """Numbers of groups in flight. The stale share rises fastest at first, so steps begin small."""
+    """Yield the numbers of groups in flight that are worth simulating, from `batch` to `most`.
+
+    The stale share rises fastest at first, so the gaps between them begin small.
+    """
     count = batch
     while count < most:
         yield count

@@ -1,1 +1,1 @@
-"""Small parts that know nothing of RL: errors, text files, statistics, worker processes."""
+"""This package holds small helpers that know nothing of RL, such as errors and statistics."""

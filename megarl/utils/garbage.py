@@ -1,4 +1,4 @@
-"""Collects reference cycles between steps, where that is cheap and holds up no other rank.
+"""This module collects reference cycles between steps, where that holds up no other rank.
 
 Python's own pace would cost a rollout of agents 8%, so `noise.quiet` slows it down. Left at that,
 the cycles of many steps would pile up, with any tensors that they hold.
@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def collector() -> Iterator[Callable[[], int]]:
-    """A function that collects. It skips all older objects: the libraries' would take a second."""
+    """Yield a function that runs the garbage collector on objects made inside the block.
+
+    It skips all older objects, since visiting the libraries' would take a second.
+    """
     gc.freeze()
     try:
         yield gc.collect

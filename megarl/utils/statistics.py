@@ -1,4 +1,4 @@
-"""Statistics that add up exactly over micro-batches, ranks and optimizer steps."""
+"""This module holds statistics that add up exactly over micro-batches, ranks and steps."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ import torch
 
 @dataclass(frozen=True)
 class Moments:
-    """Enough about some numbers to give their mean, variance and maximum after merging."""
+    """Moments summarize some numbers, so that their mean, variance and maximum survive merging."""
 
     count: int = 0
     total: float = 0.0
@@ -27,11 +27,12 @@ class Moments:
 
     @property
     def mean(self) -> float:
+        """Return the mean of the summarized numbers."""
         return self.total / self.count
 
     @property
     def variance(self) -> float:
-        """The sample variance."""
+        """Return the sample variance of the summarized numbers, with n - 1 as its denominator."""
         return max(0.0, self.squares - self.total * self.mean) / max(self.count - 1, 1)
 
 
@@ -39,7 +40,7 @@ Stats = dict[str, Moments]
 
 
 class MetricAccumulator:
-    """Collects tensors on their device, so that the host waits for it once, in `read`."""
+    """This accumulator keeps metrics on their device, so that the host waits only once for them."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[torch.Tensor]] = defaultdict(list)
@@ -53,6 +54,7 @@ class MetricAccumulator:
                 self._masks[name].append(where.flatten())
 
     def read(self) -> Stats:
+        """Return the count, sum, sum of squares and maximum of each recorded metric."""
         rows = [self._moments(name) for name in self._values]
         table = torch.stack(rows).tolist() if rows else []
         return {
@@ -70,13 +72,14 @@ class MetricAccumulator:
 
 
 def stats_of(**values: torch.Tensor | float) -> Stats:
-    """The statistics of numbers, or of tensors that are all on one device."""
+    """Summarize each named number or tensor as `Moments`. All must be on one device."""
     accumulator = MetricAccumulator()
     accumulator.add(**{k: torch.as_tensor(v, dtype=torch.float64) for k, v in values.items()})
     return accumulator.read()
 
 
 def merge(parts: Iterable[Stats]) -> Stats:
+    """Combine the statistics of several micro-batches, ranks or steps, name by name."""
     merged: Stats = {}
     for part in parts:
         for name, moments in part.items():

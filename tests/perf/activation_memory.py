@@ -19,7 +19,7 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8}
 
 
 def peak_of_an_update(world, folder):
-    """The most that torch has allocated during an update, over what it held before."""
+    """Return the most bytes that torch allocates during an update, over what it held before."""
     engine, _ = cases.build(world, folder, (1, 1), [f"actor.context_parallel={world.size}"])
     for length in (8, TOKENS - 9):  # the first makes the optimizer's state
         batch = cases.batch_of(world, engine, random_samples([[length]], [9]))

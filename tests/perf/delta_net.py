@@ -1,6 +1,6 @@
 """Forward and backward passes of four delta nets, by length: python -m tests.perf.delta_net
 
-Time and memory should grow linearly, and the time should not exceed that of transformers.
+It sets megarl beside transformers on Qwen3.5's linear attention layers. Both run plain torch.
 """
 
 import statistics
@@ -16,8 +16,9 @@ from tests.support.models import load_model
 
 
 def measure(run, tokens):
-    """CPU seconds, and the MiB that autograd keeps for the backward pass."""
-    kept, seconds = {}, []
+    """Return a pass's CPU seconds, and the MiB that autograd keeps for the backward pass."""
+    kept = {}
+    seconds = []
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -37,7 +38,8 @@ def main(folder):
     model = load_model(write_family(Path(folder), "qwen3_5_text", **settings))
 
     def in_transformers(tokens):
-        model(ids := torch.tensor([tokens]), labels=ids, use_cache=False).loss.backward()
+        ids = torch.tensor([tokens])
+        model(ids, labels=ids, use_cache=False).loss.backward()
 
     def in_megarl(tokens):
         sequence = megarl.Sequence(tokens, [0] + [1] * (len(tokens) - 1))

@@ -11,14 +11,19 @@ from pathlib import Path
 
 import megarl
 
-HISTORY, TURNS, THOUGHT, ANSWER, OBSERVATION, VOCABULARY = 1024, 6, 64, 16, 32, 8192
+HISTORY = 1024
+TURNS = 6
+THOUGHT = 64
+ANSWER = 16
+OBSERVATION = 32
+VOCABULARY = 8192
 # Four of SmolLM2-135M's layers.
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "num_attention_heads": 9}
 SHAPE |= {"num_key_value_heads": 3, "vocab_size": VOCABULARY, "max_position_embeddings": 4096}
 
 
 def episode(rng):
-    """The template drops earlier turns' reasoning, so each turn is a sequence of its own."""
+    """Yield one sequence for each turn, as under a template that drops earlier reasoning."""
 
     def text(length):
         return rng.choices(range(VOCABULARY), k=length)
@@ -41,7 +46,8 @@ if __name__ == "__main__":
     _ = megarl.Policy  # sets the libraries' variables before torch is imported
     from tests.support.models import write_model
 
-    sequences, seconds = list(episode(random.Random(0))), []
+    sequences = list(episode(random.Random(0)))
+    seconds = []
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch), "llama", **SHAPE)
         for shares in ("false", "true"):

@@ -32,8 +32,9 @@ def write_rows(file, count):
 
 def peak(folder, count):
     # In a process of its own, since a child's peak starts at its parent's.
+    file = folder / "rows.parquet"
     with ProcessPoolExecutor(1) as pool:
-        pool.submit(write_rows, file := folder / "rows.parquet", count).result()
+        pool.submit(write_rows, file, count).result()
     keys = arguments(folder / "model", folder, f"data.train_files={file}", "trainer.resume=never")
     subprocess.run(
         [sys.executable, "-m", "megarl", "train", *keys], check=True, capture_output=True
@@ -44,7 +45,8 @@ def peak(folder, count):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        (model := Path(scratch, "model")).mkdir()
+        model = Path(scratch, "model")
+        model.mkdir()
         write_vision_model(model, "qwen3_vl")
         for count in (1_000, 10_000):
             peak(Path(scratch), count)

@@ -25,13 +25,15 @@ def steps(folder, keys, **code):
 
 
 def checksums(folder):
-    """Their share of a save of SmolLM2-135M, which is 1.6 GB. The target is under 10%."""
+    """Measure the checksums' share of a save of SmolLM2-135M, which is 1.6 GB."""
     from megarl.checkpoint import checksums
 
-    spent, of_file = [], checksums.of_file
+    spent = []
+    of_file = checksums.of_file
 
     def timed(path):
-        start, result = time.perf_counter(), of_file(path)
+        start = time.perf_counter()
+        result = of_file(path)
         spent.append(time.perf_counter() - start)
         return result
 
@@ -45,7 +47,7 @@ def checksums(folder):
 
 
 def reply(folder):
-    """A step in which every reply has 10 MB, against short replies. The target is under 3x."""
+    """Time a step in which every reply of the environment has 10 MB, against short replies."""
     keys = [f"model.path={write_speaker(folder / 'model')}", "trainer.steps=5", "rollout.n=4"]
     keys += ["data.batch_size=4", "rollout.max_turns=2", "rollout.tool_workers=2"]
     seconds = []
@@ -57,7 +59,7 @@ def reply(folder):
 
 
 def report(folder):
-    """Its peak memory for 10,000 steps of 512 x 16 samples. The target is under 1 GiB."""
+    """Measure the peak memory of `megarl report` for 10,000 steps of 512 x 16 samples."""
     rng = random.Random(0)
     lengths = [[rng.randint(300, 4000) for _ in range(17)] for _ in range(512)]
     rollout = json.dumps({"replicas": 8, "cost": [0.01, 1e-5, 1e-8, 1e-5], "lengths": lengths})

@@ -4,6 +4,9 @@ python -m tests.perf.partial_speed RESULTS.jsonl [--seed N] [--plot FILE.svg] [s
 
 A setting is `stop` or `keep_kv` with its `max_stale_ratio`. Plain rollout runs beside them, and
 each ratio is within one call. The table and the plot show the means over all calls in RESULTS.
+
+The gain is limited by `max_age`: the longest answer must end within five steps. Partial rollout
+does not shorten the update.
 """
 
 import argparse
@@ -37,7 +40,7 @@ PHASES = ("gen", "update_actor", "update_weights")
 
 
 def write_model(folder):
-    """A random Qwen3 over 256 bytes and 15 special tokens, two of which end an answer."""
+    """Save a random Qwen3 over 256 bytes and 15 special tokens, two of which end an answer."""
     import torch
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -80,14 +83,19 @@ def keys_of(setting):
 
 
 def measure(scratch, seed, setting):
-    """The clock runs from callback to callback, so it also sees what lies between the phases."""
+    """Train under one setting, and return its speed, its stale share and its time by phase.
+
+    The clock runs from callback to callback, so it also sees what lies between the phases.
+    """
     keys = [f"model.path={scratch}/model", f"trainer.output_dir={scratch}/run"]
     config = megarl.load_config(None, [*WORKLOAD, *keys, f"trainer.seed={seed}", *keys_of(setting)])
-    ends, steps = [], []
+    ends = []
+    steps = []
 
     def record(step, metrics):
         ends.append(time.perf_counter())
-        steps.extend([metrics] * (step >= FIRST_STEP))
+        if step >= FIRST_STEP:
+            steps.append(metrics)
 
     with contextlib.redirect_stdout(io.StringIO()):
         megarl.train(config, callbacks=[record])

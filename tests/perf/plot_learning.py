@@ -17,7 +17,7 @@ PANELS = {
 
 
 def curve(run, names):
-    """A step that scored nothing, as it trained on carried groups alone, gets its neighbours'."""
+    """Return a metric for every step of a run, interpolated at steps that scored nothing."""
     lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
     name = next(name for name in names if any(name in line for line in lines))
     steps, values = zip(*((m["step"], m[name]) for m in lines if name in m), strict=True)

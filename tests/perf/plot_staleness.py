@@ -2,12 +2,15 @@
 
 import math
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 460, 30, 230
+_LEFT = 50
+_RIGHT = 460
+_TOP = 30
+_BOTTOM = 230
 _COLOURS = ("#d95f02", "#1f77b4")
 
 
 def svg(curves):
-    """`curves` has pairs of a stale share and a gain over plain rollout, by name."""
+    """Draw named curves of pairs (stale share, gain over plain rollout) as an SVG image."""
     most = math.ceil(2 * max(gain for curve in curves.values() for _, gain in curve) + 0.2) / 2
 
     def place(stale, gain):

@@ -17,7 +17,8 @@ from pathlib import Path
 import megarl
 from megarl.utils.errors import exit_now
 
-TARGET, VALIDATION = 0.7, "val-core/capitals/reward/mean@16"
+TARGET = 0.7
+VALIDATION = "val-core/capitals/reward/mean@16"
 BETWEEN = [*range(3, 11)] * 2
 WANTED = [0] * 32 + [13] * 32 + BETWEEN
 SETTINGS = [
@@ -62,7 +63,8 @@ def measure(scratch, seed, skips):
     with contextlib.redirect_stdout(io.StringIO()):
         config = megarl.load_config(None, SETTINGS + keys)
         megarl.train(config, rows(WANTED), rows(BETWEEN), reward, callbacks=[until_target])
-    first, last = steps[0][VALIDATION], steps[-1][VALIDATION]
+    first = steps[0][VALIDATION]
+    last = steps[-1][VALIDATION]
     assert last >= TARGET, f"the run ended at {last}"
     tokens = sum(m["perf/response_tokens"] + m["filter/dropped_tokens"] for m in steps)
     passed = sum(4 + m["filter/dropped_groups"] + m.get("filter/skipped_prompts", 0) for m in steps)

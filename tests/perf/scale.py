@@ -1,4 +1,9 @@
-"""What coordination costs one rank as the job grows: python -m tests.perf.scale"""
+"""What coordination costs one rank as the job grows: python -m tests.perf.scale
+
+It drives the real scheduler, status sync and balancer, and measures their times. The engines' speed
+and a message's latency are assumed. Every rank knows a summary of every episode, so that part grows
+with the global batch, while the tokens that a rank receives stay constant.
+"""
 
 import math
 import pickle
@@ -14,12 +19,16 @@ from megarl.rollout.simulation import Simulation
 from megarl.types import SequenceInfo
 from tests.support.batches import summary
 
-GROUPS_PER_REPLICA, SAMPLES, PROMPT = 8, 8, 200
-COST, HOP_S = Cost(0.01, 1e-4, 2e-8, 2e-5), 50e-6  # assumed, for a 7B model on a GPU
+GROUPS_PER_REPLICA = 8
+SAMPLES = 8
+PROMPT = 200
+COST = Cost(0.01, 1e-4, 2e-8, 2e-5)  # assumed, for a 7B model on a GPU
+HOP_S = 50e-6  # assumed, for one message
 
 
 def measure(replicas):
-    rng, batch = random.Random(0), GROUPS_PER_REPLICA * replicas
+    rng = random.Random(0)
+    batch = GROUPS_PER_REPLICA * replicas
     draws = (min(4096, math.ceil(rng.lognormvariate(math.log(256), 1))) for _ in iter(int, 1))
     lengths = [[PROMPT, *(next(draws) for _ in range(SAMPLES))] for _ in range(6 * batch)]
     rules = training_rules(batch, PartialConfig("stop", max_age=4, oversample=1.5))
@@ -44,7 +53,7 @@ def measure(replicas):
         "replicas": replicas,
         "rollout, s": f"{mean('seconds'):.1f}",
         "scheduler, ms": f"{1e3 * mean('control_s'):.0f}",
-        "a status message, bytes": f"{mean('vote_bytes') / mean('votes'):.0f}",
+        "a status message, bytes": f"{mean('status_bytes') / mean('status_rounds'):.0f}",
         "stop latency, ms": f"{1e3 * mean('stop_latency_s'):.0f}",
         "balancing, ms": f"{1e3 * balancing:.0f}",
         "fullest share": f"{max(loads) / statistics.fmean(loads):.2f}",

@@ -21,12 +21,13 @@ from megarl.config import load_config
 from megarl.data import arithmetic
 from tests.perf.versus_trl import trl_command, write_rows
 
-TRAINERS, SEEDS = ("TRL", "megarl", "megarl, partial rollout"), (0, 1, 2)
+TRAINERS = ("TRL", "megarl", "megarl, partial rollout")
+SEEDS = (0, 1, 2)
 EVERY = 2  # steps between validations
 
 
 def command_of(trainer, seed, scratch, options):
-    """And its environment. All get the same prompts in the same order, and the same schedule."""
+    """Return a trainer's command and environment. All get the same prompts and schedule."""
     config = load_config("quickstart")
     # TRL takes its number of steps from the rows. Partial rollout reads further than it trains.
     count = config.trainer.steps * config.data.batch_size if trainer == "TRL" else None
@@ -50,8 +51,9 @@ def command_of(trainer, seed, scratch, options):
 
 
 def logged(job, file):
-    """Each line of the job's metrics, as soon as it is written."""
-    seen, is_running = 0, True
+    """Yield each line of the job's metrics, as soon as it is written."""
+    seen = 0
+    is_running = True
     while is_running:
         time.sleep(0.02)
         is_running = job.poll() is None
@@ -63,17 +65,19 @@ def logged(job, file):
 
 
 def measure(trainer, seed, options):
-    """Each step's seconds since the launch and any score, until one reaches the target."""
+    """Return each step's seconds since the launch and its score, until one is high enough."""
     record = options.folder / f"{trainer}, seed {seed}, score {options.score}.json"
     if not record.exists():
         with tempfile.TemporaryDirectory() as scratch:
             command, environment = command_of(trainer, seed, Path(scratch), options)
-            start, steps = time.perf_counter(), []
+            start = time.perf_counter()
+            steps = []
             with subprocess.Popen(command, env=os.environ | environment) as job:
                 for line in logged(job, Path(scratch, "run", "metrics.jsonl")):
                     start += line.get("timing_s/testing", 0)
                     score = next((v for k, v in line.items() if "/reward/mean@" in k), None)
-                    steps += [(time.perf_counter() - start, score)] * (line["step"] > 0)
+                    if line["step"] > 0:
+                        steps.append((time.perf_counter() - start, score))
                     if (score or 0) >= options.score:
                         job.kill()
                         break
@@ -83,7 +87,7 @@ def measure(trainer, seed, options):
 
 
 def summary(runs, target):
-    """Each run's time to the target; the median time to step 1; the mean time of later steps."""
+    """Return each run's time to the score, the median time to step 1, and a later step's mean."""
     arrivals = [steps[-1][0] if steps[-1][1] >= target else math.inf for steps in runs]
     later = sum(steps[-1][0] - steps[0][0] for steps in runs) / sum(len(s) - 1 for s in runs)
     return arrivals, statistics.median(steps[0][0] for steps in runs), later
@@ -115,7 +119,8 @@ def parser():
 
 
 if __name__ == "__main__":
-    options, results = parser().parse_intermixed_args(), {trainer: [] for trainer in TRAINERS}
+    options = parser().parse_intermixed_args()
+    results = {trainer: [] for trainer in TRAINERS}
     for seed in SEEDS:  # in turns, since a machine's speed drifts
         for trainer, runs in results.items():
             runs.append(measure(trainer, seed, options))

@@ -18,7 +18,9 @@ DENSE = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28
 DENSE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
 SPARSE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
 SPARSE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-STEPS, GROUPS, ANSWERS = 5, 8, 8
+STEPS = 5
+GROUPS = 8
+ANSWERS = 8
 
 
 def random_sequences(vocabulary, prompt_length, median):
@@ -36,7 +38,8 @@ def measure(folder, lengths):
     from megarl.observability.metrics import matmul_rate
 
     with megarl.Policy(megarl.load_config(None, [f"model.path={folder}", *sys.argv[1:]])) as policy:
-        engine, seconds = policy.engine, []
+        engine = policy.engine
+        seconds = []
         own = list(random_sequences(engine.spec.vocab, *lengths))[policy.rank :: policy.world_size]
         for _ in range(STEPS):
             policy.take_stats()
@@ -45,7 +48,8 @@ def measure(folder, lengths):
             policy.optim_step()
             device.synchronize()
             seconds.append(time.perf_counter() - start)
-        stats, step = policy.take_stats(), statistics.median(seconds[1:])
+        stats = policy.take_stats()
+        step = statistics.median(seconds[1:])
         peak = matmul_rate(policy.world, engine.megatron.params_dtype, seconds=1)
         policy.world.say(
             f"{folder.name} on {device.describe()[0]}: {step:.3f} s a step, "

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer at its best on a CPU. The comparisons start this in TRL's own environment."""
+"""Runs TRL's GRPOTrainer without vLLM, in float32. The comparisons start it in TRL's own venv."""
 
 import argparse
 import itertools
@@ -17,7 +17,9 @@ from trl import GRPOConfig, GRPOTrainer
 from megarl.data import arithmetic
 from megarl.tasks.math import compute_score
 
-PROMPTS, SAMPLES, VALIDATION_SAMPLES = 4, 8, 2
+PROMPTS = 4
+SAMPLES = 8
+VALIDATION_SAMPLES = 2
 ends = []
 
 
@@ -33,7 +35,8 @@ class Validation(TrainerCallback):
         self.every = every
 
     def on_step_end(self, args, state, control, model, processing_class, **_):
-        line, start = {"step": state.global_step}, time.perf_counter()
+        line = {"step": state.global_step}
+        start = time.perf_counter()
         if state.global_step % self.every == 0:
             score = validate(model, processing_class, args.max_completion_length)
             line |= {
@@ -55,7 +58,8 @@ def validate(model, tokenizer, limit):
         tokenizer_kwargs={"padding_side": "left"},
         return_tensors="pt",
     )
-    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    ids = inputs["input_ids"]
+    mask = inputs["attention_mask"]
     # A prompt's samples share its prefill, which only makes the benchmark shorter.
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     cache = model.model(
@@ -109,7 +113,9 @@ if __name__ == "__main__":
         disable_tqdm=True,
     )
     dataset = Dataset.from_list(data)
-    callbacks = [Clock(), *[Validation(options.eval_every)] * bool(options.eval_every)]
+    callbacks = [Clock()]
+    if options.eval_every:
+        callbacks.append(Validation(options.eval_every))
     trainer = GRPOTrainer(options.model, reward, config, train_dataset=dataset, callbacks=callbacks)
     trainer.train()
     for line in trainer.state.log_history[:-1]:

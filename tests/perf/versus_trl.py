@@ -1,6 +1,11 @@
 """TRL and megarl, one after the other, on the same prompts in the same order.
 
 python -m tests.perf.versus_trl TRL_PYTHON [--gsm8k train.jsonl] [--steps N]
+
+TRL runs in float32 with transformers' generation, no gradient checkpointing and tcmalloc. That is
+not its best: its users run it with vLLM in the process and in bfloat16. On AMD's processors with
+AVX-512 megarl multiplies matrices with oneDNN and TRL with torch's default kernel, which on some
+(EPYC family 26) is half as fast. Means leave out the first step.
 """
 
 import argparse
@@ -23,17 +28,19 @@ ROOT = Path(__file__).parents[2]
 
 
 def write_rows(file, rows, count, seed=0):
-    """The first `count` rows of the order in which the quickstart takes them."""
+    """Write the first `count` rows of the order in which the quickstart takes them."""
     order = np.random.RandomState([seed, 0]).permutation(len(rows))
     file.write_text("".join(json.dumps(rows[i]) + "\n" for i in order[:count]))
     return file
 
 
 def trl_command(python, file, limit):
-    """And the variables for its environment."""
-    if not (tcmalloc := ctypes.util.find_library("tcmalloc_minimal")):
-        sys.exit("TRL is at its best with tcmalloc: apt-get install libtcmalloc-minimal4")
-    script, model = ROOT / "tests" / "perf" / "trl_run.py", load_config("quickstart").model.path
+    """Return the command that starts TRL, and the variables for its environment."""
+    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+    if not tcmalloc:
+        sys.exit("TRL is faster with tcmalloc: apt-get install libtcmalloc-minimal4")
+    script = ROOT / "tests" / "perf" / "trl_run.py"
+    model = load_config("quickstart").model.path
     return [python, script, model, file, str(limit)], {
         "LD_PRELOAD": tcmalloc,
         "PYTHONPATH": str(ROOT),
@@ -56,10 +63,13 @@ if __name__ == "__main__":
     )
     parser.add_argument("--gsm8k", type=Path, help="in place of the quickstart's sums")
     parser.add_argument("--steps", type=int, default=20)
-    options, config = parser.parse_args(), load_config("quickstart")
-    rows, limit = arithmetic.training_rows(), config.rollout.max_response_length
+    options = parser.parse_args()
+    config = load_config("quickstart")
+    rows = arithmetic.training_rows()
+    limit = config.rollout.max_response_length
     if options.gsm8k:
-        rows, limit = list(map(json.loads, options.gsm8k.read_text().splitlines())), 128
+        rows = list(map(json.loads, options.gsm8k.read_text().splitlines()))
+        limit = 128
 
     with tempfile.TemporaryDirectory() as scratch:
         file = write_rows(Path(scratch, "train.jsonl"), rows, options.steps * 4)

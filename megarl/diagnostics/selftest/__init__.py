@@ -1,1 +1,1 @@
-"""`megarl selftest`: proves an installation on its own devices, without a network or data."""
+"""`megarl selftest` checks an installation on its own devices, without a network or data."""

@@ -1,4 +1,7 @@
-"""The checks. All ranks call each one together, and it returns what it measured on this rank."""
+"""This module holds the checks of `megarl selftest`.
+
+All ranks call each one together, and it returns what it measured on this rank.
+"""
 
 import contextlib
 import io
@@ -21,10 +24,13 @@ from megarl.types import Metrics, Sequence
 PROMPTS = [f"Prompt number {number}, " + "and some more words " * 2 for number in range(8)]
 LR = 3e-3  # one step of it moves the log-probs far beyond any rounding
 _PHASES = ("update_weights", "gen", "update_actor")
-_CYCLES, _MIB = 5, 2**20
+_CYCLES = 5
+_MIB = 2**20
 
 
 class Measure(NamedTuple):
+    """A measure is one number that a check found, with the limit that it must keep."""
+
     name: str
     value: float
     limit: float | None = None  # None for a time, which is only reported
@@ -32,6 +38,7 @@ class Measure(NamedTuple):
 
     @property
     def holds(self) -> bool:
+        """Return whether the measured value keeps its limit, or has none."""
         if self.limit is None:
             return True
         return self.value >= self.limit if self.is_floor else self.value <= self.limit
@@ -51,18 +58,20 @@ def _policy(config: Config, world: World) -> Policy:
 
 
 def _mean_gap(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
-    """Over the trained tokens; both are 0 elsewhere."""
+    """Return the mean absolute gap of two sets of log-probs, which are 0 at untrained tokens."""
     if not ours:
         return 0.0
-    left, right = torch.cat(ours), torch.cat(theirs)
+    left = torch.cat(ours)
+    right = torch.cat(theirs)
     return ((left - right).abs().sum() / right.count_nonzero()).item()
 
 
 def gradients(config: Config, world: World) -> list[Measure]:
-    """The trainer's log-probs and gradients against those of transformers and autograd."""
+    """Compare the trainer's log-probs and gradients with those of transformers and autograd."""
     from megarl.training.inspection import whole_gradients
 
-    sequences, own = random_sequences(), slice(world.rank, None, world.size)
+    sequences = random_sequences()
+    own = slice(world.rank, None, world.size)
     plain_logprobs, plain = plain_results(Path(config.model.path), sequences)
     with _policy(config, world) as policy:
         logprobs = policy.logprobs(sequences[own])
@@ -100,7 +109,7 @@ def _update(policy: Policy, sequences: list[Sequence]) -> None:
 
 
 def engine(config: Config, world: World) -> list[Measure]:
-    """After an update the engine samples with the trainer's log-probs, and those have moved."""
+    """Check that vLLM samples with the trainer's log-probs, before and after an update."""
     with _policy(config, world) as policy:
         limit = 0.05 if policy.engine.spec.family.engine_dtype else _limit(config, 1e-3, 0.05)
         first = _sample(policy)
@@ -116,10 +125,12 @@ def engine(config: Config, world: World) -> list[Measure]:
 
 
 def memory(config: Config, world: World) -> list[Measure]:
-    """Offload and sleep give memory back, and nothing piles up over the cycles."""
+    """Check that offload and sleep free memory, and that its use does not grow over cycles."""
     from megarl.training.inspection import bytes_on_device
 
-    awake, asleep, kept = [], [], []
+    awake = []
+    asleep = []
+    kept = []
     with _policy(config, world) as policy:
         actor = policy.engine
         for _ in range(_CYCLES):
@@ -141,7 +152,7 @@ def memory(config: Config, world: World) -> list[Measure]:
 
 
 def _train(config: Config, world: World) -> list[Metrics]:
-    """A whole run on made-up rows. Returns the metrics of all steps in its folder."""
+    """Train a whole run on made-up rows, and return the metrics of all steps in its folder."""
     rows = [{"prompt": prompt, "answer": prompt[::-1]} for prompt in PROMPTS]
     with sharing(world), contextlib.redirect_stdout(io.StringIO()):
         result = train(config, rows, reward=lambda solution_str, **_: len(solution_str))
@@ -150,7 +161,7 @@ def _train(config: Config, world: World) -> list[Metrics]:
 
 
 def partial_rollout(config: Config, world: World) -> list[Measure]:
-    """The stop carries unfinished answers over, and tokens of the latest weights are just that."""
+    """Check that partial rollout carries answers over, and that fresh tokens are on-policy."""
     steps = _train(config, world)
     fresh = "training/fresh_probs_diff_mean"  # missing in a step without fresh tokens
     gap = max(step[fresh] for step in steps if fresh in step)
@@ -165,9 +176,10 @@ def partial_rollout(config: Config, world: World) -> list[Measure]:
 
 
 def resume(whole: Config, first: Config, rest: Config, world: World) -> list[Measure]:
-    """A run that is saved, and resumed at another layout, goes on like an unbroken one."""
+    """Check that a run that is saved, and resumed at another layout, ends like an unbroken one."""
     expected = _train(whole, world)[-1]
     _train(first, world)
-    found, limit = _train(rest, world)[-1], _limit(whole, 1e-3, 0.05)
+    found = _train(rest, world)[-1]
+    limit = _limit(whole, 1e-3, 0.05)
     names = {"loss": "actor/sft_loss", "gradient norm": "actor/grad_norm"}
     return [Measure(k, abs(found[v] / expected[v] - 1), limit) for k, v in names.items()]

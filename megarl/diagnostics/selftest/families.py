@@ -1,4 +1,4 @@
-"""Settings of a small model of each family, in which no feature is at a neutral value.
+"""These are the settings of a small model of each family, with no feature at a neutral value.
 
 The heads have the sizes that vLLM's GPU kernels ask for. None removes a key.
 """

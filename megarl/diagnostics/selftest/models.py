@@ -1,4 +1,4 @@
-"""Small random models to test on, and what plain transformers and autograd make of them."""
+"""This module writes small random models, and computes reference results in transformers."""
 
 import copy
 import math
@@ -30,13 +30,15 @@ _COUNTS_OF_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def has_experts(family: str) -> bool:
+    """Return whether the selftest's model of this family is a mixture of experts."""
     return bool(FAMILIES[family].get("num_experts_per_tok"))
 
 
 def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp: int) -> None:
-    """Small, but large enough for the layout to divide it."""
+    """Save a small random model, whose sizes the parallel layout divides, and a byte tokenizer."""
     shape: dict[str, Any] = copy.deepcopy(_SHAPE | FAMILIES[family])
-    tp, layers = math.lcm(actor.tensor_parallel, engine_tp), max(4, actor.stages)
+    tp = math.lcm(actor.tensor_parallel, engine_tp)
+    layers = max(4, actor.stages)
     heads = math.lcm(4, tp, actor.tensor_parallel * actor.context_parallel)
     shape |= {"num_hidden_layers": layers, "num_attention_heads": heads}
     shape["intermediate_size"] = math.lcm(256, 32 * tp)
@@ -71,8 +73,12 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
 
 
 def random_sequences() -> list[Sequence]:
-    """Three groups that share their prompts, with a `weight` field. The same on every rank."""
-    rng, sequences = random.Random(0), []
+    """Return the same random sequences on every rank: three groups, each with one prompt.
+
+    Each sequence has a `weight` field.
+    """
+    rng = random.Random(0)
+    sequences = []
     for prompt_length, lengths in ((12, (1, 9, 40)), (1, (33, 2)), (45, (7, 7, 20))):
         prompt = rng.choices(range(VOCABULARY - 1), k=prompt_length)
         for length in lengths:
@@ -85,9 +91,11 @@ def random_sequences() -> list[Sequence]:
 def plain_results(
     folder: Path, sequences: list[Sequence]
 ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
-    """Each sequence's log-probs [length], and the gradient of their weighted mean, negated.
+    """Compute log-probs and gradients with plain transformers, in float32 on the CPU.
 
-    In float32 on the CPU, one sequence at a time.
+    Returns:
+        Each sequence's log-probs [length], and by parameter name the gradient of their negated
+        weighted mean.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"

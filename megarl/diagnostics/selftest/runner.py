@@ -1,4 +1,4 @@
-"""Runs the checks, prints a line for each, and keeps selftest.json up to date."""
+"""This module runs the selftest's checks, prints a line for each, and updates selftest.json."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ _PACKAGES_OF_GPUS = ("flashinfer-python", "triton", "nvidia-nccl-cu13", "nvidia-
 def random_models(
     world: World, parent: Path, actor: ActorConfig, engine_tp: int, families: list[str]
 ) -> Iterator[Path]:
-    """A temporary folder in `parent` that holds a model of each family."""
+    """Yield a temporary folder in `parent`, seen by all ranks, with a model of each family."""
     folder = None
     with failing_together(world):
         if world.rank == 0:
@@ -58,8 +58,10 @@ def random_models(
 
 
 def run_check(check: Check, world: World) -> dict[str, Any]:
-    """The check's record, the same on all ranks. Each measure is that of its worst rank."""
-    started, problem, measures = time.perf_counter(), None, list[Measure]()
+    """Run one check on all ranks, and return its record with the worst rank's measures."""
+    started = time.perf_counter()
+    problem = None
+    measures = []
     world.phase = check.name
     world.note_progress()
     try:
@@ -91,16 +93,22 @@ def _advice(check: Check) -> str:
 
 
 def line_of(record: dict[str, Any]) -> str:
+    """Format a check's record as a line that starts with ok or FAIL, with advice if it failed."""
     parts = [record["error"]] if record["error"] else []
     for measure in (Measure(**fields) for fields in record["measures"]):
-        bound = f" (must be at {'least' if measure.is_floor else 'most'} {measure.limit})"
-        parts.append(f"{measure.name} {measure.value:.2g}{'' if measure.holds else bound}")
+        part = f"{measure.name} {measure.value:.2g}"
+        if not measure.holds:
+            part += f" (must be at {'least' if measure.is_floor else 'most'} {measure.limit})"
+        parts.append(part)
     text = f"{record['name']}: {', '.join(parts)} [{record['seconds']:.1f} s]"
     return f"ok    {text}" if record["passed"] else f"FAIL  {text}\n      {record['advice']}"
 
 
 def run_all(checks: list[Check], world: World, keys: dict[str, Any], file: Path) -> int:
-    """Returns the number of failures. If a check ends the job, the file names it."""
+    """Run the checks, write their records to `file`, and return the number of failures.
+
+    If a check ends the job, the file names it under "unfinished".
+    """
     report: dict[str, Any] = _installation(world) | {"keys": keys, "passed": False, "checks": []}
 
     def write(unfinished: str | None) -> None:
@@ -109,7 +117,8 @@ def run_all(checks: list[Check], world: World, keys: dict[str, Any], file: Path)
 
     for check in checks:
         write(unfinished=f"{check.name}. {_advice(check)}")
-        report["checks"].append(record := run_check(check, world))
+        record = run_check(check, world)
+        report["checks"].append(record)
         world.say(line_of(record))
     failures = sum(not record["passed"] for record in report["checks"])
     report["passed"] = not failures

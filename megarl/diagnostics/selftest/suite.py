@@ -1,4 +1,4 @@
-"""Which checks run, at which layouts, and which key steps around the failure of each."""
+"""This module lists the selftest's checks, their layouts, and the settings that avoid a failure."""
 
 import copy
 import functools
@@ -46,6 +46,8 @@ _ASYNC_OFF = "rollout.engine_kwargs.async_scheduling=false"
 
 @dataclass(frozen=True)
 class Check:
+    """A check is one named test of the installation, which all ranks run together."""
+
     name: str
     run: Callable[[World], list[Measure]]
     ways_around: list[str]  # settings that avoid the code under test
@@ -54,7 +56,10 @@ class Check:
 
 @dataclass
 class Suite:
-    """`folder` holds the random models, each under its family's name, and is seen by all ranks."""
+    """A suite builds the selftest's checks for a number of ranks and the user's settings.
+
+    `folder` holds the random models, each under its family's name, and is seen by all ranks.
+    """
 
     given: dict[str, Any]  # those of READ_KEYS that the user set
     ranks: int
@@ -62,6 +67,7 @@ class Suite:
     family: str | None = None  # to check it alone, in the trainer and the engine
 
     def checks(self) -> Iterator[Check]:
+        """Yield the selftest's checks in the order in which they run."""
         yield from self._gradients()
         if self.family:
             yield from self._engines()
@@ -79,11 +85,12 @@ class Suite:
             *sections, name = key.split(".")
             setattr(functools.reduce(getattr, sections, config), name, copy.deepcopy(value))
         if not has_experts(family):
-            config.actor.expert_parallel, config.actor.grouped_gemm = 1, None
+            config.actor.expert_parallel = 1
+            config.actor.grouped_gemm = None
         return config
 
     def _layouts(self) -> list[tuple[str, dict[str, int]]]:
-        """A family and layout keys: each kind of parallelism that the ranks allow, then a mix."""
+        """List the model families and parallel layouts to check: each kind alone, then a mix."""
         layouts: list[tuple[str, dict[str, int]]] = [("qwen3", {}), ("qwen3_moe", {})]
         if any(key in self.given for key in LAYOUT_KEYS):
             return layouts
@@ -115,8 +122,10 @@ class Suite:
             for dtype in dtypes:
                 config = self._config(family, layout | {"model.dtype": dtype})
                 ways = _ways_around_layout(config.actor)
-                if (name := str(device.dtype(dtype)).removeprefix("torch.")) == "bfloat16":
-                    ways += ["actor.grouped_gemm=false"] * has_experts(family)
+                name = str(device.dtype(dtype)).removeprefix("torch.")
+                if name == "bfloat16":
+                    if has_experts(family):
+                        ways.append("actor.grouped_gemm=false")
                     ways += ["actor.transformer_engine=false", "model.dtype=float32"]
                 where = f"{family}, {trainer_layout(config.actor, self.ranks, 0)}, {name}"
                 check = functools.partial(checks.gradients, config)
@@ -127,7 +136,8 @@ class Suite:
             folder = {"trainer.output_dir": str(self.folder / name)}
             return self._config("qwen3", _A_RUN | folder | keys, algorithm="sft")
 
-        layout = [keys for family, keys in self._layouts() if family == "qwen3"][:2][-1]
+        dense = [keys for family, keys in self._layouts() if family == "qwen3"]
+        layout = dense[1] if len(dense) > 1 else dense[0]  # the first is plain data parallel
         first = run_in("resumed", layout | {"trainer.steps": 2})
         check = functools.partial(checks.resume, run_in("whole", {}), first, run_in("resumed", {}))
         return Check("a save and a resume", check, ["trainer.save_every=0 trainer.resume=never"])
@@ -135,16 +145,14 @@ class Suite:
     def _engines(self) -> Iterator[Check]:
         key = "rollout.tensor_parallel"
         wide = self.given.get(key, 2 if self.ranks % 2 == 0 else 1)
-        narrow, dense = self.given.get(key, 1), self.family or "qwen3"
+        narrow = self.given.get(key, 1)
+        dense = self.family or "qwen3"
         for family, size in dict.fromkeys(
             [(dense, narrow), (dense, wide), (self.family or "qwen3_moe", wide)]
         ):
-            ways = [f"{key}=1"] * (size > 1)
-            ways += [
-                "rollout.cuda_graphs=false",
-                _ASYNC_OFF,
-                "rollout.sleep=false",
-            ] * device.is_gpu()
+            ways = [f"{key}=1"] if size > 1 else []
+            if device.is_gpu():
+                ways += ["rollout.cuda_graphs=false", _ASYNC_OFF, "rollout.sleep=false"]
             check = functools.partial(checks.engine, self._config(family, {key: size}))
             yield Check(f"engine against trainer ({family}, engine TP{size})", check, ways, True)
 
@@ -166,7 +174,8 @@ class Suite:
             "trainer.output_dir": str(self.folder / "partial"),
         }
         check = functools.partial(checks.partial_rollout, self._config("qwen3", _A_RUN | keys))
-        ways = [_ASYNC_OFF] * device.is_gpu() + ["rollout.partial.mode=none"]
+        ways = [_ASYNC_OFF] if device.is_gpu() else []
+        ways.append("rollout.partial.mode=none")
         return Check("a partial rollout's stop", check, ways, True)
 
 
