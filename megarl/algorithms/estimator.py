@@ -94,7 +94,7 @@ class AdvantageEstimator:
         else:
             table = [GROUP_ESTIMATORS[self.settings.advantage](row) for row in table]
 
-        found = {}
+        found: ByEpisode = {}
         for group, row in zip(groups, table, strict=True):
             found.update(zip((summary.id for summary in group), row, strict=True))
         trained = list(filter(self.is_trained, summaries))

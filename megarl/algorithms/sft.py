@@ -37,7 +37,7 @@ class SupervisedFineTuning(Algorithm):
         from megarl.algorithms.batches import read_validation, source_finder
         from megarl.observability.metrics import token_means
 
-        losses = {}
+        losses: dict[EpisodeId, float] = {}
         summaries = []
         for part in read_validation(task, self.policy.world, self.episodes_of):
             losses |= {id: -total for id, total in weighted_logprobs(self.policy, part).items()}
