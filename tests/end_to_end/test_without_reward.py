@@ -275,7 +275,7 @@ def test_a_lora_run_in_pieces_equals_an_unbroken_one(train, request, tmp_path, a
 def test_distillation_with_partial_rollout_and_an_environment(
     train, model_folder, tmp_path, distill
 ):
-    prose = "It depends on many things, and the people who study it do not agree with each other."
+    prose = "It depends on many things, and the people who study it do not agree. " * 2
     rows = write_rows(tmp_path / "rows.txt.jsonl", [{"prompt": p, "answer": prose} for p in "ab"])
     keys = [f"data.train_files={rows}", f"data.val_files={rows}", "trainer.steps=4"]
     keys += [f"rollout.environment={user_code.__file__}:three_turns", "data.max_prompt_length=40"]
