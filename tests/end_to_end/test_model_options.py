@@ -26,7 +26,8 @@ def test_top_k_and_top_p_at_tp2(train, model_folder, record_property):
 
 
 def test_a_start_from_pefts_adapter_with_a_changed_config(train, model_folder, tmp_path):
-    (changed := tmp_path / "changed").mkdir()
+    changed = tmp_path / "changed"
+    changed.mkdir()
     overridden(find_model(str(model_folder("llama"))), {"rope_theta": 50.0}, changed)
     lora = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(load_model(changed), lora)

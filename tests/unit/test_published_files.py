@@ -16,14 +16,16 @@ from tests.support.models import edit_config, load_model
 
 def copy_of(folder, target, change, **config):
     shutil.copytree(folder, target)
-    change(tensors := load_file(folder / "model.safetensors"))
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
     edit_config(target, **config)
     return target
 
 
 def exported(folder, target):
-    reader = WeightReader(spec := ModelSpec.read(folder))
+    spec = ModelSpec.read(folder)
+    reader = WeightReader(spec)
     tensors = ((name, reader.read(name)) for name in spec.tensor_shapes())
     write_model(target, spec, (), tensors, reader)
     assert "quantization" not in (target / "config.json").read_text()

@@ -6,6 +6,7 @@ image processor lacks the sizes that `model.vision` set.
 
 import json
 from pathlib import Path
+from typing import Any
 
 from megarl.checkpoint.format import Manifest
 from megarl.config.schema.model import VisionConfig
@@ -25,7 +26,7 @@ def upgrade_export(folder: Path, spec: ModelSpec, manifest: Manifest) -> None:
         return
     _respell_tokenizer_config(folder / "tokenizer_config.json")
     keys = spec.family.tower.keys if spec.family.tower else ()
-    sizes = {key: manifest.config.get(f"model.vision.{key}") for key in keys}
+    sizes: dict[str, Any] = {key: manifest.config.get(f"model.vision.{key}") for key in keys}
     if any(size is not None for size in sizes.values()):
         tower = spec.with_tower(VisionConfig(**sizes)).tower
         assert tower is not None
