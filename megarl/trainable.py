@@ -1,4 +1,4 @@
-"""A model as a training loop sees it: sequences go in on any rank, and gradients add up."""
+"""Presents a model to a training loop: sequences go in on any rank, and gradients add up."""
 
 import functools
 import math

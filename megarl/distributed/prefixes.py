@@ -1,4 +1,4 @@
-"""The prefix tree (trie) of some sequences, in which tokens with the same history are one node.
+"""Builds the prefix tree (trie) of some sequences: tokens with the same history are one node.
 
 A tree is kept as its depth-first walk: the sequences in the order of their tokens, each with the
 number of first tokens that it shares with the one before. Any two sequences then share the least

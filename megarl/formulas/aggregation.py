@@ -1,4 +1,4 @@
-"""Loss aggregation (verl's `loss_agg_mode`): how the tokens' losses become one number."""
+"""Weighs the tokens' losses so that they sum to one number (verl's `loss_agg_mode`)."""
 
 from megarl.types import Batch, SequenceInfo
 

@@ -1,4 +1,4 @@
-"""What a loss function sees of a micro-batch.
+"""Defines what a loss function sees of a micro-batch, and what it may return.
 
 The loss mask is applied before the loss: only trained tokens arrive, end to end in one flat row.
 """

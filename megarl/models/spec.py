@@ -1,4 +1,4 @@
-"""A model's architecture, read from its config.json, and the parallel layouts that it allows."""
+"""Reads a model's architecture from its config.json, and says which parallel layouts it allows."""
 
 import json
 import math

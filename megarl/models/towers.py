@@ -1,4 +1,4 @@
-"""Vision towers, with their projectors and image processors. All three are transformers' own."""
+"""Wraps transformers' own vision towers, with their projectors and image processors."""
 
 import copy
 import importlib

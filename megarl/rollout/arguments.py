@@ -1,4 +1,4 @@
-"""The arguments that vLLM is started with: megarl's own, then `rollout.engine_kwargs`."""
+"""Chooses the arguments that vLLM is started with, for the model, the device and the load."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The inference engine: vLLM inside this process, stepped by megarl's own loop."""
+"""Runs vLLM inside this process as the inference engine, stepped by megarl's own loop."""
 
 import gc
 import itertools

@@ -1,4 +1,4 @@
-"""`rollout.engine_kwargs`: which of vLLM's arguments a user may set, and how they join ours."""
+"""Checks the arguments that a user gives vLLM in `rollout.engine_kwargs`, and merges them in."""
 
 import copy
 import dataclasses

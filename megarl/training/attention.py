@@ -1,4 +1,4 @@
-"""Causal attention on a packed row, in which sequences may share prefixes."""
+"""Computes causal attention on a packed row, in which sequences may share prefixes."""
 
 from dataclasses import dataclass, field
 from typing import Any

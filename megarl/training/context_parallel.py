@@ -1,4 +1,4 @@
-"""Context parallel (CP) as in DeepSpeed-Ulysses (Jacobs et al., 2023).
+"""Implements context parallel (CP) as in DeepSpeed-Ulysses (Jacobs et al., 2023).
 
 Each rank holds a contiguous slice of a micro-batch's tokens. Around attention, an all-to-all trades
 that for all tokens of a slice of the heads, so every rank has the same work under any causal mask.

@@ -1,4 +1,4 @@
-"""One model in Megatron: forward and backward passes over a `Batch`, and optimizer steps."""
+"""Runs one model in Megatron: forward and backward passes over a `Batch`, and optimizer steps."""
 
 import functools
 import math

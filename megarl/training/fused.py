@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU with explicit backward passes. Autograd's keep twice as many tensors."""
+"""Gives RMSNorm and SwiGLU explicit backward passes. Autograd's keep twice as many tensors."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A rank's experts as grouped matrix products (`F.grouped_mm`), without Transformer Engine.
+"""Computes a rank's experts as grouped matrix products, without Transformer Engine.
 
 Each expert keeps its own parameters, so weight mappings and checkpoints do not depend on this.
 """

@@ -1,4 +1,4 @@
-"""The norms, activations and linear layers that Megatron lacks without Transformer Engine."""
+"""Supplies the norms, activations and linear layers that Megatron has only from other packages."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, without ever holding logits [tokens, vocabulary].
+"""Computes log-probs and entropy from hidden states, without holding all logits at once.
 
 The vocabulary is split into chunks, and each chunk gets its own softmax. Chunks then merge as the
 blocks of an online softmax do (Milakov and Gimelshein, 2018), and so do the tensor-parallel ranks'

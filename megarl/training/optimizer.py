@@ -1,4 +1,4 @@
-"""Gradient accumulation and AdamW, on Megatron's DDP and distributed optimizer (ZeRO-1)."""
+"""Accumulates gradients and runs AdamW, on Megatron's DDP and distributed optimizer (ZeRO-1)."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Sequence packing: a micro-batch is one row of tokens without padding (Megatron's `thd` format).
+"""Packs a micro-batch into one row of tokens without padding (Megatron's `thd` format).
 
 The row is a prefix tree: tokens that sequences have in common stand in it once, and each branch
 attends to its history.

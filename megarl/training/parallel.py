@@ -1,4 +1,4 @@
-"""Megatron's process groups for one layout of TP, PP, CP, EP and DP, and the trainer's mesh."""
+"""Starts Megatron's process groups for one layout of TP, PP, CP, EP and DP."""
 
 from typing import Any
 

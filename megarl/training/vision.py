@@ -1,4 +1,4 @@
-"""Images in the trainer: a tower's features in place of embeddings, and RoPE's three axes.
+"""Lets the trainer read images: a tower's features replace embeddings, and RoPE gets three axes.
 
 The tower lies whole on each rank of the first stage. A rank encodes the images that fall into its
 own slice of the packed row, so a trained tower's gradients are summed over TP and CP.

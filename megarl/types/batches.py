@@ -1,4 +1,4 @@
-"""Sequences as the trainer sees them, once they are sharded over the data-parallel ranks."""
+"""Defines sequences as the trainer sees them, once they are sharded over data-parallel ranks."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""A sequence of tokens, as the engine samples it and the trainer reads it."""
+"""Defines a sequence of tokens, as the engine samples it and the trainer reads it."""
 
 import itertools
 from dataclasses import dataclass, field

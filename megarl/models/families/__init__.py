@@ -1,4 +1,4 @@
-"""Model families. Each file here translates one kind of Hugging Face model, and registers itself.
+"""Holds the model families. Each file translates one kind of Hugging Face model.
 
 `base.py` has the interface, `mappings.py` the weight mappings that several families share, and
 docs/families.md shows how to add a family.

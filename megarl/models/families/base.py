@@ -1,4 +1,4 @@
-"""The interface of a model family, and the registry of families."""
+"""Defines the interface of a model family, and keeps the registry of families."""
 
 import importlib
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 (DeepSeek-AI, 2024): GLM's kind of experts, and multi-head latent attention."""
+"""DeepSeek-V3 (DeepSeek-AI, 2024) has GLM's kind of experts, and multi-head latent attention."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Gemma 3: four norms a layer, GELU, and sliding windows that have a RoPE of their own."""
+"""Gemma 3 has four norms a layer, GELU, and sliding windows with a RoPE of their own."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""GLM-4.5: dense first layers, then experts with a shared one, behind a sigmoid router."""
+"""GLM-4.5 has dense first layers, then routed experts and a shared one, with a sigmoid router."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, a window in every other layer, biases, and a clamped SwiGLU."""
+"""gpt-oss has attention sinks, a window in every other layer, biases, and a clamped SwiGLU."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

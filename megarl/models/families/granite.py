@@ -1,4 +1,4 @@
-"""Granite: Llama with scales on the embeddings, the attention, the residuals and the logits."""
+"""Granite is Llama with scales on the embeddings, the attention, the residuals and the logits."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and SmolLM2."""
+"""Llama 2, Llama 3 and SmolLM2 are the plain decoder from which the other families differ."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Weight mappings: which Hugging Face tensors make up which Megatron parameter.
+"""Defines weight mappings, which say what Hugging Face tensors make up a Megatron parameter.
 
 Loading, weight sync, LoRA, checkpoints and export all follow them, in both directions.
 """

@@ -1,4 +1,4 @@
-"""Mistral: Llama whose context ends at its sliding window, if it has one."""
+"""Mistral is a Llama whose context ends at its sliding window, if it has one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with a mixture of experts in every layer."""
+"""Mixtral is Mistral with a mixture of experts in every layer."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""OLMo 2: norms after attention and the MLP instead of before, and a QK norm across heads."""
+"""OLMo 2 has its norms after attention and the MLP, not before, and a QK norm across heads."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with fused projections, and perhaps a partial RoPE or a window."""
+"""Phi-3 and Phi-4 are Llama with fused projections, and perhaps a partial RoPE or a window."""
 
 import math
 from collections.abc import Mapping

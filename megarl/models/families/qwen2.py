@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on the query, key and value projections."""
+"""Qwen2 and Qwen2.5 are Llama with biases on the query, key and value projections."""
 
 from typing import Any
 

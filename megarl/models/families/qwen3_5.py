@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta nets, with gated full attention in every fourth layer."""
+"""Qwen3.5 has gated delta nets, with gated full attention in every fourth layer."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Qwen3 with a mixture of experts in every layer, such as Qwen3-30B-A3B."""
+"""Qwen3-MoE, such as Qwen3-30B-A3B, is Qwen3 with a mixture of experts in every layer."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL: Qwen2 and Qwen3 behind a vision tower, with RoPE on three axes."""
+"""Qwen2.5-VL and Qwen3-VL are Qwen2 and Qwen3 behind a vision tower, with RoPE on three axes."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics 3: a Llama behind a SigLIP tower."""
+"""SmolVLM and Idefics 3 are a Llama behind a SigLIP vision tower."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

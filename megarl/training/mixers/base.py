@@ -1,4 +1,4 @@
-"""What the modules of all token mixers share: their arguments, and parallel linear layers."""
+"""Defines the base class of the modules that compute a layer's attention or recurrence."""
 
 from typing import Any
 

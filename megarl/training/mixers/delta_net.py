@@ -1,4 +1,4 @@
-"""The gated delta net (Yang et al., 2024): linear attention with a state, as in Qwen3.5."""
+"""Implements the gated delta net of Qwen3.5 (Yang et al., 2024): linear attention with a state."""
 
 from typing import Any
 

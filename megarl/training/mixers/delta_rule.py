@@ -1,4 +1,4 @@
-"""The gated delta rule on a packed row, by the chunked scan of Yang et al. (2024), section 3.
+"""Computes the gated delta rule on a packed row, by the chunked scan of Yang et al. (2024).
 
 For each head, with the state S [key dim, value dim], the decay a and the writing strength b:
 

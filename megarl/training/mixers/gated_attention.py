@@ -1,4 +1,4 @@
-"""Attention whose output passes a sigmoid gate (Qiu et al., 2025), as in Qwen3.5."""
+"""Implements attention whose output passes a sigmoid gate (Qiu et al., 2025), as in Qwen3.5."""
 
 from typing import Any
 

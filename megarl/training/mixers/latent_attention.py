@@ -1,4 +1,4 @@
-"""Multi-head latent attention (DeepSeek-AI, 2024): keys and values come from one narrow latent."""
+"""Implements multi-head latent attention (DeepSeek-AI, 2024): keys and values share one latent."""
 
 from typing import Any
 
