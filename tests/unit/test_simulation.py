@@ -14,10 +14,10 @@ from megarl.rollout.simulation import Simulation
 
 
 @given(st.dictionaries(st.integers(5, 45), st.sampled_from(list(State)[1:])), st.booleans())
-def test_the_leaders_votes_add_up(states, halt):
+def test_the_leaders_messages_add_up(states, halt):
     events, groups = sorted(states.items()), [range(5, 46)]
-    votes = [status_sync.encode(events[i::3], halt and i == 1, groups) for i in range(3)]
-    assert status_sync.decode(np.bitwise_or.reduce(votes), groups) == status_sync.Result(
+    messages = [status_sync.encode(events[i::3], halt and i == 1, groups) for i in range(3)]
+    assert status_sync.decode(np.bitwise_or.reduce(messages), groups) == status_sync.Result(
         events, halt
     )
 
