@@ -29,7 +29,7 @@ _OTHER_NAMES = {
 
 
 class _Caller:
-    """This calls one episode's code: async code on the event loop, plain code in its own thread."""
+    """One episode's async code runs on the event loop, and its plain code in its own thread."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -68,7 +68,7 @@ def _keep_until_done(tasks: set[asyncio.Task[Any]]) -> None:
 
 
 class InstanceHost:
-    """This keeps the instances of a user's environment class. A call names one of its methods."""
+    """A worker keeps the instances of a user's environment class here, one for each episode."""
 
     def __init__(self, key: str, kind: type, fingerprint: str) -> None:
         name = kind.__name__
@@ -207,7 +207,7 @@ def _misnamed_keys(result: Mapping[Any, Any]) -> str | None:
 
 
 class AgentHost:
-    """This runs a user's agent once for each call, and checks the reward that it returns."""
+    """A worker runs the user's agent here, once for each episode, and checks its reward."""
 
     def __init__(self, key: str, agent: Callable[..., Any], fingerprint: str) -> None:
         _require_arguments(f"{key}: it must be a function agent(row, base_url)", agent, 2)

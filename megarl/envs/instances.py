@@ -45,7 +45,7 @@ class ClassEnvironment(Environment):
             instance.close()
 
     async def _restored(self, play: Play) -> "Instance | None":
-        """Load the instance that a checkpoint has kept. If that fails, the episode starts again."""
+        """Load an episode's environment from its checkpoint, or else start the episode again."""
         state = play.episode.environment
         if state is None:
             return None
@@ -66,7 +66,7 @@ class ClassEnvironment(Environment):
         play.begin(reply.messages, reply.tools)
 
     async def _step(self, play: Play, instance: "Instance") -> bool:
-        """Hand the model's latest turn to the instance, and tell whether that ends the episode."""
+        """Hand the model's latest turn to the user's `step`, and tell whether the game is over."""
         turn = play.parsed_turn()
         readable_calls = turn.message.get("tool_calls", ())
         play.tally.counts["tools/errors"] += len(turn.calls) - len(readable_calls)
@@ -84,7 +84,8 @@ class ClassEnvironment(Environment):
     @property
     def _description(self) -> dict[str, Any]:
         assert self.workers
-        return self.workers.description
+        description: dict[str, Any] = self.workers.description
+        return description
 
     @property
     def fingerprint(self) -> str:
@@ -96,7 +97,7 @@ class ClassEnvironment(Environment):
 
 
 class Instance:
-    """This stands for one instance of the user's class, which lives in a worker process.
+    """The rank reaches one instance of a user's environment class, in a worker, through this.
 
     Each method returns at once, and the calls run in the order in which they were made.
     """
@@ -118,7 +119,7 @@ class Instance:
         return background.submit(self._reply("step", message=message, most_chars=most_chars))
 
     def save(self) -> Future[bytes | None]:
-        """Pickle the instance for a checkpoint. The result is None if that fails."""
+        """Pickle the user's environment for a checkpoint. The result is None if that fails."""
 
         async def save() -> bytes | None:
             state = await self._call("save")
@@ -127,7 +128,7 @@ class Instance:
         return background.submit(save())
 
     def restore(self, state: bytes) -> Future[bool]:
-        """Load an instance from its pickle. The result tells whether that has worked."""
+        """Load the user's environment from its pickle. The result tells whether that has worked."""
 
         async def restore() -> bool:
             return await self._call("restore", state=state) is None
@@ -135,7 +136,7 @@ class Instance:
         return background.submit(restore())
 
     def close(self) -> None:
-        """Call the instance's `close`. Nothing waits for it, but a failure in it is counted."""
+        """Call the user's `close` method without waiting for it. A failure is counted later."""
         background.submit(self._close())
 
     async def _close(self) -> None:

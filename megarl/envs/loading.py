@@ -40,7 +40,7 @@ def for_agent(key: str, reference: Reference) -> Handler:
 
 
 class ToolHost:
-    """This holds a worker process's tools and MCP connections, and runs the calls of one turn."""
+    """A worker process runs each turn's tool calls here, with its functions and MCP servers."""
 
     def __init__(self, key: str, references: list[str], servers: list[str]) -> None:
         self._tools = tools.load(references, key)

@@ -29,7 +29,7 @@ RESTARTED = "partial/restarted_episodes"
 
 
 class LimitReached(Exception):
-    """Raising this ends an episode at a limit on its tokens or turns.
+    """An environment raises this to end an episode at a limit on its tokens or turns.
 
     Args:
         finish: the limit's name, which becomes the episode's `finish`.
@@ -43,7 +43,7 @@ class LimitReached(Exception):
 
 
 class EpisodeFailed(Exception):
-    """Raising this ends an episode without a score. The message says what went wrong."""
+    """An environment raises this to end an episode without a score, and says what went wrong."""
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ class Tally:
 
 
 class Play:
-    """This is an environment's handle on one episode in progress.
+    """A play is an environment's handle on one episode in progress.
 
     Attributes:
         episode: its tokens and messages so far. An environment adds its rewards there.

@@ -10,7 +10,7 @@ from megarl.renderers.messages import Messages, normalised
 
 @dataclass(frozen=True)
 class Reply:
-    """This holds what the user's code answered, once it has been checked.
+    """A reply holds what a user's tool, environment or agent answered, once it has been checked.
 
     Attributes:
         messages: for the model. None if there are none, or if they were too long to be sent.

@@ -27,7 +27,7 @@ _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
 
 class EpisodeRunner:
-    """This holds the groups of one replica, on its leader. The step loop (loop.py) drives it.
+    """A runner holds the groups of one engine replica, and the step loop (loop.py) drives it.
 
     `TaskRows` says which prompt a group answers, and `TurnServer` describes the other arguments.
 

@@ -9,7 +9,7 @@ from megarl.rollout.task_rows import TaskRow
 
 @dataclass(eq=False)
 class OpenTurn:
-    """This is the step loop's record of a turn that an environment has asked for.
+    """An open turn is the step loop's record of a turn that an environment has asked for.
 
     Attributes:
         engine_id: the id of the engine request that is extending it, if there is one now.
@@ -24,7 +24,7 @@ class OpenTurn:
 
 
 class RunningEpisode:
-    """This holds an unfinished episode's coroutine, and the turns that it is waiting for.
+    """A running episode is an environment's suspended coroutine, with the turns that it awaits.
 
     Attributes:
         wait: what the coroutine is suspended on. None before its start and after its end.
@@ -62,17 +62,17 @@ class RunningEpisode:
 
     @property
     def awaits_turn(self) -> bool:
-        """Tell whether the coroutine is suspended in `Play.turn`."""
+        """Tell whether the episode's environment is waiting for the policy's next turn."""
         return self.wait is not None and self.wait.is_turn
 
     @property
     def awaits_worker(self) -> bool:
-        """Tell whether the coroutine is waiting for code outside the step loop."""
+        """Tell whether the episode's environment is waiting for code outside the step loop."""
         return self.wait is not None and not self.wait.is_turn
 
     @property
     def can_go_on(self) -> bool:
-        """Tell whether what the coroutine waits for has come, or has been idle for too long."""
+        """Tell whether what an episode waits for has come, or it has been idle for too long."""
         if self.wait is None:
             return False
         limit = self.wait.idle_limit_s

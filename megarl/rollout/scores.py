@@ -15,7 +15,7 @@ from megarl.types import Episode, EpisodeId, Group, Score
 
 
 class Scoring:
-    """This sends finished episodes to their task's reward, and takes their scores in.
+    """Scoring sends finished episodes to their task's reward, and takes their scores in.
 
     Args:
         wake: is told, from any thread, of each episode whose score has arrived.

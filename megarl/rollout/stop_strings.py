@@ -10,7 +10,7 @@ _SPARE_TOKENS = 8  # some ids have no text
 
 
 class StopStrings:
-    """This watches the latest tokens of one turn for stop strings, starting from those so far."""
+    """The engine's replica watches a turn's latest tokens for stop strings through this."""
 
     def __init__(self, strings: tuple[str, ...], so_far: list[int]) -> None:
         self._strings = strings

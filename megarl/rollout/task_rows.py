@@ -12,7 +12,7 @@ from megarl.types import Episode, Group
 
 @dataclass(frozen=True)
 class TaskRow:
-    """This is the prompt that one group answers, with the task that it comes from."""
+    """A task's row is the prompt that one group answers, with the task that it comes from."""
 
     task: Task
     tally: Tally

@@ -14,7 +14,7 @@ from megarl.rollout.running import OpenTurn, RunningEpisode
 
 
 class TurnServer:
-    """This keeps one replica's engine requests, and appends their tokens to the episodes.
+    """A turn server keeps one replica's engine requests, and appends their tokens to the episodes.
 
     Args:
         counts: the step's metrics, to which it adds the tokens that were prefilled again.

@@ -88,7 +88,14 @@ def test_a_class_equals_the_oracle(train, model_folder, using, tmp_path):
     assert_each_instance_closed(tmp_path)
     tokenizer = make_tokenizer()
     finished = [s for step in dumps(run) for s in step if s["finish"] == "stop"]
-    assert finished and {"val-core/rows/reward/mean@1", "reward/acc"} <= set(step_metrics(run)[-1])
+    assert finished and any("reward/acc" in metrics for metrics in step_metrics(run))
+    assert "val-aux/rows/unscored" in step_metrics(run)[-1]
+    for samples in dumps(run):
+        for _, lines in itertools.groupby(samples, lambda sample: sample["group"]):
+            group = list(lines)
+            lowest = min(sample["reward"] for sample in group)
+            cut = [sample for sample in group if sample["finish"] == "length"]
+            assert all((sample["score"], sample["reward"]) == (None, lowest) for sample in cut)
     for sample in finished:
         texts = tokenizer.batch_decode(turns_of(sample), skip_special_tokens=True)
         assert len(texts) == 3 and sample["score"] == pytest.approx(sum(map(agents.variety, texts)))
@@ -120,6 +127,7 @@ def test_an_agent_that_forks_equals_the_oracle(train, model_folder, using, mode)
 @pytest.mark.parametrize("name", ["Counter", "Database", "twice"])
 def test_open_episodes_outlast_a_stop(train, ranks, model_folder, using, tmp_path, name):
     options = [*using(name), "trainer.steps=2", "rollout.deterministic=true"]
+    options += ["reward.unscored=sum"]  # most episodes are cut off, and there must be a gradient
     settings = arguments(model_folder("llama"), tmp_path, *options)
     ranks(1).run(stop_in_a_rollout, settings, 0, signal.SIGUSR1, after_steps=45)
     groups = saved_groups(tmp_path / "run" / "checkpoints" / "step_0")
@@ -171,7 +179,7 @@ def test_a_class_that_fails_is_counted_and_closed(train, using, tmp_path):
     failed = [sample for sample in dumps(run)[0] if sample["finish"] == "failure"]
     assert {sample["row"] for sample in failed} == {0, 1, 2, 3}
     assert step_metrics(run)[0]["tools/failures"] == len(failed)
-    assert {sample["score"] for sample in failed} == {None} and dumps(run)[0][-1]["score"] > 1
+    assert {sample["score"] for sample in failed} == {None}
     assert_each_instance_closed(tmp_path)
     assert_children_ended(tmp_path)
 

@@ -12,9 +12,15 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """Return a stored episode as the current format would have stored it."""
     if "is_cut" in old:
         return old
-    since_format_2 = {"forks": [], "opening": [], "tools": None, "rewards": [], "extras": {}}
-    since_format_3 = {"fingerprint": None, "last_message": None, "final_reward": None}
-    record = {"messages": [], "environment": None} | since_format_2 | since_format_3 | old
+    record: dict[str, Any] = {
+        "forks": [],
+        "opening": [],
+        "messages": [],
+        "rewards": [],
+        "extras": {},
+    }
+    record |= dict.fromkeys(("tools", "environment", "fingerprint", "last_message", "final_reward"))
+    record |= old
     has_own_rewards = bool(record["rewards"] or record["opening"])
     record["is_cut"] = record["finish"] in ("length", "observation")
     record["failure"] = None

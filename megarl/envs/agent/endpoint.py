@@ -26,7 +26,7 @@ _MOST_NOTED_SETTINGS = 64
 
 
 class Endpoint:
-    """This is the server for one task's agents on one replica. It starts with the first episode.
+    """An endpoint is the HTTP server for one task's agents on one replica. It starts lazily.
 
     Args:
         model_name: the name under which it lists the policy.

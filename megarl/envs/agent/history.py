@@ -18,7 +18,7 @@ from megarl.types import NOT_SAMPLED, Episode, PlacedImage, Sequence
 
 @dataclass
 class History:
-    """This holds all that one agent has asked and been answered.
+    """A history holds all that one agent has asked and been answered, as messages and tokens.
 
     Attributes:
         template_kwargs: the row's own arguments for the chat template.

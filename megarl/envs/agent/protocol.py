@@ -27,7 +27,7 @@ _IDS = random.Random()  # the global generator is the user's
 
 
 class ApiError(Exception):
-    """Raising this refuses a call, with an error body in OpenAI's shape."""
+    """The endpoint refuses an agent's call by raising this, which has a body in OpenAI's shape."""
 
     def __init__(self, status: int, message: str, code: str) -> None:
         super().__init__(message)
@@ -55,7 +55,7 @@ class _Body(pydantic.BaseModel, extra="allow"):
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """This is an agent's call, with its messages and tools in megarl's own form.
+    """A chat request is an agent's call, with its messages and tools in megarl's own form.
 
     Attributes:
         reads_calls: tool calls are looked for in the reply.
@@ -109,7 +109,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Answer:
-    """This is the model's reply to one call. `finish` is "stop" or "length"."""
+    """An answer is the model's reply to an agent's call. `finish` is "stop" or "length"."""
 
     message: Message
     finish: str

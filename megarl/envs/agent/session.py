@@ -26,7 +26,7 @@ _MOST_RETRIES = 64  # of a call that a limit refuses, before the agent is stoppe
 
 @dataclass(eq=False)
 class Call:
-    """This is one of the agent's requests, from its admission until its reply is delivered."""
+    """A call is one of an agent's requests, from its admission until its reply is delivered."""
 
     number: int
     request: ChatRequest
