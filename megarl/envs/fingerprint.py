@@ -68,7 +68,8 @@ def _parts(value: Any) -> list[Any]:
         captured = [
             cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()
         ]
-        used = _without_dunders(value.__globals__)  # a pickle holds only the globals that it uses
+        names = sorted(_names_in(value.__code__) & value.__globals__.keys())
+        used = [value.__globals__[name] for name in names]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, captured, used]
     if isinstance(value, type):
         return [value.__bases__, sorted(vars(value).items(), key=lambda entry: entry[0])]
@@ -92,5 +93,7 @@ def _is_importable(value: Any) -> bool:
     )
 
 
-def _without_dunders(names: dict[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, names[name]) for name in sorted(names) if not name.startswith("__")]
+def _names_in(code: types.CodeType) -> set[str]:
+    """Collect the names that a function's code looks up, with those of its inner functions."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return set(code.co_names).union(*map(_names_in, inner))

@@ -13,23 +13,13 @@ from megarl.rollout.runner import EpisodeRunner
 from megarl.types import Episode
 from megarl.utils.errors import UserError
 from tests.support import agents
-from tests.support.playing import Stage, episodes_of
-from tests.support.rigged import renderer_of
+from tests.support.playing import episodes_of
+from tests.unit import test_episodes
 from tests.unit.test_episodes import assistant, user
 
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-
-
-@pytest.fixture(scope="module")
-def renderer(tmp_path_factory):
-    return renderer_of(tmp_path_factory.mktemp("tokenizer"))
-
-
-@pytest.fixture
-def stage(renderer):
-    stage = Stage(renderer)
-    yield stage
-    stage.close()
+renderer = test_episodes.renderer
+stage = test_episodes.stage
 
 
 def task_of(stage, *habits, **keys):
