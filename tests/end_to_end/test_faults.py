@@ -54,7 +54,6 @@ def test_the_job_ends_with_the_real_cause(settings, monkeypatch, record_property
     assert "Connection closed" not in output
 
 
-@slow
 def test_a_stall_is_reported_and_a_restart_goes_on(settings, monkeypatch, model_folder, tmp_path):
     monkeypatch.setenv("FAULT", "stall:backward:1")
     command = torchrun(2, "--max-restarts=1", script=FAULTY)

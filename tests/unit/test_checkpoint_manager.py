@@ -98,7 +98,8 @@ def test_the_tensor_index_cannot_run_code(tmp_path):
 def test_an_episode_with_forks_comes_back_whole(tmp_path):
     forks = [Sequence([1, 2], [0, 1], {}, [0.0, -1.5], [-1, version]) for version in (3, 4)]
     opening, score = [{"role": "user", "content": "?"}], Score(0.5, {"acc": 1.0})
-    episode = Episode(forks, "stop", score, 3, opening, "", opening, None, [0.5], {"a": 1}, b"\0")
+    episode = Episode(forks, "stop", score, cache_version=3, messages=opening, opening=opening)
+    episode.rewards, episode.extras, episode.environment = [0.5], {"a": 1}, b"\0"
     write_groups(tmp_path, 0, [Group(7, [episode])])
     assert read_groups(tmp_path, 0) == [Group(7, [episode])]
 
