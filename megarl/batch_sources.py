@@ -57,7 +57,7 @@ class SampledBatches:
             config.rollout.partial,
             algorithm.retry_probability if algorithm.skip_constant_prompts else None,
         )
-        if _ends_with_an_epoch(job, steps):
+        if steps != config.trainer.steps:  # the run is counted in epochs
             # Else a quick prompt of the next epoch would take the place of this one's slowest.
             self._stream.scheduler.last_step = steps
         self._score_check = ScoreCheck({t.name: t.reward.key for t in job.tasks if t.reward})
@@ -83,13 +83,6 @@ class SampledBatches:
         with self._policy.timed("testing"):
             rollout = worker.sample(task, range(len(task.prompts)), version, self._wants_halt)
             return algorithm.validation_metrics(rollout, task) if rollout else None
-
-
-def _ends_with_an_epoch(job: Job, steps: int) -> bool:
-    if steps != job.config.trainer.steps:
-        return True
-    rows = sum(len(task.prompts) for task in job.tasks)
-    return steps * job.config.data.batch_size % rows == 0
 
 
 class StoredBatches:

@@ -5,6 +5,7 @@ no weights. engines.py then starts Megatron and vLLM for the job.
 """
 
 import contextlib
+import copy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -241,8 +242,8 @@ def _add_task(
     """Tokenize one task's rows, and add it to the job for training and for validation."""
     config = inputs.config
     task = _tokenized(job, inputs, inputs.training, prompting)
-    if resumed and not job.config.tasks:
-        task = replace(task, prompts=continued(task.prompts, resumed, job.remarks.append))
+    if resumed:
+        task = _with_resumed_rows(job, task, inputs, prompting, resumed)
     tasks = [task]
     if inputs.validation:
         validation = _tokenized(job, inputs, inputs.validation, prompting)
@@ -262,6 +263,28 @@ def _add_task(
     job.tasks.append(replace(task, grade=grade, teacher=teacher))
     job.validation_tasks += [replace(each, teacher=teacher) for each in tasks[1:]]
     job.remarks += [remark for each in tasks for remark in each.prompts.remarks]
+
+
+def _with_resumed_rows(
+    job: Job, task: Task, inputs: TaskInputs, prompting: Prompting, resumed: "Manifest"
+) -> Task:
+    """Give a task the rows that its run began with, if the same data now yields other ones."""
+    if not job.config.tasks:
+        task = replace(task, prompts=continued(task.prompts, resumed, job.remarks.append))
+    # A run that began with another reward has trained on labels that this one leaves out.
+    rows = copy.copy(inputs.training.rows)
+    rows.left_out = {
+        reason: numbers
+        for reason, numbers in rows.left_out.items()
+        if not reason.startswith("whose label")
+    }
+    if task.prompts.fingerprint in resumed.data or rows.left_out == inputs.training.rows.left_out:
+        return task
+    whole = _tokenized(job, inputs, replace(inputs.training, rows=rows), prompting)
+    if whole.prompts.fingerprint not in resumed.data:
+        return task
+    job.remarks.append("note: rows whose label is no answer stay, since the run began with them")
+    return whole
 
 
 def _tokenized(job: Job, inputs: TaskInputs, split: Split, prompting: Prompting) -> Task:

@@ -44,7 +44,8 @@ class ScriptObjects:
         objects = cls()
         for key, rows in records.items():
             if rows is not None:
-                objects.records[key] = rows
+                # Several tasks may read them.
+                objects.records[key] = list(rows) if isinstance(rows, Iterator) else rows
                 _assign(config, key, [GIVEN_OBJECT])
         for key, function in functions.items():
             if function is not None:
@@ -225,7 +226,6 @@ def _read_validation(
     key = prefix + VALIDATION
     given = objects.records.get(VALIDATION)
     if reward and reward.needs_label and not needs.rewards:
-        given = list(given) if isinstance(given, Iterator) else given  # it is read twice
         plain = replace(reading, needs_label=False, why_unfit=None)
         rows = read_rows(key, config.data, plain, world, given)
         why_unfit = reward.why_unfit or (lambda label: None)

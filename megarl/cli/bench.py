@@ -9,7 +9,6 @@ from megarl.build import Job, load_job
 from megarl.checkpoint.resume import Resume
 from megarl.config import AlgorithmConfig, Config, TrainerConfig
 from megarl.config.checks import RUN_CONTROL_KEYS, TRAINING_ONLY, unused_keys
-from megarl.config.loading import print_note
 from megarl.diagnostics.bench_train import TrainBench
 from megarl.diagnostics.workload import Workload
 from megarl.distributed import device
@@ -44,8 +43,7 @@ def rollout(
 def train(config: Config, world: World, workload: Workload) -> None:
     """Time real training steps, without validation or saving, in a folder that is then removed."""
     unused = (*RUN_CONTROL_KEYS, "data.val_files", "trainer.output_dir")
-    for note in unused_keys(config, "bench train", unused):
-        print_note(note)
+    notes = [f"note: {note}" for note in unused_keys(config, "bench train", unused)]
     scratch = world.all_gather(tempfile.mkdtemp(prefix="megarl") if world.rank == 0 else "")[0]
     trainer = TrainerConfig(
         steps=config.trainer.steps or DEFAULT_STEPS,
@@ -56,7 +54,7 @@ def train(config: Config, world: World, workload: Workload) -> None:
     )
     config = replace(config, data=replace(config.data, val_files=[]), trainer=trainer)
     bench = TrainBench(world, device.dtype(config.model.dtype))
-    with sharing(world), _BenchRun(config, workload, bench) as run:
+    with sharing(world), _BenchRun(config, workload, bench, notes) as run:
         for groups in run.batches():
             run.log(run.algorithm.step(groups.rollout, run.step + 1))
     if len(bench.steps) > 1:
@@ -68,7 +66,10 @@ def train(config: Config, world: World, workload: Workload) -> None:
 class _BenchRun(Run):
     """A run whose prompts and answers have the benchmark's lengths, and that exports nothing."""
 
-    def __init__(self, config: Config, workload: Workload, bench: TrainBench) -> None:
+    def __init__(
+        self, config: Config, workload: Workload, bench: TrainBench, notes: list[str]
+    ) -> None:
+        self._notes = notes
         self._workload = workload
         super().__init__(config, callbacks=[bench.record])
 
@@ -82,6 +83,7 @@ class _BenchRun(Run):
         job = super()._load_job(config, objects, resume, stack)
         job.tasks = [self._workload.shape(task) for task in job.tasks]
         job.validation_tasks = []
+        job.remarks += self._notes
         return job
 
     def _export(self) -> None:

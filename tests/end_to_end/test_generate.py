@@ -84,6 +84,23 @@ def test_bench_shows_the_oversample_that_auto_chose(model_folder, tmp_path):
     assert re.findall(r"(\w+) step 1/2: .*, oversample (\S+)", output) == [("stop", "1")]
 
 
+def test_generate_samples_from_the_adapter(ranks, model_folder, tmp_path):
+    import peft
+
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(load_model(model_folder("llama")), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    options = [*settings(model_folder("llama"), tmp_path), f"model.lora.adapter={tmp_path}/adapter"]
+    ranks(1).run(generate_in_place, options, tmp_path / "out.jsonl")
+    row = read_lines(tmp_path / "out.jsonl")[0]
+    sampled = [0 if value else -1 for value in row["logprobs"]]
+    expected, _ = oracle.log_probs(adapted, row["tokens"], sampled, 1.0)
+    plain, _ = oracle.log_probs(load_model(model_folder("llama")), row["tokens"], sampled, 1.0)
+    assert row["logprobs"][-len(expected) :] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert (plain - expected).abs().max() > 0.01
+
+
 def bench_train(world, overrides):
     from megarl.cli import bench
     from megarl.diagnostics.workload import Workload

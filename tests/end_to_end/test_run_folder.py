@@ -194,7 +194,7 @@ def test_a_run_that_began_with_unfit_labels_keeps_them(train, said, tmp_path):
     run = train(1, *options, f"reward.function={REWARDS}:constant", "trainer.steps=1")
     assert "the run began with them" in said(*options, "reward.function=math")
     assert [step[0]["row"] for step in dumps(run)] == [0, 1, 2]
-    assert read_manifest(run / "checkpoints" / "step_3").format == 2
+    assert read_manifest(run / "checkpoints" / "step_3").format == 3
 
 
 def test_the_actors_warm_up_follows_the_critics_and_prints_are_logged(train, tmp_path):
