@@ -52,7 +52,7 @@ def describe(error: BaseException) -> str:
 
 
 def exit_now(code: int, message: str = "") -> NoReturn:
-    """End the process without teardown, which would wait for ranks that are stuck in a collective."""
+    """End the process without teardown, which could wait for ranks stuck in a collective."""
     sys.stdout.flush()
     sys.stderr.write(f"{message}\n" if message else "")
     sys.stderr.flush()

@@ -39,7 +39,8 @@ def follow_the_tutorial(world, folder, model):
                     run_command(line)
             elif text.startswith("def score"):
                 Path("brief.py").write_text(text)
-                run_command(commands[-1], "reward.function=brief.py:score", "trainer.output_dir=own")
+                own = ["reward.function=brief.py:score", "trainer.output_dir=own"]
+                run_command(commands[-1], *own)
             else:
                 exec(text, {"__name__": "tutorial"})
 

@@ -4,17 +4,16 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from megarl.envs.registry import open_environment
-from megarl.tasks.task import Task
-
 from megarl.algorithms import find_algorithm
 from megarl.config import load_config
 from megarl.data.store import Row
+from megarl.envs.registry import open_environment
 from megarl.rollout.replica import Delta
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.stream import RolloutStream
 from megarl.rollout.worker import RolloutWorker, replica_mesh
+from megarl.tasks.task import Task
 from megarl.types import Score
 from megarl.workers.failures import FailureRate
 
