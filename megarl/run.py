@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from megarl.algorithms.grading import GRADER_KEYS
 from megarl.batch_sources import SampledBatches, StoredBatches, planned_steps
 from megarl.build import Job, load_job
 from megarl.checkpoint.identity import identity_of
 from megarl.checkpoint.resume import Resume, check_belongs, find_resume
 from megarl.checkpoint.saving import Checkpointer
 from megarl.config import Config
-from megarl.config.checks import check_training, ineffective_keys
+from megarl.config.checks import check_training, ineffective_keys, unused_keys
 from megarl.config.loading import validated
 from megarl.data.loading import TRAIN, VALIDATION
 from megarl.distributed.runtime import failing_together, library_call, shared_world
@@ -35,11 +36,13 @@ from megarl.policy import Policy
 from megarl.types import Group, Metrics, Rollout
 from megarl.utils import garbage
 from megarl.utils.errors import UserError
-from megarl.validation import Validation, check_validation
+from megarl.validation import PREFIXES, Validation, check_validation
 
 # Gets each step's number and metrics, on every rank. True ends the run with a save.
 Callback = Callable[[int, Metrics], object]
 Function = Callable[..., Any]
+_READ_BY_ALGORITHMS = ("algorithm.", "critic.", "actor.epochs", "actor.mini_batch_size")
+_READ_BY_RUN = (*GRADER_KEYS, "algorithm.name", "algorithm.aggregation", "algorithm.mask_truncated")
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,18 @@ def train(
 
 
 class Groups(list[Group]):
-    """A list of the groups that one rank holds of a step's batch, less any masked episodes.
-
-    Attributes:
-        rollout: the whole batch, with a summary of every rank's episodes.
-    """
+    """A list of the groups that one rank holds of a step's batch, less any masked episodes."""
 
     def __init__(self, groups: Iterable[Group], rollout: Rollout) -> None:
         super().__init__(groups)
-        self.rollout = rollout
+        self._rollout = rollout
+        self.has_given_rollout = False
+
+    @property
+    def rollout(self) -> Rollout:
+        """The whole batch, with a summary of every rank's episodes, as `Algorithm.step` takes it."""
+        self.has_given_rollout = True
+        return self._rollout
 
 
 class Run:
@@ -152,6 +158,9 @@ class Run:
             check_training(config, self.world.size)
             self._open(config, objects, self.world.launched_at or called_at, stack)
             self._stack = stack.pop_all()
+        self._notes_for_own_loop = unused_keys(
+            config, "this loop", _READ_BY_ALGORITHMS, but=_READ_BY_RUN
+        )
         self._batches = self._steps()
 
     def __enter__(self) -> Self:
@@ -256,9 +265,8 @@ class Run:
     def _steps(self) -> Generator[Groups, None, None]:
         """Go through the run: collect a batch, let the loop train on it, and end the step."""
         timed = self.policy.timed
-        if not self._validation.is_due(self.step, self.steps):
-            self._validation.prove_best_metric(self.step)
-        self._end_step()  # validates before the first step, or logs a resumed step again
+        self._begin()
+        wants_end = False  # a callback has asked for it
         task_names = [task.name for task in self._job.tasks] if self._job.config.tasks else []
         with garbage.collector() as collect_garbage:
             while self.step < self.steps and not self._reason_to_stop():
@@ -267,17 +275,36 @@ class Run:
                     rollout = self._source.next_batch(version=self.step)
                     if rollout is None:  # a stop in mid-rollout; the checkpoint keeps its tokens
                         break
-                    yield self._trainable_groups(rollout)
+                    groups = self._trainable_groups(rollout)
+                    yield groups
+                if not groups.has_given_rollout:
+                    self._name_unread_keys()
                 self.step += 1
                 self.metrics = step_metrics(rollout, task_names) | self._log.take()
                 self._samples.add(self.step, rollout)
                 self._end_step()
                 collect_garbage()
-                if self._callbacks_say_stop():
+                wants_end |= self._callbacks_say_stop()
+                if wants_end and not self.policy.has_gradients:
                     self._save()
                     self._export()
                     break
         self._finish()
+
+    def _begin(self) -> None:
+        """Validate before the first step, or log a resumed step again."""
+        is_validated = self._validation.is_in(self.metrics)
+        if not is_validated:
+            self.metrics = {k: v for k, v in self.metrics.items() if not k.startswith(PREFIXES)}
+        if is_validated or not self._validation.is_due(self.step, self.steps):
+            self._validation.prove_best_metric(self.step)
+        self._end_step(is_validated)
+
+    def _name_unread_keys(self) -> None:
+        """Say once which keys have no effect, since the loop does not call the algorithm."""
+        for note in self._notes_for_own_loop:
+            self.world.say(f"note: {note}")
+        self._notes_for_own_loop = []
 
     def _trainable_groups(self, rollout: Rollout) -> Groups:
         trained = {s.id for s in rollout.summaries if self.algorithm.is_trained(s)}
@@ -288,7 +315,7 @@ class Run:
                 groups.append(replace(group, episodes=episodes))
         return Groups(groups, rollout)
 
-    def _end_step(self) -> None:
+    def _end_step(self, is_validated: bool = False) -> None:
         """Save, validate and log. The weights are safe on disk before anything that can fail."""
         timed = self.policy.timed
         timings = timed.take()
@@ -296,7 +323,7 @@ class Run:
         with failing_together(self.world):
             check_state(self.state)
         save_every = self._job.config.trainer.save_every
-        is_last = self.step == self.steps
+        is_last = self.step >= self.steps
         self._is_save_due |= bool(save_every) and (is_last or self.step % save_every == 0)
         # A checkpoint holds no gradients, so it waits while a loop adds them up over batches.
         if self._is_save_due and (is_last or not self.policy.has_gradients):
@@ -304,7 +331,6 @@ class Run:
         self.metrics |= timed.take()
         if is_last:
             self._export()
-        is_validated = any(name.startswith("val-") for name in self.metrics)
         if self._validation.is_due(self.step, self.steps) and not is_validated:
             self.metrics |= self._validation.run(self.step)
         for name, seconds in timed.take().items():

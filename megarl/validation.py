@@ -14,6 +14,8 @@ from megarl.tasks.task import Task
 from megarl.types import Metrics
 from megarl.utils.errors import SharedUserError
 
+PREFIXES = ("val-core/", "val-aux/")
+
 
 def check_validation(job: Job) -> None:
     """Refuse validation metrics that would collide, and a `trainer.keep_best` that cannot come."""
@@ -71,6 +73,7 @@ class Validation:
         self._source = source
         self._best = None
         metric = job.config.trainer.keep_best
+        self._is_best_metric_in_doubt = bool(metric) and metric not in _core_metrics(job)
         if metric:
             files = job.config.data.val_files
             has_same_files = bool(resume and resume.manifest.config["data.val_files"] == files)
@@ -82,7 +85,13 @@ class Validation:
         trainer = self._job.config.trainer
         if step == 0:
             return trainer.eval_at_start
-        return step == steps or bool(trainer.eval_every and step % trainer.eval_every == 0)
+        return step >= steps or bool(trainer.eval_every and step % trainer.eval_every == 0)
+
+    def is_in(self, metrics: Metrics) -> bool:
+        """Tell whether a resumed step's metrics hold a validation that still counts."""
+        if self._best and self._best.has_restarted:
+            return False
+        return any(name.startswith(PREFIXES) for name in metrics)
 
     def run(self, step: int) -> Metrics:
         """Validate on every task, and return the metrics, or none if the run is to end first."""
@@ -93,10 +102,8 @@ class Validation:
 
     def prove_best_metric(self, step: int) -> None:
         """Validate once, unlogged, if only that can tell whether `trainer.keep_best` exists."""
-        if self._best and self._best.metric not in _core_metrics(self._job):
-            metrics = self._measure(step)
-            if metrics:
-                self._best.require_metric(metrics)
+        if self._is_best_metric_in_doubt:
+            self._measure(step)
 
     def _measure(self, step: int) -> Metrics:
         metrics: Metrics = {}
@@ -105,13 +112,23 @@ class Validation:
             if own is None:
                 return {}
             metrics |= own
+        metric = self._job.config.trainer.keep_best
+        # A validation in which no score was final has no means, and so proves nothing.
+        if self._is_best_metric_in_doubt and set(_core_metrics(self._job)) <= metrics.keys():
+            if metric not in metrics:
+                raise SharedUserError(
+                    f"trainer.keep_best: there is no {metric}. There are: {', '.join(metrics)}"
+                )
+            self._is_best_metric_in_doubt = False
         return metrics
 
 
 def _fingerprint(job: Job) -> str:
-    """Sum up the validation rows, so that values on other rows are never compared."""
+    """Checksum the validation rows and their rewards, so that only like values are compared."""
     parts = [
         (task.name, task.prompts.fingerprint, sorted(task.prompts.column_fingerprints.items()))
         for task in job.validation_tasks
     ]
-    return f"{zlib.crc32(repr(parts).encode()):08x}"
+    settings = [task.config.reward for task in job.inputs if task.validation]
+    rewards = [reward.val_function or reward.model or reward.function for reward in settings]
+    return f"{zlib.crc32(repr((parts, rewards)).encode()):08x}"

@@ -10,7 +10,6 @@ from typing import Any
 from megarl.distributed.runtime import failing_together
 from megarl.observability.run_folder import BEST, RunFolder
 from megarl.types import Metrics
-from megarl.utils.errors import SharedUserError
 
 RECORD = "best.json"
 _LOWER_IS_BETTER = ("loss", "reverse_kl")
@@ -38,31 +37,22 @@ class BestModel:
     def __post_init__(self) -> None:
         self._sign = -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1
         self._best = -math.inf
-        self._has_seen_metric = False
+        self.has_restarted = False  # an earlier record was of other rows
         record = self.folder.world.all_gather(self._read_record())[0]
         if not record:
             return
         validation = record.get("validation", self.validation if self.has_same_files else None)
         if record["metric"] == self.metric and validation == self.validation:
             self._best = self._sign * record["value"]
-            self._has_seen_metric = True
             return
         self.folder.world.say(
             f"note: {BEST}/ was not chosen by this metric on these rows, so its record starts again"
         )
         self.folder.set_aside_best()
-
-    def require_metric(self, validation: Metrics) -> None:
-        """Refuse a metric that no validation of this run has given."""
-        self._has_seen_metric |= self.metric in validation
-        if not self._has_seen_metric:
-            raise SharedUserError(
-                f"trainer.keep_best: there is no {self.metric}. There are: {', '.join(validation)}"
-            )
+        self.has_restarted = True
 
     def consider(self, step: int, validation: Metrics) -> None:
         """Keep the present model if these validation metrics are the best so far."""
-        self.require_metric(validation)
         value = validation.get(self.metric, math.nan)
         if not self._sign * value > self._best:
             return

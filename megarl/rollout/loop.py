@@ -75,10 +75,13 @@ def lead(
 
 def _episodes_per_step(scheduler: TaskScheduler, runner: EpisodeRunner) -> dict[str, int]:
     """Count each task's episodes on one replica, over which its share of failures is taken."""
-    return {
-        task.name: math.ceil(own.rules.batch_size / scheduler.replicas) * task.sampling.n
-        for task, own in zip(runner.tasks, scheduler.tasks, strict=True)
-    }
+    # A small task counts as two groups, so that one bad row does not look like a dead grader.
+    fewest = 2 if len(runner.tasks) > 1 else 1
+    counts = {}
+    for task, own in zip(runner.tasks, scheduler.tasks, strict=True):
+        groups = max(math.ceil(own.rules.batch_size / scheduler.replicas), fewest)
+        counts[task.name] = groups * task.sampling.n
+    return counts
 
 
 def _remove_dropped(runner: EpisodeRunner, events: list[Event]) -> dict[int, list[int]]:

@@ -1,8 +1,11 @@
 """Loops that users write on `megarl.Run`."""
 
+import contextlib
 import errno
+import io
 import json
 import re
+import shutil
 import sys
 from unittest import mock
 
@@ -170,9 +173,42 @@ def test_other_validation_rows_start_the_best_record_again(ranks, model_folder, 
 
     assert record_after(1) == record_after(2) == (1, -0.5)
     write_prompts(tmp_path / "val.jsonl", 5)
-    assert record_after(3) == (3, -2)
+    assert record_after(2) == (2, -2)
     assert (tmp_path / "run" / "earlier" / "1" / "best" / "model.safetensors").exists()
     assert (best / "adapter" / "adapter_config.json").exists()
+
+
+def own_validation(world, overrides):
+    from megarl.distributed.runtime import sharing
+
+    forget_parallel_state()
+    config = megarl.load_config(None, overrides)
+    stops = [lambda step, metrics: step == 1]
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        sharing(world),
+        megarl.Run(config, callbacks=stops) as run,
+    ):
+        for groups in run.batches():
+            sequences = [s for group in groups for e in group.episodes for s in e.sequences]
+            run.policy.forward_backward(sequences, lambda logprobs, _: -logprobs)
+            run.log({"val-core/mine": 1})
+            if run.step == 1:
+                run.policy.optim_step()
+    return output.getvalue()
+
+
+def test_a_loop_is_validated_hears_of_unread_keys_and_ends_without_loss(
+    ranks, model_folder, tmp_path
+):
+    keys = validating(model_folder, tmp_path, "trainer.steps=5", "trainer.eval_every=1")
+    (output,) = ranks(1).run(own_validation, [*keys, "actor.epochs=2"])
+    assert output.count("note: this loop does not use actor.epochs") == 1
+    lines = step_metrics(tmp_path / "run")
+    assert len(lines) == 2 and all("val-core/val/reward/mean@1" in line for line in lines)
+    shutil.rmtree(tmp_path / "run" / "hf")
+    ranks(1).run(train_in_place, [*keys, "trainer.steps=1"])
+    assert (tmp_path / "run" / "hf" / "config.json").exists(), "fewer steps than it has end it"
 
 
 def with_no_room_for_metrics(world, overrides):
