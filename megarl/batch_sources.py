@@ -7,6 +7,7 @@ each method together.
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from megarl.algorithms import Algorithm
 from megarl.build import Job
@@ -19,8 +20,27 @@ from megarl.tasks.task import Task
 from megarl.types import Group, Metrics, Rollout, StreamState, TaskProgress
 
 
+class Groups(list[Group]):
+    """A list of the groups that one rank holds of a step's batch, less any masked episodes."""
+
+    def __init__(self, rollout: Rollout, algorithm: Algorithm) -> None:
+        trained = {summary.id for summary in rollout.summaries if algorithm.is_trained(summary)}
+        for group in rollout.groups:
+            episodes = [e for i, e in enumerate(group.episodes) if (group.id, i) in trained]
+            if episodes:
+                self.append(replace(group, episodes=episodes))
+        self._rollout = rollout
+        self.has_given_rollout = False
+
+    @property
+    def rollout(self) -> Rollout:
+        """The whole batch, with a summary of every rank's episodes, for `Algorithm.step`."""
+        self.has_given_rollout = True
+        return self._rollout
+
+
 def planned_steps(job: Job, done_steps: int = 0, done_groups: int = 0) -> int:
-    """Return the number of steps in the whole run, after it has trained so many already.
+    """Return the number of steps in the whole run, of which `done_steps` have been trained.
 
     Epochs are counted from the rows that are left, since a resume may change the batch size.
     """
@@ -50,7 +70,7 @@ class SampledBatches:
         if algorithm.filter_groups:
             max_dropped_batches = algorithm.max_dropped_batches or sys.maxsize
         self._stream = RolloutStream(
-            policy.rollout_worker(synced=False),
+            policy.rollout_worker(),
             job.tasks,
             job.weights,
             training_rules(config.data.batch_size, config.rollout.partial, max_dropped_batches),
@@ -70,7 +90,7 @@ class SampledBatches:
 
     def next_batch(self, version: int) -> Rollout | None:
         """Sample the next batch, or return None if the run was asked to end before it was full."""
-        self._policy.rollout_worker()  # syncs the weights
+        self._policy.sync_weights()
         with self._policy.timed("gen"):  # episodes are scored while others still decode
             rollout = self._stream.next_batch(version, self._wants_halt)
         if rollout:
@@ -79,6 +99,7 @@ class SampledBatches:
 
     def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics | None:
         """Play and measure a task's validation rows, or return None if the run is to end first."""
+        self._policy.sync_weights()
         worker = self._policy.rollout_worker()
         with self._policy.timed("testing"):
             rollout = worker.sample(task, range(len(task.prompts)), version, self._wants_halt)

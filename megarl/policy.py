@@ -229,11 +229,14 @@ class Policy(Trainable):
             self.engine, self._to_trainer, self._aggregation, self.response_limit
         )
 
-    def rollout_worker(self, synced: bool = True) -> RolloutWorker:
-        """Return the worker of the engine, which starts on first use.
+    def sync_weights(self) -> None:
+        """Wake vLLM and give it the trainer's latest weights, unless it has them already."""
+        self.rollout_worker()
+        with self.timed("update_weights"):
+            self._sync.to_engine()
 
-        If `synced`, the engine is awake and has the latest weights.
-        """
+    def rollout_worker(self) -> RolloutWorker:
+        """Return the worker that runs rollouts on vLLM, which is started on first use."""
         self._require_open()
         if self._sync.engine is None:
             for other in self._open:  # vLLM allows one engine in a process
@@ -246,9 +249,6 @@ class Policy(Trainable):
             else:
                 self._worker = engines.make_worker(self._job, engine)
         assert self._worker is not None
-        if synced:
-            with self.timed("update_weights"):
-                self._sync.to_engine()
         return self._worker
 
     @property
@@ -284,6 +284,7 @@ class Policy(Trainable):
         self._load = EngineLoad(requests, longest)
 
     def _sample(self, task: Task, positions: range) -> list[Group]:
+        self.sync_weights()
         worker = self.rollout_worker()
         # A cache that is kept is labelled by the run's steps, which `version` does not count.
         keeps_kv = self._job.config.rollout.partial.keep_kv

@@ -7,12 +7,12 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from megarl.algorithms.grading import GRADER_KEYS
-from megarl.batch_sources import SampledBatches, StoredBatches, planned_steps
+from megarl.batch_sources import Groups, SampledBatches, StoredBatches, planned_steps
 from megarl.build import Job, load_job
 from megarl.checkpoint.identity import identity_of
 from megarl.checkpoint.resume import Resume, check_belongs, find_resume
@@ -33,7 +33,7 @@ from megarl.observability.run_folder import RunFolder
 from megarl.observability.samples import SampleLog
 from megarl.observability.step_log import StepLog, check_state
 from megarl.policy import Policy
-from megarl.types import Group, Metrics, Rollout
+from megarl.types import Metrics
 from megarl.utils import garbage
 from megarl.utils.errors import UserError
 from megarl.validation import PREFIXES, Validation, check_validation
@@ -71,21 +71,6 @@ def train(
         for groups in run.batches():
             run.log(run.algorithm.step(groups.rollout, run.step + 1))
     return Result(run.metrics, run.output_dir, run.step)
-
-
-class Groups(list[Group]):
-    """A list of the groups that one rank holds of a step's batch, less any masked episodes."""
-
-    def __init__(self, groups: Iterable[Group], rollout: Rollout) -> None:
-        super().__init__(groups)
-        self._rollout = rollout
-        self.has_given_rollout = False
-
-    @property
-    def rollout(self) -> Rollout:
-        """The whole batch, with a summary of every rank's episodes, as `Algorithm.step` takes it."""
-        self.has_given_rollout = True
-        return self._rollout
 
 
 class Run:
@@ -275,7 +260,7 @@ class Run:
                     rollout = self._source.next_batch(version=self.step)
                     if rollout is None:  # a stop in mid-rollout; the checkpoint keeps its tokens
                         break
-                    groups = self._trainable_groups(rollout)
+                    groups = Groups(rollout, self.algorithm)
                     yield groups
                 if not groups.has_given_rollout:
                     self._name_unread_keys()
@@ -305,15 +290,6 @@ class Run:
         for note in self._notes_for_own_loop:
             self.world.say(f"note: {note}")
         self._notes_for_own_loop = []
-
-    def _trainable_groups(self, rollout: Rollout) -> Groups:
-        trained = {s.id for s in rollout.summaries if self.algorithm.is_trained(s)}
-        groups = []
-        for group in rollout.groups:
-            episodes = [e for i, e in enumerate(group.episodes) if (group.id, i) in trained]
-            if episodes:
-                groups.append(replace(group, episodes=episodes))
-        return Groups(groups, rollout)
 
     def _end_step(self, is_validated: bool = False) -> None:
         """Save, validate and log. The weights are safe on disk before anything that can fail."""

@@ -12,7 +12,7 @@ from megarl import images
 from megarl.config import DataConfig
 from megarl.models.spec import ModelSpec
 from megarl.models.tokenizer import load_tokenizer
-from megarl.renderers import harmony, losses, pictures, reasoning
+from megarl.renderers import completeness, harmony, pictures, reasoning
 from megarl.renderers.fitting import Fitter
 from megarl.renderers.messages import RAW, Messages
 from megarl.renderers.template import MARK, QUESTION, ChatTemplate, Options, Tools
@@ -75,14 +75,14 @@ class Renderer(Vocabulary):
         if new_turn:
             return self.render(messages, True, tools, template_kwargs)
         if (len(messages) == 1 and messages[0].get(RAW)) or self._is_rendered(messages, tools):
-            losses.check_characters(self.template, messages)
+            completeness.check_characters(self.template, messages)
             return str(messages[0]["content"])
         if messages[-1]["role"] != "assistant":
             return self.render(messages, True, tools, template_kwargs)
         options = self._options(template_kwargs) | {"continue_final_message": True}
         text = self._fitter.write(messages, tools or self.tools, options)
-        if not losses.has_whole_turn(self.template, messages[-1], text):
-            raise losses.Loss(
+        if not completeness.has_whole_turn(self.template, messages[-1], text):
+            raise completeness.Omission(
                 "the chat template leaves out the reasoning of the begun answer. Give the prompt "
                 "as text that you have rendered yourself"
             )

@@ -5,9 +5,9 @@ import operator
 import re
 from collections.abc import Callable
 
-from megarl.renderers import losses, rewrites
+from megarl.renderers import completeness, rewrites
 from megarl.renderers.chat import Renderer, TemplateKwargs
-from megarl.renderers.losses import Loss
+from megarl.renderers.completeness import Omission
 from megarl.renderers.messages import BEGUN, Message, Messages, is_trained
 from megarl.renderers.reasoning import THINK, reasoning_and_text
 from megarl.renderers.template import MARK, Tools, shared_length, unique_word
@@ -49,7 +49,7 @@ def demonstration(
         # A token that merges across the border belongs to the turn.
         start = max(sum(itertools.takewhile(bool, map(operator.eq, prompt, plain))), 1)
         if plain[-1] not in renderer.stop_ids:
-            raise Loss(f"the tokenizer does not end message {index + 1} with a stop token")
+            raise Omission(f"the tokenizer does not end message {index + 1} with a stop token")
         tokens, images = renderer.with_images(plain, messages[:index])
         start += len(tokens) - len(plain)
         _add_turn(sequences, tokens, start, float(message.get("weight", 1)))
@@ -78,11 +78,13 @@ def _context_and_turn(
     message = messages[index]
     prompt = render(history, True)
     context, turn = _as_the_template_writes(render, prompt, history, message)
-    if not losses.has_whole_turn(renderer.template, message, turn):
+    if not completeness.has_whole_turn(renderer.template, message, turn):
         context, turn = _with_reasoning_put_back(renderer, render, prompt, history, message)
     turn = _up_to_stop_token(renderer, turn, message, messages[index + 1 : index + 2])
-    if not losses.has_whole_turn(renderer.template, message, turn):
-        raise Loss(f"the chat template ends the turn before all of message {index + 1} is written")
+    if not completeness.has_whole_turn(renderer.template, message, turn):
+        raise Omission(
+            f"the chat template ends the turn before all of message {index + 1} is written"
+        )
     given = _begun_length(message, turn)
     return context + turn[:given], turn[given:]
 
@@ -133,7 +135,7 @@ def _up_to_stop_token(renderer: Renderer, turn: str, message: Message, following
     """Cut a turn's text after the token that stops generation, or append one if it has none."""
     template = renderer.template
     stops = template.stop_tokens
-    quoted = sum(token in stops for token in renderer.added_in(losses.all_text(message)))
+    quoted = sum(token in stops for token in renderer.added_in(completeness.all_text(message)))
     pieces = renderer.split_at_added(turn)
     ends = [place for place in range(1, len(pieces), 2) if pieces[place] in stops]
     if len(ends) > quoted:
@@ -150,7 +152,7 @@ def _up_to_stop_token(renderer: Renderer, turn: str, message: Message, following
     for token in candidates:
         if token in stops:
             return turn + token
-    raise Loss(
+    raise Omission(
         "the model has no EOS token with which to end an answer. Name one in its "
         "tokenizer_config.json"
     )
@@ -171,7 +173,7 @@ def _begun_length(message: Message, turn: str) -> int:
         begun = content[: message[BEGUN]].lstrip().removeprefix(THINK.open).lstrip()[: len(thought)]
         start = turn.find(thought)
     if start < 0:
-        raise Loss(
+        raise Omission(
             "the chat template rewrites the answer that the prompt has begun. Move that beginning "
             "into the completion"
         )

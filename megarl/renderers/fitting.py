@@ -10,8 +10,8 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 
-from megarl.renderers import losses, rewrites
-from megarl.renderers.losses import Loss
+from megarl.renderers import completeness, rewrites
+from megarl.renderers.completeness import Omission
 from megarl.renderers.messages import Message, Messages
 from megarl.renderers.template import (
     PROBE_TOOL,
@@ -46,13 +46,13 @@ class Fitter:
         )
 
     def write(self, messages: Messages, tools: Tools, options: Options) -> str:
-        """Return the template's text for a whole conversation, or raise a Loss."""
+        """Return the template's text for a whole conversation, or raise a Omission."""
         return self._write([], messages, tools, options)
 
     def write_after_turn(
         self, calls: Sequence[Message], messages: Messages, tools: Tools, options: Options
     ) -> str:
-        """Return the text from the end of a sampled turn to the next one's start, or raise a Loss.
+        """Return the text from the end of a sampled turn to the next one's start, or raise a Omission.
 
         The sampled turn itself is never rendered again: a stand-in takes its place.
 
@@ -68,20 +68,20 @@ class Fitter:
             turn = {"role": "assistant", "content": "", "tool_calls": marked}
             try:
                 return self._write([*QUESTION, turn], messages, tools, options)
-            except Loss:
+            except Omission:
                 pass  # the template may still take the results after a turn of plain text
         turn = {"role": "assistant", "content": _END_OF_STAND_IN}
         return self._write([*QUESTION, turn], messages, tools, options)
 
     def _write(self, stand_in: Messages, messages: Messages, tools: Tools, options: Options) -> str:
-        losses.check_characters(self._template, messages)
-        structure = [stand_in, losses.with_unique_words(messages), bool(tools), options]
+        completeness.check_characters(self._template, messages)
+        structure = [stand_in, completeness.with_unique_words(messages), bool(tools), options]
         try:
             plan = self._plan(json.dumps(structure, default=str))
             return self._attempt(plan, stand_in, messages, tools, options)
-        except Loss as loss:
+        except Omission as loss:
             roles = ", ".join(message["role"] for message in messages)
-            raise Loss(
+            raise Omission(
                 f"the chat template cannot show a conversation with the roles {roles:.200}: {loss}"
             ) from None
 
@@ -93,7 +93,7 @@ class Fitter:
         for plan in self._plans(self._prepared(stand_in + messages, tools, options)):
             try:
                 self._attempt(plan, stand_in, messages, tools, options)
-            except Loss as loss:
+            except Omission as loss:
                 failures.append(loss)
             else:
                 return plan
@@ -146,20 +146,20 @@ class Fitter:
                 fitted, tools if tools and template.shows_tools else None, options
             )
         except Exception as error:  # a template may raise anything
-            raise Loss(f"it says: {error!s:.300}") from None
+            raise Omission(f"it says: {error!s:.300}") from None
         if stand_in:
             text = self._after(stand_in[-1], text)
-        losses.check_conversation(template, messages, None if stand_in else tools, text)
+        completeness.check_conversation(template, messages, None if stand_in else tools, text)
         return text
 
     def _after(self, stand_in: Message, text: str) -> str:
         """Return the part of a rendered text that follows the stand-in for a sampled turn."""
         _, found, rest = text.rpartition(_END_OF_STAND_IN)
         if not found:
-            raise Loss("it leaves out the model's own turn")
+            raise Omission("it leaves out the model's own turn")
         if "tool_calls" not in stand_in:
             return rest
         starts = [rest.index(stop) for stop in self._template.stop_tokens if stop in rest]
         if not starts:
-            raise Loss("no token ends a turn that calls a tool")
+            raise Omission("no token ends a turn that calls a tool")
         return rest[min(starts) :]

@@ -22,7 +22,7 @@ _LAYOUT = re.compile(r"\\+(?:u00[0-9a-f]{2}|[nrtbf])?|[\s\x00-\x1f]")
 _SWITCH = re.compile(r"/\w+")  # such as /no_think, which a template may read and then remove
 
 
-class Loss(ValueError):
+class Omission(ValueError):
     """A part of a conversation would not reach the model. The text says which."""
 
 
@@ -51,7 +51,7 @@ def _with_unique_words(message: Message, words: Iterator[str]) -> Message:
 
 
 def check_conversation(template: ChatTemplate, messages: Messages, tools: Tools, text: str) -> None:
-    """Raise a Loss unless every message's text, calls and images, and every tool, stand in `text`.
+    """Raise a Omission unless every message's text, calls and images, and every tool, stand in `text`.
 
     Reasoning may be missing: models are trained to read their earlier turns without it.
     """
@@ -59,16 +59,16 @@ def check_conversation(template: ChatTemplate, messages: Messages, tools: Tools,
     for number, message in enumerate(messages, 1):
         for name, part in _parts(message):
             if not search.finds(part):
-                raise Loss(
+                raise Omission(
                     f"it leaves out {name} of message {number}, whose role is "
                     f"{message['role']!r:.30}"
                 )
     for tool in tools or ():
         if not search.finds(tool["function"]["name"]):
-            raise Loss(f"it leaves out the tool {tool['function']['name']!r:.60}")
+            raise Omission(f"it leaves out the tool {tool['function']['name']!r:.60}")
     images = len(pictures.sources_in(messages))
     if images and template.image_token and text.count(template.image_token) < images:
-        raise Loss("it leaves out an image")
+        raise Omission("it leaves out an image")
 
 
 def has_whole_turn(template: ChatTemplate, message: Message, text: str) -> bool:
@@ -80,11 +80,11 @@ def has_whole_turn(template: ChatTemplate, message: Message, text: str) -> bool:
 
 
 def check_characters(template: ChatTemplate, messages: Messages) -> None:
-    """Raise a Loss if the tokenizer would drop a character of a message, or read it as unknown."""
+    """Raise a Omission if the tokenizer would drop a character of a message, or read it as unknown."""
     for number, message in enumerate(messages, 1):
         character = template.vocabulary.lost_character(all_text(message))
         if character:
-            raise Loss(
+            raise Omission(
                 f"the model's tokenizer has no token for {character!r} (U+{ord(character):04X}) in "
                 f"message {number}, so the model would not see it. Replace that character"
             )
