@@ -24,7 +24,7 @@ from megarl.training.weights import local_weights
 
 def save(engines: Sequence[TrainEngine], folder: Path) -> None:
     """Write some models' optimizer state into an existing folder. All ranks call this together."""
-    shards = {}
+    shards: dict[str, list[ShardedTensor]] = {}
     for engine in engines:
         shards |= _shards(engine, with_copies=False)
     strategy = megatron_checkpoint.SaveStrategy(engines[0].mesh.world.group)

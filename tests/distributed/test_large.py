@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 
+from megarl.models import adapters
 from megarl.models.adapter_export import write_adapter
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import TOLERANCE, assert_gradients, at

@@ -70,5 +70,5 @@ class DeltaNet(MixerModule):
         This takes [tokens, key heads * dim] to [tokens, value heads, dim].
         """
         exact = flat.unflatten(-1, (self._key_heads, -1)).float()
-        unit = exact * (exact.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+        unit: torch.Tensor = exact * (exact.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
         return unit.to(flat.dtype).repeat_interleave(value_heads // self._key_heads, dim=1)
