@@ -51,7 +51,7 @@ def _with_unique_words(message: Message, words: Iterator[str]) -> Message:
 
 
 def check_conversation(template: ChatTemplate, messages: Messages, tools: Tools, text: str) -> None:
-    """Raise a Omission unless every message's text, calls and images, and every tool, stand in `text`.
+    """Raise unless `text` holds every tool, and each message's text, calls and images.
 
     Reasoning may be missing: models are trained to read their earlier turns without it.
     """
@@ -80,7 +80,7 @@ def has_whole_turn(template: ChatTemplate, message: Message, text: str) -> bool:
 
 
 def check_characters(template: ChatTemplate, messages: Messages) -> None:
-    """Raise a Omission if the tokenizer would drop a character of a message, or read it as unknown."""
+    """Raise if the tokenizer would drop a character of a message, or read it as unknown."""
     for number, message in enumerate(messages, 1):
         character = template.vocabulary.lost_character(all_text(message))
         if character:

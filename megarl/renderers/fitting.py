@@ -1,7 +1,7 @@
 """This module writes a conversation through a chat template so that nothing is lost, or refuses.
 
 Templates silently drop what they do not know, such as a tool's result or a second system message.
-So a conversation first goes through the template as it is. If `losses` misses a part, it goes
+So a conversation first goes through the template as it is. If `completeness` misses a part, it goes
 through again with the fewest `rewrites` that keep everything.
 """
 
@@ -52,7 +52,7 @@ class Fitter:
     def write_after_turn(
         self, calls: Sequence[Message], messages: Messages, tools: Tools, options: Options
     ) -> str:
-        """Return the text from the end of a sampled turn to the next one's start, or raise a Omission.
+        """Return the whole text from the end of a sampled turn to the next one's start, or raise.
 
         The sampled turn itself is never rendered again: a stand-in takes its place.
 
@@ -79,10 +79,10 @@ class Fitter:
         try:
             plan = self._plan(json.dumps(structure, default=str))
             return self._attempt(plan, stand_in, messages, tools, options)
-        except Omission as loss:
+        except Omission as omission:
             roles = ", ".join(message["role"] for message in messages)
             raise Omission(
-                f"the chat template cannot show a conversation with the roles {roles:.200}: {loss}"
+                f"the chat template cannot show a conversation with the roles {roles:.200}: {omission}"
             ) from None
 
     def _find_plan(self, structure: str) -> tuple[Rewrite, ...]:
@@ -93,8 +93,8 @@ class Fitter:
         for plan in self._plans(self._prepared(stand_in + messages, tools, options)):
             try:
                 self._attempt(plan, stand_in, messages, tools, options)
-            except Omission as loss:
-                failures.append(loss)
+            except Omission as omission:
+                failures.append(omission)
             else:
                 return plan
         raise failures[0]

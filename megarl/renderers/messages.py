@@ -84,7 +84,7 @@ def _with_role(message: Message) -> Message:
         if "content" not in message and key in message:
             message["content"] = message.pop(key)
     if isinstance(message.get("role"), str):
-        # A role of the user's own stays. If the template drops it, the check of losses says so.
+        # A role of the user's own stays. If the template drops it, completeness.py says so.
         message["role"] = _ROLES.get(_spelling(message["role"]), message["role"])
     return message
 
