@@ -46,7 +46,7 @@ class Fitter:
         )
 
     def write(self, messages: Messages, tools: Tools, options: Options) -> str:
-        """Return the template's text for a whole conversation, or raise a Omission."""
+        """Return the template's text for a whole conversation, or raise an Omission."""
         return self._write([], messages, tools, options)
 
     def write_after_turn(
@@ -82,7 +82,8 @@ class Fitter:
         except Omission as omission:
             roles = ", ".join(message["role"] for message in messages)
             raise Omission(
-                f"the chat template cannot show a conversation with the roles {roles:.200}: {omission}"
+                f"the chat template cannot show a conversation with the roles {roles:.200}: "
+                f"{omission}"
             ) from None
 
     def _find_plan(self, structure: str) -> tuple[Rewrite, ...]:
