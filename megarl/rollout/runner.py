@@ -84,7 +84,7 @@ class EpisodeRunner:
             elif episode.finish is None:
                 self._open(source, group, index)
             else:
-                self._scoring.ask(source, group, index, self._turns.version)
+                self._scoring.ask(source, group, index)
         self._report_if_idle(group_id)
 
     def take_requests(self) -> list[Request]:
@@ -235,7 +235,7 @@ class EpisodeRunner:
                 group.episodes[index] = source.new_episodes()[index]
                 self.counts[RESTARTED] += 1
         for index in scored:
-            self._scoring.ask(source, group, index, self._turns.version)
+            self._scoring.ask(source, group, index)
 
     # Playing.
 
@@ -272,7 +272,7 @@ class EpisodeRunner:
         if running.wait is None:
             self._turns.cancel_all(running)
             del self._running[id]
-            self._scoring.ask(running.source, self.groups[id[0]], id[1], self._turns.version)
+            self._scoring.ask(running.source, self.groups[id[0]], id[1])
 
     def _receive(self, id: EpisodeId) -> None:
         """Act on whatever has arrived for an episode: a score, a reply or a request for a turn."""

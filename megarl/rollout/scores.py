@@ -30,7 +30,7 @@ class Scoring:
         self.given: list[Score] = []
         self._wake = wake
 
-    def ask(self, source: TaskRow, group: Group, index: int, step: int) -> None:
+    def ask(self, source: TaskRow, group: Group, index: int) -> None:
         """Have a finished episode scored. A reward that takes groups waits for the group's last."""
         reward = source.task.reward
         renderer = source.task.renderer
@@ -38,6 +38,9 @@ class Scoring:
         episodes = {(group.id, each): group.episodes[each] for each in indices}
         if any(id in self.pending or episode.finish is None for id, episode in episodes.items()):
             return
+        # The step comes from the tokens, so that scoring again after a resume gives the same.
+        sequences = [sequence for episode in episodes.values() for sequence in episode.sequences]
+        step = max(0, *(max(sequence.versions, default=0) for sequence in sequences))
         transcripts = {}
         for id, episode in episodes.items():
             if episode.score is not None:

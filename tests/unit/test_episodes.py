@@ -295,6 +295,18 @@ def test_a_resumed_episode_goes_on_only_with_saved_state_and_unedited_code(
     assert all((0 in e.sequence.versions) != bool(restarted) for e in episodes_of(runner))
 
 
+def test_a_reward_is_told_the_same_step_after_a_resume(stage, tmp_path):
+    def by_step(completions, trainer_state, **_):
+        return [trainer_state.global_step] * len(completions)
+
+    task = stage.task([{"prompt": "hi"}], reward=by_step)
+    write_groups(tmp_path, 0, list(stage.play(task, version=7).groups.values()))
+    resumed = EpisodeRunner([task])
+    resumed.groups = {group.id: group for group in read_groups(tmp_path, 0)}
+    resumed.resume()
+    assert [score.value for score in scores_of(resumed)] == [7, 7]
+
+
 def test_a_scripts_class_has_a_fingerprint_that_only_an_edit_changes():
     def fingerprint(win, lose, bonus):
         source = f"""
