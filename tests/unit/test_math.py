@@ -137,6 +137,9 @@ OTHER_VALUES = [
         "5万",
         "unlike 5",
         "5 quadrillion",
+        "5 elevenths",
+        "twice the number 5",
+        "the successor of 5",
         "5 degrees below zero",
     ),
 ]
@@ -153,6 +156,17 @@ SAME_VALUES = [
     *("5 apples", r"5 \text{ red marbles}", "5 people", "5 years old", "5 cups of flour", "$5"),
     *(r"\$5.00", "5%", r"5^\circ", "x = 5", "2 + 3 = 5", "**5**", "5 dollars per day", "5个"),
     *("about 5", "€5", r"5 \text{ m/s}^2"),
+    *(r"\$5 \text{ profit}", r"5 \text{ left}", "5 cattle", r"5^\circ \text{C}", "5°F", "5th"),
+    *(
+        r"5 \text{ kN}",
+        r"5 \text{ MeV}",
+        "5 rpm",
+        "5 RMB",
+        "Rs. 5",
+        "5千克",
+        "5 o'clock",
+        "5 Äpfel",
+    ),
 ]
 
 
@@ -160,6 +174,55 @@ SAME_VALUES = [
 def test_a_unit_leaves_a_number_right(form):
     unpaid = [text for text in SAME_VALUES if not compute_score("", form % text, 5)]
     assert unpaid == []
+
+
+CHANGED = [
+    *("6 = 5", "2 + 2 = 5", "x = 6 = 5", "2^3 = 5", r"\sqrt{4} = 5", "5 abc", "5 k", "5 theta"),
+    *(r"5 \text{ times two}", r"5 \text{ twice}", r"5 \text{ quadrupled}", r"5 \text{ fails}"),
+    *(r"5 \text{ to the second power}", "5的平方", "(A) 5 or (B) 6", "She does not have 5 eggs"),
+    *("She has 5 or 6 eggs", "She has 5 million eggs", "She has more than 5 eggs"),
+]
+
+
+@pytest.mark.parametrize("form", [r"\boxed{%s}", "#### %s", "<answer>%s</answer>"])
+def test_a_false_equation_or_an_operation_in_words_earns_nothing(form):
+    assert [text for text in CHANGED if compute_score("", form % text, 5)] == []
+
+
+@pytest.mark.parametrize("form", ["#### %s", "<answer>%s</answer>", "**Final Answer:** %s"])
+def test_a_whole_sentence_may_give_the_answer(form):
+    sentences = ["Janet makes $5 every day.", "He made a profit of **$5**", "It takes 5 bolts"]
+    assert [text for text in sentences if not compute_score("", form % text, 5)] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "label", "score"),
+    [
+        (r"\$1,000 + \$200 = \$1,200", 1200, 1),
+        (r"\frac{1}{8} = 0.13", "0.13", 1),
+        (r"\text{Area} = 2\sqrt{3}", r"\sqrt{12}", 1),
+        (r"P(\text{no heads}) = \frac{1}{2}", 0.5, 1),
+        (r"f(n) = n \text{ for all } n", "f(n)=n", 1),
+        (r"\textbf{(C)}\ 18", 18, 1),
+        *((text, r"\textbf{(C)}\ 18", 1) for text in ("18", "C", r"\text{(C) } 18")),
+        *((text, r"\textbf{(C)}\ 18", 0) for text in ("19", "D", r"\text{(D) } 18")),
+        (r"18 \text{ miles per hour}", r"18 \text{ mph}", 1),
+        (r"15 \text{ square centimeters}", r"15\mbox{ cm}^2", 1),
+        (r"15 \text{ cm}^3", r"15\mbox{ cm}^2", 0),
+        (r"2a \text{ cm}", "2a", 1),
+        ("25 degrees Celsius", r"25^\circ \text{C}", 1),
+        ("25°F", r"25^\circ \text{C}", 0),
+        (r"\frac{mv^2}{2}", r"\frac{1}{2}mv^2", 1),
+        *(("4", "4 July", 0), ("4 June", "4 July", 0), ("1", "1 apple", 1), ("1 2", 12, 0)),
+        *(("52_9", "52_8", 0), ("nk", "kn", 1), ("-7", "($7)", 1), ("7", "($7)", 0)),
+        *(("yes", True, 1), ("True", True, 1), ("yes", False, 0)),
+        ("Ann", {"text": ["Ann"], "answer_start": [3]}, 1),
+        ("3", {"text": ["Ann"], "answer_start": [3]}, 0),
+        ("Bo", {"value": "Ann", "aliases": ["Bo"], "type": "WikipediaEntity"}, 1),
+    ],
+)
+def test_answers_and_labels_as_published_sets_write_them(answer, label, score):
+    assert compute_score("", rf"\boxed{{{answer}}}", label) == score
 
 
 @pytest.mark.parametrize(
@@ -175,6 +238,12 @@ def test_a_unit_leaves_a_number_right(form):
         ("3 + 4 = <<3+4=7>>7 eggs", 1),
         ("3 + 4 -> 7", 1),
         ("Sum: 7", 1),
+        ("- 7 apples", 1),
+        ("They need at least 7 buses.", 1),
+        ("That leaves 7 T-shirts.", 1),
+        ("She has 7, I think.", 1),
+        ("The area is 7 cm^2.", 1),
+        ("It must be at least 7.", 0),
         ("<answer>The sum is 7</answer>", 1),
         ("The answer is 7 because nothing is lost.", 1),
         ("<answer>The sum is not 7</answer>", 0),
@@ -229,6 +298,7 @@ def test_letters_units_and_lists_in_a_label(answer, label, score):
         (PROSE, "a proof"),
         ("我们用反证法来证明这个命题" * 5, "a proof"),
         ({"target": []}, "empty"),
+        *((text, "brackets") for text in ("(7)", "(1,200.50)")),
         (r"So \boxed{}", "empty"),
         ("1+" * 600 + "1", "longer than"),
     ],

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarl.tasks.math.comparison import is_same
-from megarl.tasks.math.final_answer import after_thinking, in_prose, marked
+from megarl.tasks.math.comparison import is_false_equation, is_same
+from megarl.tasks.math.final_answer import after_thinking, in_prose, marked, number_in_sentence
 from megarl.tasks.math.labels import accepted_answers
 from megarl.tasks.math.text import MAX_CHARS, choice, is_spelt_alike, value
 
@@ -47,7 +47,8 @@ def _matches(response: str, label: str, strict: bool) -> bool:
         return False
     answer = marked(response)
     if answer is not None:
-        return is_same(answer, label)
+        answer = number_in_sentence(answer, label)
+        return is_same(answer, label) and ("=" in label or not is_false_equation(answer))
     if strict:
         return False
     is_bare = len(response) <= MAX_CHARS and (is_spelt_alike(response, label) or choice(response))

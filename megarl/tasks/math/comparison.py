@@ -10,13 +10,21 @@ from megarl.tasks.math.text import (
     choice,
     is_spelt_alike,
     listed,
+    plain,
+    split_choice,
     value,
     without_e_notation,
 )
-from megarl.tasks.math.words import is_denied, split_unit, without_statement, words_in
+from megarl.tasks.math.units import are_compatible, split_unit
+from megarl.tasks.math.words import is_denied, without_statement, words_in
 
 _LETTER = re.compile(r"[A-J]|\([A-J]\)")
 _EQUALS = re.compile(r"(?<![<>!])(?<!\\not)=")
+_FOR_ALL = re.compile(
+    r"[, ]*(?:\\q?quad *)?(?:(?:\\text\{ *)?for (?:all|every|any)\b|\\forall\b).*"
+)
+_ARITHMETIC = re.compile(r"(?:[-+*/^!(){}.\s]|\d|\\(?:frac|sqrt|times|cdot|div|left|right|pi)\b)+")
+_IN_BASE = re.compile(r"\w+_\{?(\d+)\}?")
 _NEAR = Fraction(1, 10**5)  # numbers that lie further apart are no roundings of each other
 
 
@@ -31,6 +39,15 @@ def is_same(answer: str, label: str) -> bool:
         return True
     if max(len(answer), len(label)) > MAX_CHARS:
         return False
+    label_letter, label = split_choice(label)
+    if label_letter and choice(answer) and not split_choice(answer)[0]:
+        return choice(answer) == label_letter
+    letter, answer = split_choice(answer)
+    if letter and label_letter and letter != label_letter:
+        return False
+    if "=" in answer and not _FOR_ALL.search(label):
+        answer = _FOR_ALL.sub("", answer)
+    expected = value(label)
     offered = _different(listed(answer))
     wanted = _different(listed(label))
     if len(offered) > 1 and len(wanted) > 1:  # several roots, in any order
@@ -42,6 +59,30 @@ def is_same(answer: str, label: str) -> bool:
     return _is_same_quantity(answer, label)
 
 
+def is_false_equation(answer: str) -> bool:
+    """Tell whether an answer equates numbers that differ, as "6 = 5" does. It may round them."""
+    sides = [_without_money_marks(side) for side in _EQUALS.split(answer[:MAX_CHARS])]
+    *earlier, last = sides
+    if not _ARITHMETIC.fullmatch(last):
+        return False
+    decimals = len(last.partition(".")[2])
+    result = value(last)
+    for side in filter(_ARITHMETIC.fullmatch, earlier):
+        number = value(side)
+        if isinstance(number, Fraction) and isinstance(result, Fraction):
+            rounding = 0 if "/" in last else Fraction(1, 2 * 10**decimals)
+            if abs(number - result) > rounding:
+                return True
+        elif not decimals and not algebra.are_equal(side, last):
+            return True
+    return False
+
+
+def _without_money_marks(side: str) -> str:
+    text = re.sub(r"\\?\$|(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))", "", side).strip(" .")
+    return plain(text) if isinstance(value(text), Fraction) else text.replace("dfrac", "frac")
+
+
 def _different(parts: list[str]) -> list[str]:
     """Keep one of the parts that have the same value, as "4" and "x = 4.0" have."""
     return list({value(_EQUALS.split(part)[-1]): part for part in parts}.values())
@@ -51,24 +92,31 @@ def _is_same_quantity(answer: str, label: str) -> bool:
     """Compare two values, of which either may have a unit. Two units must be the same."""
     if words_in(label) and is_spelt_alike(answer, label):
         return True
-    label, label_units = split_unit(label, takes_letters=True)
+    label, label_units = split_unit(label, takes_letters=True, takes_any_noun=False)
     answer = bare(without_statement(answer))
-    answer, answer_units = split_unit(answer, takes_letters=bool(label_units))
-    if label_units and answer_units and label_units != answer_units:
+    is_worded = bool(words_in(label))  # then the answer's words are compared, and not dropped
+    answer, answer_units = split_unit(answer, bool(label_units), takes_any_noun=not is_worded)
+    if not are_compatible(label_units, answer_units):
         return False
     answer = bare(answer)
     label = bare(label)
     expected = value(label)
-    if isinstance(expected, Fraction) and not is_denied(answer):
+    is_affirmed = not is_denied(re.sub(r"(?<=\w)\([^()]*\)", "", answer))  # P(no heads) is a name
+    is_single = isinstance(expected, Fraction) or len(listed(answer)) == 1
+    if is_affirmed and is_single and "=" not in label:
         answer = _EQUALS.split(answer)[-1]  # of "x = 5" or "3 + 4 = 7"
     found = value(answer)
     if found == expected:
         return True
+    bases = [_IN_BASE.fullmatch(str(side)) for side in (found, expected)]
+    if len({base[1] for base in bases if base}) > 1:  # Math-Verify ignores a number's base
+        return False
     if isinstance(expected, Fraction) and "%" not in answer + label:
         # Most answers are plain numbers or no numbers at all, which need no algebra.
         if isinstance(found, Fraction) and abs(found - expected) > _NEAR:
             return False
-        if not re.search(r"[\d\\]", answer):
+        is_list = isinstance(found, str) and re.fullmatch(r"\d+(,\d+)+", found)
+        if is_list or not re.search(r"[\d\\]", answer):
             return False
     return found != "" and _is_same_formula(answer, label)
 

@@ -12,7 +12,7 @@ from megarl.tasks.math.text import (
     plain,
     value,
 )
-from megarl.tasks.math.words import stands_alone, without_statement
+from megarl.tasks.math.words import is_denied, stands_alone, without_statement
 
 _MAX_PROSE_CHARS = 20_000
 _MAX_SIDE_BY_SIDE = 16
@@ -20,9 +20,15 @@ _MAX_GAP_CHARS = 40
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
 _HEADING = re.compile(r"[ *]*(?:Step\b|\d+\. |[^\W\d_]{2})[^\n]*\n\s*\S")  # Markdown's, after ####
 _STATED = re.compile(
-    r"(?:final answer(?: is(?!n))?|the answer is(?!n)|answer:)[:*\s]*", re.IGNORECASE
+    r"(?:final answer(?: is(?!n))?|the (?:correct )?answer is(?!n)|answer:"
+    r"|the correct (?:option|choice) is(?!n))[:*\s]*",
+    re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])[.!]\s+(?![Oo]r\b)")
+_SENTENCE_START = re.compile(
+    r"\s*(?:[A-Z][a-z'\u2019]*|s?he|they|it|we|there),? [a-z][\w'\u2019]*,? "
+)
+_UNIT_EXPONENT = re.compile(r"(?<=\d )(cm|mm|km|m|ft|in)\^[23]\b")
 _CALCULATION = re.compile(r"<<[^<>\n]{1,200}>>")  # GSM8K's notes for a calculator
 # What may stand between values that are offered together. Any other word makes the later one count.
 _MARKS = r"(?:[\s$*,;&/]|\\[()\[\] ,;\\]|\\q?quad|\\text\{|\}|\b[A-Za-z](?:_\{?\d\}?)? ?=)*"
@@ -64,6 +70,7 @@ def in_prose(response: str, label: str) -> str:
     if stated is not None:
         return stated
     tail = _CALCULATION.sub("", response[-_MAX_PROSE_CHARS:])
+    tail = _UNIT_EXPONENT.sub(r"\1", tail)
     items = list(_items(tail, wants_words=isinstance(value(label), str)))
     if not items:
         return ""
@@ -73,6 +80,20 @@ def in_prose(response: str, label: str) -> str:
     if items[-1].re is FORMULA:
         return _if_alone(items[-1])
     return _if_alone(list(NUMBER.finditer(plain(tail)))[-1])
+
+
+def number_in_sentence(answer: str, label: str) -> str:
+    """Return the number of an answer such as "She sells 18 eggs", where the label is a number.
+
+    Any other answer is returned as it is, also a sentence with several numbers or a denial.
+    """
+    text = " ".join(plain(answer[:MAX_CHARS]).split())
+    if isinstance(value(label), str) or len(answer) > MAX_CHARS or not _SENTENCE_START.match(text):
+        return answer
+    items = list(_items(text, wants_words=False))
+    if len(items) != 1 or is_denied(text):
+        return answer
+    return _if_alone(items[0]) or answer
 
 
 def _stated(response: str, label: str) -> str | None:
@@ -100,7 +121,7 @@ def _stated(response: str, label: str) -> str | None:
         # Other words may follow a stated number, as in "18 eggs a day", but not lead up to it.
         if without_statement(number.string[: number.end()]).lstrip("\\ ") == number[0]:
             return _if_alone(number) or sentence
-    return sentence
+    return number_in_sentence(sentence, label)
 
 
 def _if_alone(item: re.Match[str]) -> str:

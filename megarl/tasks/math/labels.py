@@ -13,6 +13,9 @@ from megarl.tasks.math.text import MAX_CHARS, value
 _ANSWER_KEYS = ("target", "targets", "answer", "answers", "aliases")  # Search-R1's has `target`
 # NuminaMath has the first two.
 _PLACEHOLDER = re.compile(r"proof|not ?found|n/a|n\.a\.|nan|null|tbd|todo|[-?.\u2013\u2014]+")
+# Accountants put negative amounts in brackets. Without a currency, (7) may also name a statement.
+_DEBT = re.compile(r"(?:[$€£] ?\(|\([$€£] ?)(\d[\d,]*(?:\.\d+)?)\)")
+_IN_BRACKETS = re.compile(r"\((?:\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+\.\d\d)%?\)")
 _MOST_WORDS = 20
 _MOST_LITERAL_CHARS = 100_000
 _NOT_PROSE = re.compile(r"\$[^$]*\$|\\\(.*?\\\)|\\\[.*?\\\]|\\[A-Za-z]+(?:\{[^{}]*\})?", re.DOTALL)
@@ -30,7 +33,12 @@ def accepted_answers(label: Any) -> list[Any]:
         if _lists_answers(record):
             label = record
     if _lists_answers(label):
-        label = list(label.values())
+        label = [label[key] for key in (*_ANSWER_KEYS, "value", "text") if key in label]
+    if isinstance(label, bool):
+        return [label, "yes" if label else "no"]
+    debt = _DEBT.fullmatch(label.strip()) if isinstance(label, str) else None
+    if debt:
+        return [f"-{debt[1]}"]
     if isinstance(label, list | tuple):
         return [answer for entry in label for answer in accepted_answers(entry)]
     return [] if label is None else [label]
@@ -56,6 +64,8 @@ def _why_no_answer(label: Any) -> str | None:
         return None
     if _PLACEHOLDER.fullmatch(label.strip().casefold()):
         return "a placeholder such as 'proof' or 'n/a'"
+    if _IN_BRACKETS.fullmatch(label.strip()):
+        return "a number in brackets, such as (7) for either 7 or -7"
     if _CODE.search(label) or _RECORD.match(label) or _is_list_of_constraints(label):
         return "code or its tests"
     words = re.findall(r"(?<!\S)[^\W\d_]{2,}(?=[\s.,;:]|$)", _NOT_PROSE.sub(" ", label))
@@ -69,7 +79,11 @@ def _why_no_answer(label: Any) -> str | None:
 
 
 def _lists_answers(label: Any) -> bool:
-    return isinstance(label, dict) and bool(label) and all(key in _ANSWER_KEYS for key in label)
+    if not isinstance(label, dict) or not label:
+        return False
+    # The first is TriviaQA's form, and the second SQuAD's.
+    is_published = {"aliases", "value"} <= label.keys() or {"text", "answer_start"} == label.keys()
+    return is_published or all(key in _ANSWER_KEYS for key in label)
 
 
 def _is_list_of_constraints(text: str) -> bool:

@@ -21,12 +21,15 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))
 _MIXED_NUMBER = re.compile(
     r"(?<![\d.,^_/])(\d{1,9})(?: ?\\[dt]?frac\{(\d{1,9})\}\{| (\d{1,9})/)(\d{1,9})\}?"
 )
-TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathbf|mathrm|mbox)\{([^{}]*)\}")
+TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathbf|boldsymbol|mathrm|mbox)\{([^{}]*)\}")
 _DECORATION = re.compile(
-    r"\\left|\\right|\\[,;! ()\[\]]|\\?[$%]|[€£¥°~]|\^\{?\\circ\}?|(?<!\d)\*\*|\*\*(?!\d)|\s"
+    r"\\left|\\right|\\[,;! ()\[\]]|\\?[$%]|[€£¥₹°~]|\^\{?\\circ\}?|(?<!\d)\*\*|\*\*(?!\d)|\s"
+    r"|\b(?:Rs\.?|USD|EUR|GBP|INR|RMB)(?= *\d)"
 )
+_DIGITS_APART = re.compile(r"(?<=\d) +(?=\d)(?!\d{3}(?!\d))")  # unlike "1 000", "1 2" is a list
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _CHOICE = re.compile(r"[\s$*]*\(?([A-J])(?:\)|[.:](?!\S)|[\s$*.]*$)")
+_BEFORE_VALUE = re.compile(r" *(?:\( *([A-J]) *\)|([A-J])[.:)](?= ))(?:\\[ ,;:]|\\q?quad|[ ~:])*")
 _OTHER_CHOICE = re.compile(r"(?:\(|(?:,|/|\b[Oo]r|\band) +)([A-J])\b(?! +[a-z]{2})")
 _SEPARATOR = re.compile(r"[([{]|[)\]}]|(?<!\\)(?:;|,(?!\d{3}(?!\d)))|\b(?:[Oo]r|and)\b")
 DENIED = r"(?:is|was|are|would\sbe)(?:n['\u2019]t|\s+(?:not|wrong|incorrect|false))\b"
@@ -44,6 +47,7 @@ def plain(text: str) -> str:
     text = _TIMES_TEN.sub(lambda match: rf"\times10^{{{match[1] or match[2]}}}", text)
     text = _MIXED_NUMBER.sub(_improper_fraction, text)
     text = _LATEX_FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
+    text = text.replace("\\varnothing", "\\emptyset")
     return text.replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
 
 
@@ -64,7 +68,7 @@ def bare(text: str) -> str:
 
 def value(answer: str) -> Fraction | str:
     """Return the exact number that an answer is, or else its text without any decoration."""
-    text = _DECORATION.sub("", plain(answer)).rstrip(".")
+    text = _DECORATION.sub("", _DIGITS_APART.sub(",", plain(answer))).rstrip(".")
     text = _DECIMAL_COMMA.sub(r"\1.", text)
     number = NUMBER.fullmatch(text) if len(text) <= MAX_CHARS else None
     if number is None or re.search(r"\d,\s", answer):  # "1, 250" is a list
@@ -87,6 +91,18 @@ def choice(answer: str) -> str | None:
     if first is None or re.match(rf"\s*{DENIED}", text[first.end() :]):
         return None
     return first[1] if set(_OTHER_CHOICE.findall(text)) <= {first[1]} else None
+
+
+def split_choice(answer: str) -> tuple[str | None, str]:
+    """Split "(C) 15" into its letter and its value. Any other answer has no letter."""
+    text = TEXT.sub(r" \1 ", answer)
+    letter = _BEFORE_VALUE.match(text)
+    if letter is None:
+        return None, answer
+    rest = text[letter.end() :].strip()
+    if not re.match(r"[-\d$\\(\w]", rest) or _OTHER_CHOICE.search(rest):
+        return None, answer
+    return letter[1] or letter[2], rest
 
 
 def listed(answer: str) -> list[str]:
