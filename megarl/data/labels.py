@@ -1,12 +1,13 @@
 """This module finds a record's label, and the rows that are no example at all."""
 
 import re
+import string
 from typing import Any
 
-from megarl.data.columns import Record, is_blank
+from megarl.data.columns import Record, as_list, is_blank, plain_name
+from megarl.data.template import PromptTemplate
 
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
-_VERDICT_KEYS = ("label", "kto_tag", "correct", "is_correct")
 
 _TOTAL = re.compile(
     r"(grand |sub-?)?totals?|sum|average|mean|summe|gesamt|totale|totaal|итого|合计|总计|合計",
@@ -16,6 +17,7 @@ _FIGURE = re.compile(r"[\d\s.,'%$€£+-]+")
 _COMMA_NUMBER = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+")
 _SURELY_DECIMAL = re.compile(r"[+-]?(0,\d\d+|\d+(\.\d{3})+,\d+)")
 _ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # thousands, or three decimals
+_CHOICES = re.compile(r"(answer_|multiple_)?(choices|options)|candidates|endings")
 
 
 def read_label(record: Record, answer_key: str | None, is_needed: bool) -> Any:
@@ -29,16 +31,6 @@ def read_label(record: Record, answer_key: str | None, is_needed: bool) -> Any:
     if (is_needed and label in (None, "", [])) or (label is None and answer_key):
         raise record.missing(keys, "data.answer_key")
     return label
-
-
-def is_marked_wrong(record: Record, answer_key: str | None) -> bool:
-    """Return whether a demonstration is marked as a bad example, like KTO's with `label: false`."""
-    for key in _VERDICT_KEYS:
-        verdict = str(record.peek(key)).strip().casefold()
-        if key != answer_key and verdict in ("true", "false"):
-            record.get(key)
-            return verdict == "false"
-    return False
 
 
 def is_total(record: Record, needs_figure: bool) -> bool:
@@ -100,4 +92,52 @@ class DecimalCommas:
         self._first_unclear = self._first_unclear or (
             f"{record.where}: the label {text} is ambiguous in a table that may have decimal "
             f"commas. Write it as {decimal} or as {other}, whichever is meant."
+        )
+
+
+class ChoiceIndices:
+    """This class reads the labels of one file that may be positions in a list, as MMLU's are.
+
+    A prompt template shows such a list as lettered lines, so the model answers with a letter.
+    """
+
+    def __init__(self, template: PromptTemplate | None) -> None:
+        shown = template.columns if template else []
+        self._list = next((name for name in shown if _CHOICES.fullmatch(plain_name(name))), None)
+        self._lettered = template.lettered_columns() if template else []
+        self._first_index: str | None = None
+        self._has_zero = False
+        self._has_other_numbers = False
+
+    def as_letter(self, label: Any, record: Record) -> Any:
+        """Return a label that is a choice's position as its letter, and any other as it is."""
+        choices = [record.peek(column) for column in self._lettered]
+        if self._list:
+            choices = as_list(record.peek(self._list))
+        if not isinstance(choices, list) or not 0 < len(choices) <= len(string.ascii_uppercase):
+            return label
+        if not re.fullmatch(r"[0-9]{1,9}", str(label)):
+            return label
+        # WinoGrande's label 2 means its column option2.
+        numbers = [re.sub(r"\D", "", column) for column in self._lettered]
+        if str(label) in numbers and label not in choices:
+            return string.ascii_uppercase[numbers.index(str(label))]
+        if int(label) >= len(choices):
+            self._has_other_numbers = True
+            return label
+        if label in choices and not self._first_index:  # so far the labels are the choices' values
+            self._has_other_numbers = True
+            return label
+        self._first_index = self._first_index or f"{record.where}: the label {label}"
+        self._has_zero |= int(label) == 0
+        return string.ascii_uppercase[int(label)]
+
+    def doubt(self) -> str | None:
+        """After the file's last row, say why its labels need not be positions that count from 0."""
+        if not self._first_index or (self._has_zero and not self._has_other_numbers):
+            return None
+        return (
+            f"{self._first_index} may be a position among the choices, but the file's labels "
+            "do not all count from 0. Write them as the letters that the model sees (A, B, ...), "
+            "or name a column of letters in data.answer_key."
         )

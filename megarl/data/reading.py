@@ -18,6 +18,7 @@ class Reading:
         why_unfit: given if the math reward reads the labels. It says what a label is if no answer
             could match it, and such rows are left out and counted.
         named_columns: the columns that the user's reward names, as parameters or in its code.
+            One that it may take from `extra_info` is written `extra_info.NAME`.
         passes_columns: the user's code is handed every column.
         default_source: the `data_source` of rows that name none. Unset: their file's name.
         keeps_doubtful: rows that would lose a column, or whose label is ambiguous, are read all the

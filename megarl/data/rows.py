@@ -18,9 +18,11 @@ from megarl.data import conversations, labels, limits
 from megarl.data.columns import Record, is_blank, plain_name, structured
 from megarl.data.conversations import ALPACA_KEY, CHAT_KEYS, TEXT_KEYS, Prompt
 from megarl.data.media import RowImages
+from megarl.data.reasoning import with_reasoning
 from megarl.data.store import Row, Rows
 from megarl.data.template import PromptTemplate
 from megarl.data.unread import check_unread
+from megarl.data.verdicts import Verdicts
 from megarl.renderers import pictures
 from megarl.renderers.messages import (
     RAW,
@@ -57,10 +59,26 @@ class RowReader:
         self._fetch = None
         if data.fetch_images:
             self._fetch = functools.lru_cache(_REMEMBERED_URLS)(images.download)
-        self._commas = labels.DecimalCommas()
+        self._begin_file()
         self._prompt_hashes = array("q")
         self._has_image_key = False
         self._first_unfilled_mark: str | None = None
+
+    def _begin_file(self) -> None:
+        """Forget how the last file wrote its labels, since each file has its own conventions."""
+        self._commas = labels.DecimalCommas()
+        self._indices = labels.ChoiceIndices(self._template)
+        self._verdicts = Verdicts(self._data.answer_key)
+
+    def _end_file(self) -> None:
+        reason = "that are marked as bad examples, as with `label: false`"
+        self._rows.leave_out(self._verdicts.bad_rows(), reason)
+        for kind, doubt in {
+            "verdict": self._verdicts.doubt(),
+            "index": self._indices.doubt(),
+        }.items():
+            if doubt:
+                self._rows.refuse(kind, doubt)
 
     def _choose_prompt_keys(self) -> tuple[str, ...]:
         named = self._data.prompt_key
@@ -75,11 +93,13 @@ class RowReader:
             return (named,)
         if self._reading.form == "demonstrations":
             return (*CHAT_KEYS, *TEXT_KEYS, ALPACA_KEY)
+        if self._reading.form == "preferences":  # or the answers' first words would be the prompt
+            return (*TEXT_KEYS, *CHAT_KEYS, ALPACA_KEY, "input", "query")
         return (*TEXT_KEYS, *CHAT_KEYS, ALPACA_KEY)
 
     def add(self, records: Iterable[Record], default_source: str, is_file: bool = True) -> None:
         """Store the rows of one file or script. Totals at the end of a file are left out."""
-        self._commas = labels.DecimalCommas()  # each file has its own decimal mark
+        self._begin_file()
         totals: list[Record] = []
         for record in records:
             if all(value is None for value in record.cells.values()):
@@ -90,6 +110,7 @@ class RowReader:
             for example in [*totals, record]:
                 self._store(*self._read(example, default_source))
             totals.clear()
+        self._end_file()
         for record in totals:
             try:
                 row, _ = self._read(record, default_source)
@@ -201,6 +222,10 @@ class RowReader:
         row_images = self._images(record)
         prompt = self._prompt(record, row_images)
         messages = conversations.read_demonstration(prompt, record, self._data, row_images.read)
+        try:
+            messages = with_reasoning(messages, record)
+        except ValueError as error:
+            self._rows.refuse("reasoning", f"{record.where}: {error}")
         row.messages = row_images.attach(messages)
         row.written = _as_written(None, row.messages)
         return prompt
@@ -292,7 +317,7 @@ class RowReader:
         if not self._reading.why_unfit or label is None:
             return None
         limits.check_depth([label], record.where)
-        row.ground_truth = self._commas.with_point(label, record)
+        row.ground_truth = self._commas.with_point(self._indices.as_letter(label, record), record)
         if self._commas.doubt:
             self._rows.refuse("decimal mark", self._commas.doubt)
         unfit = self._reading.why_unfit(row.ground_truth)
@@ -305,8 +330,6 @@ class RowReader:
 
     def _why_not_trained(self, row: Row, record: Record) -> str | None:
         """Return why the answers in a row for SFT or DPO must not be trained, or None."""
-        if row.rejected is None and labels.is_marked_wrong(record, self._data.answer_key):
-            return "that are marked as bad examples, as with `label: false`"
         for messages in filter(None, [row.messages, row.rejected]):
             answers = [m for index, m in enumerate(messages) if is_trained(messages, index)]
             if not answers:
@@ -315,6 +338,8 @@ class RowReader:
                 return "whose answer is empty"
         if row.messages == row.rejected:
             return "whose chosen and rejected answers are the same"
+        if row.rejected is None:
+            self._verdicts.add(row.number, record, answers[-1]["content"])
         return None
 
 

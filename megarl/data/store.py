@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
@@ -101,7 +101,7 @@ class Rows:
         self.columns |= dict.fromkeys(row.record)
         self.sources.add(row.data_source)
         if why_left_out:
-            self.left_out.setdefault(why_left_out, array("q")).append(len(self))
+            self.leave_out([len(self)], why_left_out)
         try:
             data = pickle.dumps([getattr(row, name) for name in Row.__slots__])
         except Exception as error:  # a script's rows may hold any object
@@ -112,6 +112,11 @@ class Rows:
             raise limits.too_large(row.where)
         self._write(data)
         self._ends.append(self._ends[-1] + len(data))
+
+    def leave_out(self, numbers: Sequence[int], reason: str) -> None:
+        """Mark rows as not to be used."""
+        if numbers:
+            self.left_out.setdefault(reason, array("q")).extend(numbers)
 
     def refuse(self, kind: str, message: str) -> None:
         """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""

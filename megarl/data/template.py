@@ -45,6 +45,15 @@ class PromptTemplate:
                 "the same. Put a column's name in braces, as in {question}."
             )
 
+    def lettered_columns(self) -> list[str]:
+        """Return the columns that the template itself lists as choices: "A. {x}", "B. {y}"."""
+        lettered: list[str] = []
+        for column, before in zip(self.columns, self._texts, strict=False):
+            letter = string.ascii_uppercase[len(lettered) : len(lettered) + 1]
+            if letter and re.search(rf"\b{letter}[.:)] *$", before):
+                lettered.append(column)
+        return lettered if len(lettered) > 1 else []
+
     def fill(self, values: Mapping[str, Any]) -> str:
         """Return the template's text with each column's value in its place."""
         pieces = [self._texts[0]]
@@ -72,6 +81,8 @@ def labelled_items(value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> list[
         letters = string.ascii_uppercase
         labels = letters if len(value) <= len(letters) else range(1, len(value) + 1)
         pairs = list(zip(labels, value, strict=False))
+    elif value.keys() == {"choices", "labels"}:  # TruthfulQA's, whose labels say which is right
+        return labelled_items(list(value["choices"]))
     elif _has_parallel_lists(value):
         pairs = list(zip(value["label"], value["text"], strict=True))
     else:

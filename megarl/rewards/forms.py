@@ -86,7 +86,7 @@ class SampleForm(Form):
 
     def _inspect(self) -> Requirements:
         taking(self.key, self.name, self.function, [*_VERL_KEYWORDS, *self.keywords])
-        return Requirements()
+        return Requirements(named_columns=_in_extra_info(self.function))
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
         outcomes: Outcomes = all_of([self._score(problem, each) for each in transcripts])
@@ -114,7 +114,7 @@ class BatchForm(Form):
     def _inspect(self) -> Requirements:
         plurals = [f"{keyword}s" for keyword in _VERL_KEYWORDS]
         taking(self.key, self.name, self.function, [*plurals, *self.keywords])
-        return Requirements(takes_groups=True)
+        return Requirements(takes_groups=True, named_columns=_in_extra_info(self.function))
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
         samples = [_verl_arguments(problem, transcript) for transcript in transcripts]
@@ -169,6 +169,11 @@ def adapt(key: str, name: str, function: Any, keywords: dict[str, Any]) -> Form:
     if any(keyword in parameters for keyword in _TRL_LISTS):
         return TrlForm(key, name, function, keywords)
     return SampleForm(key, name, function, keywords)
+
+
+def _in_extra_info(function: Any) -> frozenset[str]:
+    """Return the entries of `extra_info` that a function's code may read, as dotted names."""
+    return frozenset(f"extra_info.{name}" for name in _quoted_names(function))
 
 
 def _quoted_names(function: Any) -> set[str]:

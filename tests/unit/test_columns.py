@@ -15,6 +15,7 @@ from megarl.data.template import PromptTemplate
 from megarl.models.files import find_model
 from megarl.renderers.chat import Renderer
 from megarl.renderers.pictures import tagged
+from megarl.rewards.forms import adapt
 from megarl.utils.errors import UserError
 from tests.support.rows import LABELLED, prompts_of, read_files, read_records
 
@@ -65,6 +66,7 @@ BESIDE = [
     ({"option1": "x", "option2": "y"}, "How old, 12?\nA. x\nB. y"),
     ({"starter_code": "def age():\n    ..."}, "How old, 12?\ndef age():\n    ..."),
     ({"body": "In years."}, "How old, 12?\nIn years."),
+    ({"mc1_targets": {"choices": ["x", "y"], "labels": [1, 0]}}, "How old, 12?\nA. x\nB. y"),
     ({"instruction": "Be exact."}, "Be exact.\n\nHow old, 12?"),
 ]
 
@@ -93,6 +95,58 @@ def test_what_is_held_read_or_no_part_of_the_question_refuses_nothing():
     with pytest.raises(UserError, match="without context"):  # a reward's **kwargs read nothing
         read_records(other, Reading("prompts", passes_columns=True))
     assert "context" in read_records(other, prompt_template="{prompt}").unread
+
+
+def test_a_prompt_may_hold_a_part_in_a_layout_of_its_own():
+    context = {"title": ["Ann"], "sentences": [["Ann is 7.", " She sings."]]}
+    passages = [{"id": "12", "score": 0.5, "text": "Ann is 7."}]
+    prompt = "[1] Ann is 7. She sings.\nHow old?\nA. six\nB. seven"
+    columns = {"context": context, "ctxs": passages, "options": ["A)six", "B)seven"]}
+    assert not read_records([{"prompt": prompt} | columns]).unread
+
+
+def test_a_column_of_any_name_that_the_question_points_at_is_refused():
+    letter = "Dear Ann, please send me the keys."
+    for question in ("Who wrote this letter?", "According to the letter, who has the keys?"):
+        with pytest.raises(UserError, match=re.escape(r"'{letter}\n\n{question}'")):
+            read_records([{"question": question, "letter": letter}])
+    records = [
+        {"question": "Write a letter.", "letter": letter},
+        {"question": "Answer this letter: Hello Bob", "letter": letter},
+        {"question": "Shorten this text.", "text": f"Shorten this text. Response: {letter}"},
+        {"question": "What is the area of the level ground?", "level": "Level 5"},
+    ]
+    assert len(read_records(records)) == len(records)
+
+
+def test_a_reward_may_read_a_column_through_its_copy_in_extra_info():
+    def score(data_source, solution_str, ground_truth, extra_info):
+        return float(solution_str in extra_info["context"])
+
+    named = adapt("reward.function", "score", score, {}).description.named_columns
+    reading = Reading("prompts", named_columns=named)
+    record = {"prompt": "Who?", "context": "Ann."}
+    assert not read_records([record | {"extra_info": {"context": "Ann."}}], reading).unread
+    with pytest.raises(UserError, match="without context"):  # the reward never gets this one
+        read_records([record], reading)
+
+
+def test_a_label_that_is_a_position_becomes_the_letter_that_the_model_sees():
+    def labels(answers, choices=("0", "4", "2", "6")):
+        records = [{"question": "?", "choices": list(choices), "answer": a} for a in answers]
+        rows = read_records(records, LABELLED, prompt_template="{question}\n{choices}")
+        return [row.ground_truth for row in rows]
+
+    assert labels([2, 0, 3]) == ["C", "A", "D"]
+    assert labels(["B", "4"]) == ["B", "4"]
+    assert labels([2, 7], choices=[2, 7, 9]) == [2, 7]
+    for answers in ([1, 2], [0, 4]):
+        with pytest.raises(UserError, match=r"may be a position.*data\.answer_key"):
+            labels(answers)
+    for first, second, answer, letter in [("option1", "option2", "2", "B"), ("opa", "opb", 0, "A")]:
+        record = {"question": "?", first: "Ann", second: "Bo", "answer": answer}
+        template = f"{{question}}\nA. {{{first}}}\nB. {{{second}}}"
+        assert read_records([record], LABELLED, prompt_template=template)[0].ground_truth == letter
 
 
 @pytest.mark.parametrize(
@@ -218,7 +272,7 @@ def test_empty_and_bad_demonstrations_are_left_out_and_counted(tmp_path):
     ]
     rows = read_records(records, SFT)
     assert usable_numbers(rows).tolist() == [0, 5]
-    bad, empty, _ = remarks_on("key", rows)
+    empty, bad, _ = remarks_on("key", rows)
     assert re.search(r"left out 1 of 6 .*label: false.*train_data\[1\]", bad)
     assert re.search(r"left out 3 of 6 rows whose answer is empty.*train_data\[2\]", empty)
     (tmp_path / "a.csv").write_text("prompt,completion,label\na,,\nb,x,FALSE\nc,y,TRUE\n")
@@ -227,6 +281,40 @@ def test_empty_and_bad_demonstrations_are_left_out_and_counted(tmp_path):
         read_records(records[1:2], SFT)
     with pytest.raises(UserError, match="nothing to learn"):
         read_records([{"prompt": "a", "reply": "b"}], SFT)
+
+
+def rows_kept(key, *pairs):
+    records = [{"prompt": "?", "completion": answer, key: value} for answer, value in pairs]
+    return usable_numbers(read_records(records, SFT)).tolist()
+
+
+def test_a_verdict_is_told_from_a_class():
+    assert rows_kept("kto_tag", ("4", 1), ("5", 0)) == [0]
+    assert rows_kept("is_correct", ("4", "1.0"), ("No", "0.0")) == [0]
+    assert rows_kept("label", ("4", "good"), ("5", "bad")) == [0]
+    assert rows_kept("label", ("4", True), ("5", False), ("No", False)) == [0]
+    assert rows_kept("label", ("Yes.", True), ("No.", False)) == [0, 1]
+    assert rows_kept("label", ("positive", 1), ("negative", 0)) == [0, 1]
+    assert rows_kept("label", ("World", 0), ("Sports", 1), ("Business", 2)) == [0, 1, 2]
+    with pytest.raises(UserError, match=r"train_data\[1\]: label is 0, which may mark a bad"):
+        rows_kept("label", ("4", 1), ("5", 0))
+
+
+@pytest.mark.parametrize("column", ["reasoning", "thinking", "Complex_CoT"])
+def test_reasoning_in_a_column_is_trained(renderer, column):
+    records = [
+        {"question": "a", "response": "b", column: "so it is"},
+        {"messages": HISTORY[:2], column: "<think>so it is</think>"},
+        {"question": "a", "response": "so it is b", column: "so it is"},
+    ]
+    prompts = prompts_of(read_records(records, SFT), renderer)
+    for position in range(len(records)):
+        trained = marked(prompts.sequences(position), renderer).partition("[")[2]
+        assert trained.count("so it is") == 1
+    (row,) = read_records([records[0] | {column: "off"}], SFT)
+    assert row.messages == HISTORY[:2]
+    with pytest.raises(UserError, match="would not be trained"):
+        read_records([{"messages": [*HISTORY, assistant("d")], column: "so it is"}], SFT)
 
 
 def test_labels_that_no_answer_matches_are_left_out_and_counted(renderer):
@@ -243,6 +331,7 @@ GOOD = [user("sky is"), assistant(" blue")]
 BAD = [user("sky is"), assistant(" black")]
 PREFERENCES = {
     "text": {"prompt": "sky is", "chosen": " blue", "rejected": " black"},
+    "Orca": {"system": "", "input": "sky is", "chosen": " blue", "rejected": " black"},
     "implicit text": {"chosen": "sky is blue", "rejected": "sky is black"},
     "messages": {"prompt": GOOD[:1], "chosen": GOOD[1:], "rejected": BAD[1:]},
     "implicit messages": {"chosen": GOOD, "rejected": BAD},
