@@ -12,14 +12,23 @@ MIN_SEARCHED_LENGTH = 6
 _SECRET_WORDS = (
     *("password", "passwd", "pwd", "pass", "passphrase", "secret", "secrets", "credential"),
     *("credentials", "auth", "authorization", "bearer", "cookie", "apikey", "apitoken"),
-    *("authtoken", "accesstoken", "accesskey", "secretkey", "sig", "signature"),
+    *("authtoken", "accesstoken", "accesskey", "secretkey", "jwt", "sig", "signature"),
 )
 # These make `key` a secret's name, as in `api_key`. In `answer_key` it names a column.
 _SECRET_KEY_KINDS = ("api", "access", "secret", "private", "auth", "license", "subscription", "app")
+# These make `key` the name of a column, whatever its value looks like.
+_COLUMN_KEY_KINDS = (
+    *("answer", "label", "score", "column", "prompt", "question", "reward", "target", "truth"),
+    *("solution", "input", "output", "text", "image", "response"),
+)
+# A name that ends so says where a secret is, as `api_key_env` does.
+_POINTER_WORDS = ("env", "var", "variable", "name", "file", "path", "header", "id", "url")
+_SECRET_INSIDE_NAME = re.compile(r"\b(api ?key|access key|secret|password|token)\b")
 # These make `token` one of the model's, as in `eos_token`.
 _MODEL_TOKEN_KINDS = (
     *("eos", "bos", "pad", "unk", "sep", "cls", "mask", "eot", "special", "start", "end", "stop"),
     *("image", "video", "think", "answer", "per", "max", "first", "last", "yes", "no", "step"),
+    *("split", "action", "good", "bad", "positive", "negative", "true", "false", "tool"),
 )
 _NO_SECRETS = ("", "none", "null", "true", "false", "empty", HIDDEN)
 
@@ -28,6 +37,9 @@ _IN_ANY_TEXT = (
     re.compile(r"""://[^\s/:@"']*:(?!\d+[/?#])(?P<secret>[^\s"']{1,512})@"""),
     re.compile(r"""https?://(?P<secret>[^\s/:@"']+):?@"""),
     re.compile(r"https?://(?P<secret>[\w-]{20,}):[^\s/@]*@"),  # a token in place of the user
+    re.compile(
+        r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/(?P<secret>[\w/-]+)"
+    ),
     re.compile(r"""[?&](?P<name>[\w-]{1,64})=(?P<secret>[^\s"'&#]+)"""),
     re.compile(r"(?<![\w/-])(?P<secret>sk-[\w-]{20,}|(?:hf|gh[opsu])_[A-Za-z0-9]{30,})"),
 )
@@ -57,10 +69,14 @@ def is_secret(name: str, value: Any) -> bool:
     if last in _SECRET_WORDS:
         return True
     if last in ("key", "keys"):
-        return kind in _SECRET_KEY_KINDS or _looks_random(value)
+        may_be_secret = kind not in _COLUMN_KEY_KINDS and _looks_random(value)
+        return kind in _SECRET_KEY_KINDS or may_be_secret
     if last == "token" and kind not in _MODEL_TOKEN_KINDS:
         return isinstance(value, str) and re.match(r"(Bearer )?\w\S*$", value) is not None
-    return False
+    if last == "token" or last in _POINTER_WORDS:
+        return False
+    has_secret_word = _SECRET_INSIDE_NAME.search(" ".join(words))  # as in `api_key_judge`
+    return bool(has_secret_word) and _looks_random(value) and not value.replace(".", "").isdigit()
 
 
 def _looks_random(value: Any) -> bool:
