@@ -56,10 +56,13 @@ def of_validation(source: str, episodes: Sequence[EpisodeSummary]) -> Metrics:
         f"val-aux/{source}/unscored": sum(score.value is None for score in scores),
     }
     count = _counter([score for score in scores if _applies(score)])
-    if count is None:
-        return metrics
     groups = by_group(episodes)
     n = len(groups[0])
+    if count is None:
+        # A cut episode has not passed. Failures alone say nothing about the model.
+        if any(score.is_cut and score.failure is None for score in scores):
+            metrics[f"val-core/{source}/reward/pass@{n}"] = 0.0
+        return metrics
     prompts = [[count(s) for s in _judged(group) if _applies(s)] for group in groups]
     prompts = [samples for samples in prompts if samples]
     metrics[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(

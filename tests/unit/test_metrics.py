@@ -70,6 +70,10 @@ def test_a_validation_without_any_score_reports_none():
     ]
 
 
+def test_a_validation_in_which_all_are_cut_has_no_pass_and_no_mean():
+    assert validated([CUT] * 4, n=2) == {"failures": 0, "unscored": 4, "reward/pass@2": 0}
+
+
 def test_mean_acc_and_pass_have_one_denominator():
     rng = random.Random(0)
     kinds = [RIGHT, Score(0.0, {"acc": 0.0}), FAILED, CUT, NOT_APPLICABLE]
