@@ -1,4 +1,4 @@
-"""Each algorithm is one file here, with its presets, its checks, its needs and its training step.
+"""Each algorithm is one file, with its presets, its checks, its needs and its training step.
 
 The algorithms are policy_gradient.py, distillation.py, sft.py and dpo.py, and base.py describes
 what they have in common. `load_config` imports these files for their presets, so they import

@@ -1,4 +1,4 @@
-"""This file defines what a run asks of an algorithm, and the update that all algorithms share."""
+"""Defines what a run asks of an algorithm, and the update that all algorithms share."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SAMPLING_KEYS = (
 
 @dataclass(frozen=True)
 class Needs:
-    """An algorithm states here which rows, rewards and models a run must provide for it."""
+    """Says which rows, rewards and models a run must provide for an algorithm."""
 
     rows: Literal["prompts", "demonstrations", "preferences"] = "prompts"
     rewards: bool = False  # every training episode is scored
@@ -43,7 +43,7 @@ class Needs:
 
     @property
     def engine(self) -> bool:
-        """Tell whether a rollout engine must sample answers, which only prompts lack."""
+        """Tell whether the algorithm needs a rollout engine, which it does if rows are prompts."""
         return self.rows == "prompts"
 
 
@@ -135,7 +135,7 @@ class Algorithm(ABC):
 
     @classmethod
     def inactive_keys(cls, config: Config) -> dict[str, str]:
-        """Map each key that other keys leave without effect to the setting that it would need."""
+        """Map each config key that is now without effect to the setting that would activate it."""
         algorithm = config.algorithm
         inactive = {}
         if not algorithm.filter_groups:
@@ -163,7 +163,7 @@ class Algorithm(ABC):
 
     @classmethod
     def episodes_of(cls, task: Task, position: int) -> list[Episode]:
-        """Turn the row at a position of the task's data into episodes, where none are sampled."""
+        """Turn one SFT or DPO row of a task into episodes, whose answers are read, not sampled."""
         from megarl.types import Episode
 
         return [Episode(task.prompts.sequences(position), "stop")]
@@ -171,7 +171,7 @@ class Algorithm(ABC):
     # Training.
 
     def __init__(self, config: Config, policy: Policy, tasks: list[Task], steps: int) -> None:
-        """Keep the run's parts. A subclass adds its further models here.
+        """Store the run's config, policy and tasks. A subclass also loads any further models.
 
         Args:
             config: the run's config.
@@ -296,5 +296,5 @@ class Algorithm(ABC):
         return validation_metrics(rollout.summaries, source_finder(task))
 
     def validate_rows(self, task: Task) -> Metrics:
-        """Measure the policy on a task's validation rows, where no episodes are sampled."""
+        """Measure the policy on a task's validation rows, for an algorithm that does not sample."""
         raise UserError(f"{self.settings.name} has no validation. Drop data.val_files.")

@@ -1,4 +1,4 @@
-"""These functions read a step's groups from rows, and split groups into mini-batches."""
+"""Reads a step's groups from SFT or DPO rows, and splits groups into mini-batches."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -49,7 +49,7 @@ def read_groups(
 
 
 def read_validation(task: "Task", world: World, episodes_of: EpisodesOfRow) -> Iterator[Rollout]:
-    """Read each of a task's rows once, in parts that are small enough to hold in memory."""
+    """Yield all of a task's SFT or DPO validation rows, in batches that fit in memory."""
     size = _VALIDATION_ROWS_PER_RANK * world.size
     positions = list(range(len(task.prompts)))
     for start in range(0, len(positions), size):
@@ -87,7 +87,7 @@ def split_for_updates(
 
 
 def owned_sequences(rollout: Rollout, ids: Iterable[EpisodeId]) -> list[Sequence]:
-    """Return the sequences of those of the given episodes that this rank owns."""
+    """Return the token sequences of the given episodes, for the episodes that this rank holds."""
     episodes = [rollout.episodes[id] for id in ids if id in rollout.episodes]
     return [sequence for episode in episodes for sequence in episode.sequences]
 

@@ -1,4 +1,4 @@
-"""These parts of the policy loss depend on a whole batch, which no single micro-batch can see."""
+"""Computes the policy loss's terms that need a whole batch, which no micro-batch can see."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ def _episodes(batch: Batch, mesh: Mesh) -> Iterator[tuple[EpisodeId, Tensor, Ten
 
 
 def _discount_rejected(batch: Batch, settings: AlgorithmConfig, mesh: Mesh) -> None:
-    """Take rejected tokens out of the loss's denominators, as verl does."""
+    """Subtract the tokens that rejection sampling masks from the loss's denominators, like verl."""
     own = Counter[EpisodeId]()
     for id, old, rollout, length in _episodes(batch, mesh):
         own[id] += int(rejected(old, rollout, length, settings.rejection).sum())

@@ -128,7 +128,7 @@ class Distillation(OnPolicy):
         return gap.clamp(-cap, cap) if cap else gap
 
     def _undo_truncation_of_rollout_logprobs(self, rollout: Rollout) -> None:
-        """Scale the engine's probabilities by the mass that top-k and top-p have kept.
+        """Rescale the engine's probabilities to undo the renormalization of top-k and top-p.
 
         The loss sees untruncated log-probs, so importance weights and mismatch metrics would
         otherwise take the truncation for a difference between the engine and the trainer.

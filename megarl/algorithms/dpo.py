@@ -62,7 +62,7 @@ class DirectPreferenceOptimization(Algorithm):
         return metrics
 
     def _shard_pairs(self, rollout: Rollout, summaries: list[EpisodeSummary]) -> Batch:
-        """Make a batch in which both answers of each pair stay in one micro-batch."""
+        """Shard DPO pairs so that the chosen and the rejected answer stay in one micro-batch."""
         from megarl.types import by_group
 
         groups = by_group(summaries)

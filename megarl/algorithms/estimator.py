@@ -1,4 +1,4 @@
-"""This file computes a step's advantages across ranks, with the formulas of formulas/advantages.py.
+"""Computes a step's advantages across ranks, with the formulas of formulas/advantages.py.
 
 Rewards are known on all ranks. A token's KL and value are known only on the last pipeline stage.
 """
@@ -54,7 +54,7 @@ class AdvantageEstimator:
     def add_to(
         self, batches: list[Batch], summaries: list[EpisodeSummary], result: Advantages
     ) -> None:
-        """Complete the result of `from_rewards`, and give each batch its `advantages` field."""
+        """Compute advantages that need KL or values, and set each batch's `advantages` field."""
         settings = self.settings
         if not batches:
             return
@@ -104,7 +104,7 @@ class AdvantageEstimator:
         return advantages | self._capped(summaries, advantages)
 
     def _capped(self, summaries: list[EpisodeSummary], advantages: ByEpisode) -> ByEpisode:
-        """Return the advantages of the episodes with borrowed rewards, so low that none gains."""
+        """Cap each unscored episode's advantage at 0 and at its group's lowest scored advantage."""
         capped = {}
         for group in by_group(summary for summary in summaries if summary.id in advantages):
             scored = [advantages[s.id] for s in group if not self._has_borrowed_reward(s)]
@@ -113,7 +113,7 @@ class AdvantageEstimator:
         return capped
 
     def _lowest_after_kl(self, summaries: list[EpisodeSummary], rewards: ByEpisode) -> ByEpisode:
-        """Give the episodes with borrowed rewards their group's lowest again, now with the KL."""
+        """Give each unscored episode its group's lowest reward, as it is after the KL penalty."""
         lowest = {}
         for group in by_group(summary for summary in summaries if summary.id in rewards):
             borrowers = list(filter(self._has_borrowed_reward, group))
@@ -184,7 +184,7 @@ def _whiten_tokens(batches: list[Batch], result: Advantages) -> None:
 
 
 def _fill_advantages(batch: Batch, advantages: ByEpisode) -> None:
-    """Give all tokens of the listed episodes their episode's advantage, and keep the others'."""
+    """Copy each listed episode's advantage to all of its tokens. Other episodes keep theirs."""
     field = []
     for row, sequence in enumerate(batch.shard):
         if sequence.episode in advantages:

@@ -1,4 +1,4 @@
-"""This file turns a group's scores into the rewards that training uses, and applies DAPO's filter.
+"""Turns a group's scores into the rewards that training uses, and applies DAPO's filter.
 
 It is the one place that decides what an episode without a final score is trained with.
 """
@@ -61,7 +61,7 @@ class Grader:
         return len(set(self._filter_values(episodes)) - {None}) > 1
 
     def _penalty(self, episode: Episode) -> float:
-        """Return DAPO's overlong penalty, which grows linearly over the limit's last tokens."""
+        """Return DAPO's overlong penalty, which grows linearly near the response length limit."""
         buffer = self.settings.overlong_buffer or self.response_limit / 5
         excess = max(0.0, episode.sampled - (self.response_limit - buffer))
         return self.settings.overlong_penalty * excess / buffer
@@ -91,7 +91,7 @@ class Grader:
         )
 
     def _refuse_unknown_metric(self, episodes: list[Episode]) -> None:
-        """Raise if an episode ended normally, since it would have reported the filter's metric."""
+        """Raise if an episode ended normally and yet did not report `algorithm.filter_metric`."""
         for episode in episodes:
             score = _score(episode)
             if episode.finish == "stop" and score.value is not None:

@@ -1,4 +1,4 @@
-"""These functions give verl's names to the statistics that advantages and updates have recorded."""
+"""Reports the statistics of advantages and updates as metrics, under verl's names."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Policy gradient and distillation share this file's PPO-style loss, KL and corrections."""
+"""Defines the PPO-style update that policy gradient and on-policy distillation share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""GRPO, DAPO, RLOO, GSPO, CISPO, REINFORCE++ and PPO are presets of this one policy gradient."""
+"""GRPO, DAPO, RLOO, GSPO, CISPO, REINFORCE++ and PPO are presets of one policy gradient."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ class PolicyGradient(OnPolicy):
         return metrics
 
     def prepare(self, rollout: Rollout) -> tuple[Advantages, list[Batch]]:
-        """Compute the advantages, and make mini-batches with all that needs the old weights."""
+        """Compute a step's advantages, and build mini-batches with old log-probs and any values."""
         result = self.estimator.from_rewards(rollout.summaries)
         may_skip = self.skips_zero_advantage(self.config)
 
