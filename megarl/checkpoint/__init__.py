@@ -1,1 +1,1 @@
-"""This package saves a run's state to checkpoints, verifies them, and resumes from them."""
+"""Saves a run's state to checkpoints, verifies them, and resumes from them."""

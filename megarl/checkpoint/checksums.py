@@ -1,4 +1,4 @@
-"""This module computes a checkpoint's checksums. The ranks share the work of reading its files."""
+"""Computes a checkpoint's checksums. The ranks share the work of reading its files."""
 
 import mmap
 import re

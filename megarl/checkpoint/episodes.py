@@ -1,6 +1,6 @@
-"""A checkpoint stores the episodes that partial rollout carries, as one JSON file for each replica.
+"""A checkpoint stores partial rollout's carried-over episodes, in a JSON file for each replica.
 
-The names in these files are the format's, and outlive the code's.
+The JSON keys belong to the checkpoint format, and must stay when the code's names change.
 """
 
 import base64
@@ -25,14 +25,14 @@ _SCORE_FIELDS = ("value", "extras", "failure", "applies", "is_cut", "so_far", "p
 
 
 def write_groups(folder: Path, part: int, groups: list[Group]) -> None:
-    """Write one replica's carried groups into a checkpoint's folder."""
+    """Save the groups that partial rollout carries over on one engine replica to a checkpoint."""
     records = [{"id": g.id, "samples": list(map(_episode_record, g.episodes))} for g in groups]
     (folder / POOL).mkdir(exist_ok=True)
     (folder / POOL / f"part_{part}.json").write_text(json.dumps(records))
 
 
 def read_groups(folder: Path, part: int) -> list[Group]:
-    """Read the groups that one replica has written into a checkpoint of any format."""
+    """Load one engine replica's partial-rollout groups from a checkpoint of any format version."""
     records = json.loads((folder / POOL / f"part_{part}.json").read_bytes())
     return [
         Group(record["id"], [_episode(upgraded(sample)) for sample in record["samples"]])

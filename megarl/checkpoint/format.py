@@ -29,7 +29,7 @@ class Damaged(UserError):
 
 @dataclass
 class Manifest:
-    """The contents of a checkpoint's manifest.json: all but its tensors and carried episodes."""
+    """A checkpoint's manifest.json holds all of its state except tensors and partial episodes."""
 
     step: int
     adam_steps: int
@@ -56,7 +56,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Write the manifest, with the size and checksum of each file in the folder and its own."""
+    """Write a checkpoint's manifest.json, with the size and checksum of each of its files."""
     for name in file_names(folder):
         manifest.files[name] = (folder / name).stat().st_size
         if name not in manifest.checksums:
@@ -66,7 +66,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def damage(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> str | None:
-    """Check this rank's share of the files against their checksums, and say which one is wrong."""
+    """Verify this rank's share of a checkpoint's files, and describe the first bad checksum."""
     for name in checksums.share(manifest.checksums, rank, ranks):
         if checksums.of_file(folder / name) != manifest.checksums[name]:
             return f"{folder} is damaged: {name} does not match its checksum"
@@ -74,7 +74,7 @@ def damage(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> s
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Read a checkpoint's manifest, and check all that is quick. `damage` reads the large files."""
+    """Read a checkpoint's manifest, and check its files' sizes but not yet their checksums."""
     try:
         manifest = _parse(folder, json.loads((folder / MANIFEST).read_bytes()))
         for name, size in manifest.files.items():
@@ -120,7 +120,7 @@ def _parse(folder: Path, raw: dict[str, Any]) -> Manifest:
 
 
 def _check_tensor_index(folder: Path, manifest: Manifest) -> None:
-    """Read the index of the tensors safely, before torch unpickles it blindly."""
+    """Read a distributed checkpoint's metadata with a restricted unpickler, before torch does."""
     expected = manifest.checksums.get(_TENSOR_INDEX)
     if expected and checksums.of_file(folder / _TENSOR_INDEX) != expected:
         raise Damaged(f"{folder} is damaged: {_TENSOR_INDEX} does not match its checksum")

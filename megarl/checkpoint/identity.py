@@ -34,7 +34,10 @@ class RunIdentity:
 
 
 def identity_of(job: "Job") -> RunIdentity:
-    """Collect a job's fingerprints. In a run with `tasks`, each has its task's name before it."""
+    """Collect the fingerprints of a job's model and data, which a resumed run must match.
+
+    In a run with `tasks`, a task's fingerprints are prefixed with its name.
+    """
     data = []
     columns: dict[str, int] = {}
     for task in job.tasks:
@@ -71,7 +74,7 @@ def _is_column_read(job: "Job", name: str) -> bool:
 
 
 def _can_carry(job: "Job", name: str) -> bool:
-    """Tell whether another algorithm's carried groups hold what this job's algorithm needs."""
+    """Tell whether partial-rollout groups saved under another algorithm suit this job's one."""
     try:
         needs = find_algorithm(name).needs(Config(algorithm=AlgorithmConfig(name)))
     except UserError:  # it is not registered in this process

@@ -1,4 +1,4 @@
-"""This module keeps a run's checkpoints on disk, so that a kill never loses the newest one."""
+"""Keeps a run's checkpoints on disk, so that a kill never loses the newest one."""
 
 import os
 import re
@@ -82,7 +82,7 @@ class CheckpointManager:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def publish(self, step: int, keep: int) -> Path:
-        """Rename the written draft to `step_N`, and only then delete all but the last `keep`."""
+        """Rename a fully written checkpoint to `step_N`, then delete all but the last `keep`."""
         for path in (*self.draft.rglob("*"), self.draft):
             _flush(path)
         target = self.folder / f"step_{step}"

@@ -1,4 +1,4 @@
-"""Finds the checkpoint to go on from, and checks that it belongs to this run."""
+"""Finds the checkpoint to resume from, and checks that it belongs to this run."""
 
 import functools
 import os
@@ -32,14 +32,14 @@ _EPISODE_KEYS = (
 
 @dataclass(frozen=True)
 class Resume:
-    """The checkpoint from which a run goes on."""
+    """Identifies the checkpoint from which a run resumes."""
 
     folder: Path
     manifest: Manifest
 
 
 def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume | None:
-    """Find the whole checkpoint that `choice`, the value of `trainer.resume`, asks for.
+    """Find the undamaged checkpoint that `choice`, the value of `trainer.resume`, asks for.
 
     Rank 0 lists the checkpoints, and all ranks check the files.
     """
@@ -52,7 +52,7 @@ def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume
 
 
 def check_belongs(resume: Resume, run: RunIdentity, world: World) -> None:
-    """Refuse a checkpoint of another model, data or order, and say which other keys changed."""
+    """Refuse a checkpoint whose model, data or row order differs, and list other changed keys."""
     manifest = resume.manifest
     for what, then, now in _comparisons(manifest, run, world.size):
         if then != now:
@@ -104,7 +104,7 @@ def _find(world: World, manager: CheckpointManager, choice: str) -> Resume | Non
 def _comparisons(
     manifest: Manifest, run: RunIdentity, ranks: int
 ) -> Iterator[tuple[str, Any, Any]]:
-    """Yield each thing that a resume may not change, with its saved and its present value."""
+    """Yield each setting that must not change on resume, with its saved and its current value."""
     saved = stored_settings(Config()) | scrubbed_settings(manifest.config)  # new keys: defaults
     yield "the model (model.path)", manifest.model, run.model()
     if manifest.adapter:  # the KL reference is read from it again

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Checkpointer:
-    """Saves and restores a run's policy, critic and place in the data, on all ranks together."""
+    """Saves and restores a run's policy, critic and data cursor. All ranks call it together."""
 
     world: World
     manager: CheckpointManager
@@ -78,7 +78,7 @@ class Checkpointer:
                 self.manager.publish(step, self.keep)
 
     def restore(self, resume: Resume) -> dict[str, Any]:
-        """Load a checkpoint into the models and the stream, and return this rank's `Run.state`."""
+        """Restore the models and data cursor from a checkpoint. Return this rank's `Run.state`."""
         manifest = resume.manifest
         self._load_tensors(resume, self.policy.engine, vars(manifest))
         self.policy.counters = manifest.policy
@@ -104,7 +104,7 @@ class Checkpointer:
             ) from None
 
     def _checksums(self) -> dict[str, str]:
-        """Checksum the draft's files, a share on each rank. Only rank 0 gets the result."""
+        """Checksum a new checkpoint's files, a share on each rank. Only rank 0 gets the result."""
         world = self.world
         draft = self.manager.draft
         names = world.all_gather(file_names(draft) if world.rank == 0 else [])[0]
@@ -129,7 +129,10 @@ class Checkpointer:
 
     @contextmanager
     def _on_all_ranks_or_none(self) -> Iterator[None]:
-        """Run a stage of a save, without collectives. If it fails on any rank, all ranks raise."""
+        """This context manager makes all ranks raise if a stage of a save fails on any of them.
+
+        The block must contain no collective.
+        """
         problem = None
         try:
             yield

@@ -1,1 +1,1 @@
-"""This package opens what earlier releases have stored. Nothing else knows their formats."""
+"""Migrates checkpoints and run folders of earlier releases. No other code knows their formats."""

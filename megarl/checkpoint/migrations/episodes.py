@@ -1,4 +1,4 @@
-"""Carried episodes of checkpoint formats 1 and 2 are brought into today's form here.
+"""Converts the partial-rollout episodes in checkpoints of formats 1 and 2 to the current format.
 
 Those formats gave a failed or cut-off episode a score of 0, which must not come back as a score.
 """
@@ -9,7 +9,7 @@ _LAST_TURN = "is_last_turn"  # the key that marked the last message of an agent'
 
 
 def upgraded(old: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored episode as the current format would have stored it."""
+    """Convert an episode from an old checkpoint to the current checkpoint format."""
     if "is_cut" in old:
         return old
     record: dict[str, Any] = {

@@ -15,7 +15,7 @@ from megarl.models.spec import ModelSpec
 
 
 def upgrade_export(folder: Path, spec: ModelSpec, manifest: Manifest) -> None:
-    """Bring a model that has just been exported from an old checkpoint up to today's files.
+    """Update the tokenizer and image processor files in a model exported from an old checkpoint.
 
     Args:
         folder: the export.

@@ -19,7 +19,7 @@ def upgraded(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def corrections_since(format: int, settings: dict[str, Any]) -> list[str]:
-    """List what a run that was saved in this format will compute differently from now on."""
+    """List what will be computed differently when a checkpoint of an older format is resumed."""
     if format >= 3:
         return []
     corrections = [

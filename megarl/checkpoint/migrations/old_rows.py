@@ -1,7 +1,7 @@
-"""This module repeats how release 0.1 read a record, as far as a checkpoint's fingerprint shows it.
+"""Reproduces how release 0.1 read a data row, to match the data fingerprints in its checkpoints.
 
-It is frozen: a stored fingerprint can be matched only by the rules that made it. Nothing here is
-trained on. Images are only counted, since the fingerprint has a mark in their place.
+The code is frozen: a stored fingerprint can be matched only by the rules that made it. Nothing here
+is trained on. Images are only counted, since the fingerprint has a mark in their place.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def messages_and_label(row: Row, data: DataConfig, is_sft: bool) -> tuple[Messag
 
 
 def was_unfit(label: Any) -> bool:
-    """Return whether release 0.1 left out a row with this label, as no answer for math."""
+    """Return whether release 0.1 skipped a row because its label is not a usable math answer."""
     if isinstance(label, list | tuple):
         return bool(label) and all(map(was_unfit, label))
     if isinstance(label, dict):
@@ -131,7 +131,7 @@ def _tool_call(call: Message) -> Message:
 
 
 def _image_count(row: Row, record: Record, data: DataConfig) -> int:
-    """Count the images in the columns that release 0.1 read, which `image_1` was not among."""
+    """Count a row's images as release 0.1 did, which ignored columns such as `image_1`."""
     if not sources_in(row.messages):
         return 0
     for key in filter(None, [data.image_key, "images", "image"]):
@@ -144,7 +144,7 @@ def _image_count(row: Row, record: Record, data: DataConfig) -> int:
 
 
 def _with_tags(messages: Messages, image_count: int) -> Messages:
-    """Write a tag for each image, at the start of the first user's message if none has a place."""
+    """Mark a conversation's images with <image> tags, by default before the first user message."""
     tagged = [m | {"content": m["content"].replace(_MARK, _TAG)} for m in messages]
     has_place = any(_TAG in m["content"] for m in tagged if m["role"] != "assistant")
     if image_count and tagged and not has_place:

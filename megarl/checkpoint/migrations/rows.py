@@ -1,8 +1,8 @@
-"""This module lets a run that release 0.1 began go on, although its rows are now read differently.
+"""Lets a run from release 0.1 resume, although its data rows are now read differently.
 
-A checkpoint knows its place in the data only as a position in the shuffled list of the rows in use.
-So such a run must keep that very list, whatever would be left out or let in today. Its checkpoint
-has only a fingerprint of the list, and the list is found by trying the few that are possible.
+A checkpoint stores its data cursor only as a position in the shuffled list of the rows in use. So
+such a run must keep the same list, whatever would be left out or let in today. Its checkpoint has
+only a fingerprint of the list, and the list is found by trying the few that are possible.
 """
 
 import zlib
@@ -38,7 +38,7 @@ def reading_for(reading: Reading, manifest: Manifest | None) -> Reading:
 
 
 def continued(prompts: Prompts, manifest: Manifest, say: Callable[[str], None]) -> Prompts:
-    """Return the prompts with which a stored run goes on, in the order that it began with.
+    """Return the prompts with which a resumed run continues, in the order that it began with.
 
     If the data is that of a run which release 0.1 began, this updates the fingerprints in
     `manifest` to today's, and says on the first resume what has changed. Otherwise it returns
@@ -82,7 +82,7 @@ def _began_earlier(manifest: Manifest) -> bool:
 
 @dataclass
 class _OldReading:
-    """This class reads the stored rows again by the rules of release 0.1."""
+    """Reads a data set's rows again by the rules of release 0.1, to match an old checkpoint."""
 
     prompts: Prompts
 
@@ -93,7 +93,7 @@ class _OldReading:
         return old_rows.messages_and_label(row, data, is_sft)
 
     def lists(self, manifest: Manifest) -> Iterator[np.ndarray]:
-        """Yield the lists of row numbers that the stored run may have used, the likeliest first."""
+        """Yield the lists of row numbers that a release 0.1 run may have used, likeliest first."""
         rows = self.prompts.all_rows
         count = int(manifest.data.partition(" ")[0])
         if len(self.prompts) == count:
@@ -113,7 +113,7 @@ class _OldReading:
                     yield np.sort(numbers[shortest])
 
     def matches(self, numbers: np.ndarray, manifest: Manifest) -> bool:
-        """Return whether these rows have the fingerprint that a checkpoint holds."""
+        """Return whether the given rows have the data fingerprint that a checkpoint stores."""
         rows = self.prompts.all_rows
         if manifest.data.endswith(_MARK):
             return fingerprint_rows(rows, numbers).text + _MARK == manifest.data
@@ -123,7 +123,7 @@ class _OldReading:
         return manifest.data == f"{len(numbers)} rows, checksum {checksum:08x}"
 
     def lengths_today(self, numbers: np.ndarray) -> np.ndarray:
-        """Return these rows' lengths in tokens as they are read now."""
+        """Return the given rows' lengths in tokens, as the current release reads them."""
         prompts = self.prompts
         lengths = np.zeros(len(prompts.all_rows), np.int32)
         lengths[prompts.kept] = prompts.lengths
@@ -132,7 +132,7 @@ class _OldReading:
         return np.take(lengths, numbers)
 
     def lengths_then(self, numbers: np.ndarray) -> np.ndarray:
-        """Estimate these rows' lengths in tokens as release 0.1 read them."""
+        """Estimate the given rows' lengths in tokens, as release 0.1 read them."""
         return np.array([self._length_then(self.prompts.all_rows[number]) for number in numbers])
 
     def _length_then(self, row: Row) -> int:
@@ -152,10 +152,10 @@ class _OldReading:
 
 
 def _with_stand_ins(prompts: Prompts, kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Return the rows to train at the places of `kept`, which is the list that a run began with.
+    """Return an old run's list of row numbers, `kept`, with each now unusable row replaced.
 
-    A row that cannot be rendered, or a demonstration that must not be trained, gives its place to
-    the next row in use. Other prompts stay, since the checkpoint may hold answers to them.
+    A row that cannot be rendered, or a demonstration that must not be trained, is replaced by the
+    next row in use. Other prompts stay, since the checkpoint may hold answers to them.
     """
     rows = prompts.all_rows
     if rows.reading.has_answers:
@@ -172,7 +172,7 @@ def _with_stand_ins(prompts: Prompts, kept: np.ndarray, lengths: np.ndarray) -> 
 
 
 def _check_carried_groups(prompts: Prompts, kept: np.ndarray, manifest: Manifest) -> None:
-    """Refuse a checkpoint with unfinished answers to a row that another has replaced."""
+    """Refuse to resume if the checkpoint has unfinished answers to a row that has been replaced."""
     for group in manifest.pool.groups:
         number = kept[prompts.index(group.id)]
         if number != prompts.row(group.id).number:
@@ -183,7 +183,7 @@ def _check_carried_groups(prompts: Prompts, kept: np.ndarray, manifest: Manifest
 def _changes(
     prompts: Prompts, old: _OldReading, kept: np.ndarray, trained: np.ndarray
 ) -> Iterator[str]:
-    """Yield a sentence for each way in which the stored run's rows differ from a new run's."""
+    """Yield a note for each way in which a resumed old run's data rows differ from a new run's."""
     rows = prompts.all_rows
     differing = [n for n in kept if old.read(rows[n]) != (rows[n].written, rows[n].ground_truth)]
     differing = differing or [n for n in kept if rows[n].template_kwargs]

@@ -1,4 +1,4 @@
-"""Recognises what megarl wrote in a run folder that has no ledger of its entries.
+"""Recognises megarl's own files in an output folder that lacks the ledger which lists them.
 
 Folders from the time of checkpoint format 1 have none, and a copy of a later folder may lack it.
 """
@@ -12,7 +12,7 @@ from megarl.checkpoint.format import MANIFEST, Manifest
 def written_entries(
     folder: Path, config: dict[str, Any], results: list[str], logs: list[str]
 ) -> list[str]:
-    """Return the names in the folder that a run must have written.
+    """Return the names of the entries in an output folder that megarl must have written.
 
     Args:
         config: the sections of the folder's config.yaml, if it has one.
