@@ -1,1 +1,1 @@
-"""This package is the `megarl` command, with one module for each subcommand."""
+"""Implements the `megarl` command, with one module for each subcommand."""

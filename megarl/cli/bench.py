@@ -1,4 +1,4 @@
-"""`megarl bench`: times the rollout's back ends, or whole training steps."""
+"""`megarl bench` times rollout under each back end, or whole training steps."""
 
 import contextlib
 import shutil
@@ -24,7 +24,7 @@ DEFAULT_STEPS = 6
 def rollout(
     config: Config, world: World, workload: Workload, backends: dict[str, float | str | None]
 ) -> None:
-    """Sample the same prompts through each back end, and print their speeds."""
+    """Sample the same prompts through each rollout back end, and print their speeds."""
     set_by_backend = ("rollout.partial.mode", "rollout.partial.keep_kv")
     unused: tuple[str, ...] = (*TRAINING_ONLY, *set_by_backend, "trainer.output_dir")
     if config.data.train_files:

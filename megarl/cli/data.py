@@ -1,4 +1,4 @@
-"""This module is the command `megarl data`, which shows each task's rows as a run reads them."""
+"""`megarl data` prints each task's data rows as a training run would read them."""
 
 import contextlib
 import json
@@ -51,7 +51,7 @@ def _run_with_model(config: Config) -> None:
 
 
 def _show_rows(key: str, rows: Rows, task: str | None) -> None:
-    """Print the rows of one list of files and their summary, without counting tokens."""
+    """Print the rows of one list of data files and a summary, without counting their tokens."""
     usable = (rows[number] for number in selection.usable_numbers(rows))
     advice = "set model.path to count tokens, and to apply the limit on them"
     _show(key, usable, task, [*selection.remarks_on(key, rows), advice])

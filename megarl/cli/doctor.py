@@ -20,7 +20,7 @@ from megarl.validation import check_validation
 
 
 def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: bool) -> None:
-    """Print a finding for each check of a job on so many `ranks`, and fail if any check does."""
+    """Check a job that is planned for `ranks` ranks, print each finding, and raise if any fails."""
     failures = 0
 
     def show(findings: Iterable[Finding]) -> None:

@@ -104,7 +104,7 @@ def _trained_model(checkpoint: Path, manifest: Manifest) -> ModelSpec:
 
 
 def _open_base_model(manifest: Manifest, spec: ModelSpec) -> WeightReader | None:
-    """Open the run's `model.path` for the tensors that were not trained, if there can be any."""
+    """Open the base model's files, if the export may need frozen tensors from them."""
     may_carry = type(spec.family).is_carried is not Family.is_carried or spec.family.tower
     if not (spec.lora_rank or spec.fixed_shapes() or may_carry):
         return None

@@ -1,4 +1,4 @@
-"""Runs a command. Each first checks what it can without torch, which takes seconds to import."""
+"""Dispatches the `megarl` subcommands, which check their input before the slow import of torch."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""This module defines the subcommands and options of the `megarl` command.
+"""Defines the subcommands and options of the `megarl` command.
 
 `arguments.command` names the function in main.py that runs.
 """
@@ -79,7 +79,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _backends(text: str) -> dict[str, float | str | None]:
-    """Parse a list such as `loop,stop:1.5` into each rollout back end's oversample, or None."""
+    """Parse a list of rollout back ends, such as `loop,stop:1.5`, into each one's oversample."""
     backends: dict[str, float | str | None] = {}
     for part in text.split(","):
         name, _, oversample = part.partition(":")

@@ -9,7 +9,7 @@ from megarl.utils.errors import UserError
 
 
 def run(folders: Sequence[Path], output: Path | None) -> None:
-    """Write the report of these runs to `output`, or else to report.html in the first folder."""
+    """Write the HTML report of some runs to `output`, or else into the first run's folder."""
     output = (output or folders[0] / "report.html").expanduser()
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output must end in .html, not {output}")

@@ -1,4 +1,4 @@
-"""`megarl train`."""
+"""Implements the command `megarl train`, which runs a training job."""
 
 from megarl.config import Config
 from megarl.distributed.runtime import sharing
