@@ -1,1 +1,1 @@
-"""This package holds every patch to torch, Megatron and vLLM, and their settings at import."""
+"""Holds every patch to torch, Megatron and vLLM, and their settings at import."""

@@ -1,4 +1,4 @@
-"""This module sets the environment variables that torch, vLLM and Megatron read at start-up."""
+"""Sets the environment variables that torch, vLLM and Megatron read at start-up."""
 
 import functools
 import os

@@ -1,6 +1,6 @@
-"""Lets Megatron run without a GPU, by answering the few places where it names CUDA.
+"""Lets Megatron run without a GPU, by patching the few functions in which it requires CUDA.
 
-On a GPU none of this applies, and `adapt` installs the patches of `megatron_gpu` instead.
+On a GPU these patches are skipped, and `adapt` installs the patches of `megatron_gpu` instead.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class _TorchForSchedules:
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a collective to skip it where a single rank would only copy onto its own buffer."""
+    """Wrap a collective so that it is skipped if it is in place and its group has one rank."""
 
     def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
         if group.size() == 1 and output.data_ptr() == source.data_ptr():
@@ -109,7 +109,7 @@ def _with_fast_products(linear: Any) -> Any:
 
 
 def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
-    """Turn the expert dispatcher's split sizes into arrays, where Megatron uses a CUDA stream."""
+    """Convert the MoE dispatcher's split sizes to NumPy arrays without Megatron's CUDA stream."""
     for name in ("input_splits", "output_splits", "output_splits_tp"):
         splits = getattr(dispatcher, name)
         if isinstance(splits, torch.Tensor):

@@ -40,7 +40,7 @@ def permute(
 
 
 def avoid_host_syncs() -> None:
-    """Replace Megatron's gradient norm and token permutation, where its own wait for the GPU."""
+    """Replace Megatron's gradient norm and MoE token permutation by versions without a GPU sync."""
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = l2_norm
     if megatron.core.__version__.startswith("0.16."):

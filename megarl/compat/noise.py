@@ -1,4 +1,4 @@
-"""This module hides the libraries' harmless messages, and undoes their changes to the process.
+"""Hides harmless messages of torch, vLLM and Megatron, and undoes their global side effects.
 
 Only the messages listed here are hidden. Any other warning shows, and MEGARL_VERBOSE=1 shows all.
 """
@@ -88,10 +88,11 @@ _undo = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the libraries' known harmless messages inside the block. Blocks may nest.
+    """This context manager hides the libraries' known harmless warnings and logs. It may nest.
 
-    When the outermost one ends, the warnings filters, root logger, progress bars, signal handlers,
-    exception hook and garbage collector thresholds are again what they were when it began.
+    When the outermost block ends, the warnings filters, root logger, progress bars, signal
+    handlers, exception hook and garbage collector thresholds are again what they were when it
+    began.
     """
     global _depth
     try:
@@ -150,7 +151,7 @@ def _restore_signals(handlers: dict[signal.Signals, Any]) -> None:
 
 @contextlib.contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """Switch off the Hugging Face Hub's and transformers' progress bars inside the block.
+    """This context manager switches off the Hugging Face Hub's and transformers' progress bars.
 
     transformers copies the Hub's switch when it is imported, which may happen inside.
     """

@@ -1,4 +1,4 @@
-"""This module shortens start-up by skipping work of the libraries that megarl has no use for."""
+"""Shortens start-up by skipping work in torch, Megatron and vLLM that megarl does not need."""
 
 import inspect
 import sys

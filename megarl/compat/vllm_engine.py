@@ -1,4 +1,4 @@
-"""Lets vLLM's engine start, pause and end inside a process that it does not own."""
+"""Lets vLLM's engine start, pause and shut down inside the trainer's own process."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,10 @@ def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
 
 @contextlib.contextmanager
 def _keeping_random_state(is_gpu: bool) -> Iterator[None]:
-    """Restore the global random generators of Python, numpy and torch, which vLLM seeds."""
+    """This context manager saves and restores the global RNG states of Python, NumPy and torch.
+
+    vLLM seeds all three when it starts.
+    """
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:
@@ -89,14 +92,14 @@ def shut_down(engine: Any, uses_sleep_allocator: bool) -> None:
 
 
 def _forget_reload_records(model: torch.nn.Module) -> None:
-    """Drop vLLM's global records of a model's reloaded layers, which keep its weights alive."""
+    """Clear vLLM's global references to reloaded layers, which keep their weights in memory."""
     for layer in model.modules():
         LAYERWISE_INFO.pop(layer, None)
 
 
 @contextlib.contextmanager
 def _retiring_sleep_allocator() -> Iterator[None]:
-    """Give back all GPU memory of the sleep-mode allocator, and leave it empty for the next engine.
+    """This context manager frees all GPU memory of vLLM's sleep-mode allocator, for a new engine.
 
     Freeing its pools would unmap a sleeping engine's memory a second time, and waking it first
     needs the memory that the trainer holds. So the pools live for ever, as mere address space.

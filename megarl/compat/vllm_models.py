@@ -1,4 +1,4 @@
-"""Works around the places where vLLM's model classes need help, or differ from each other."""
+"""Works around bugs in some of vLLM's model classes, and differences between them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _PATCHED: dict[type, Any] = {}  # the `__init__` that vLLM has given a class
 
 @contextlib.contextmanager
 def prepared(architecture: str) -> Iterator[None]:
-    """Prepare a model class of vLLM's, so that an engine for it can start inside this block."""
+    """This context manager patches a vLLM model class as needed while an engine for it starts."""
     _register(architecture)
     if architecture != "Olmo2ForCausalLM":
         yield

@@ -1,4 +1,4 @@
-"""This module calls vLLM's tool parsers without its server."""
+"""Calls vLLM's tool parsers without its server."""
 
 import json
 import logging

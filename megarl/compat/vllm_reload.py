@@ -8,25 +8,25 @@ from megarl.compat.vllm_models import text_part
 
 
 def forget_expert_kernels(model: Any) -> None:
-    """Drop the experts' kernels before a reload: vLLM packs their weights only as it builds one."""
+    """Drop vLLM's MoE kernels before a weight reload, so that it repacks the experts' weights."""
     for module in model.modules():
         if hasattr(module, "w13_weight"):
             module.quant_method.moe_kernel = None
 
 
 def repack_tied_head(model: Any) -> None:
-    """Pack a tied LM head again after a reload, which leaves its packed copy stale."""
+    """Repack vLLM's CPU copy of a tied LM head, which a weight reload leaves stale."""
     head = text_part(model).lm_head
     head.quant_method.process_weights_after_loading(head)
 
 
 def forget_encoded_images(engine: Any) -> None:
-    """Tell vLLM's scheduler that a reload has dropped the cached features of images."""
+    """Tell vLLM's scheduler that a weight reload has dropped the cached image features."""
     engine.engine_core.engine_core.scheduler.reset_encoder_cache()
 
 
 def copy_sinks(model: Any, sinks: list[Any]) -> None:
-    """Write each layer's attention sinks into vLLM's gpt-oss, since a reload loses them."""
+    """Write each layer's attention sinks into vLLM's gpt-oss, since a weight reload loses them."""
     tp = get_tp_group()
     for layer, whole in zip(model.model.layers, sinks, strict=True):
         layer.attn.sinks.data.copy_(whole.chunk(tp.world_size)[tp.rank_in_group])

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 
 def so_far(engine: Any, request_id: str) -> np.ndarray | None:
-    """Return the experts chosen for an unfinished request, which vLLM gives only at its end."""
+    """Return the MoE experts that vLLM has chosen so far for an unfinished request's tokens."""
     processor = engine.output_processor
     (internal,) = processor.external_req_ids[request_id]
     chunks = processor.request_states[internal].routed_experts_chunks
@@ -22,7 +22,7 @@ def so_far(engine: Any, request_id: str) -> np.ndarray | None:
 
 
 def expect_only_on_first_rank(engine: Any) -> None:
-    """Keep the schedulers of a replica's other ranks from asking for the chosen experts.
+    """Stop vLLM's schedulers on all but a replica's first rank from asking for routed experts.
 
     On a GPU only the first tensor-parallel rank's worker reports them. vLLM assumes one scheduler,
     but under `external_launcher` each rank has its own, which would fail at the first token.
