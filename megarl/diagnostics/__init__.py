@@ -1,1 +1,1 @@
-"""This package holds the tools that check or time a job: doctor, selftest and the benchmarks."""
+"""Holds the tools that check or time a job: doctor, selftest and the benchmarks."""

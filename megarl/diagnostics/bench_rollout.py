@@ -1,4 +1,4 @@
-"""`megarl bench rollout`: the same prompts through each way of generating."""
+"""`megarl bench rollout` times the generation of the same prompts under each back end."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -29,13 +29,13 @@ _PARTIAL: dict[str, tuple[Any, bool]] = {  # rollout.partial.mode and keep_kv
 
 
 def _turn_by_turn(runner: Any) -> None:
-    """Make the whole batch end a turn, and get all its replies, before any starts the next."""
+    """Make multi-turn rollout synchronous: all episodes finish a turn before any goes on."""
     collect = runner.collect
     runner.collect = lambda _: None if runner.is_decoding else collect(None)
 
 
 class RolloutBench:
-    """Times a job's first task under each back end, and prints a table of their speeds.
+    """Times rollout on a job's first task under each back end, and prints their speeds.
 
     `backends` maps each name to its own `oversample`, or to None for the config's.
     """
@@ -122,7 +122,7 @@ class RolloutBench:
         remote.close()
 
     def _requests(self, step: int) -> list[Request]:
-        """Make the requests that the step loop would give this replica, seeds included."""
+        """Build the same engine requests and seeds that a real rollout would give this replica."""
         world = self.world
         sampling = self.task.sampling
         prompts = self.task.prompts

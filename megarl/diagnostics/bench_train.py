@@ -1,4 +1,4 @@
-"""This module times whole training steps, and formats the table of `megarl bench train`."""
+"""Times whole training steps, and formats the table of `megarl bench train`."""
 
 import statistics
 import time

@@ -1,4 +1,4 @@
-"""The checks of `megarl doctor`. What a run itself would refuse is left to `load_job`."""
+"""Implements the checks of `megarl doctor`, beyond those that every run makes at its start."""
 
 import importlib
 import math
@@ -70,7 +70,7 @@ def weights(spec: ModelSpec) -> Iterator[Finding]:
 
 
 def data(job: Job) -> Iterator[Finding]:
-    """Report the size of each set of rows, and show every task's first prompt as it is read."""
+    """Report the size of each data set, and show each task's first prompt as the model reads it."""
     for inputs, task in zip(job.inputs, job.tasks, strict=True):
         yield _size(inputs.training.key, task)
         for validation in job.validation_tasks:
@@ -93,7 +93,7 @@ def _size(key: str, task: Task) -> Finding:
 
 
 def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
-    """Try a reward on a few rows, with each row's own label and with an empty-handed answer."""
+    """Try a reward on a few rows, once with the label as the answer and once with a non-answer."""
     pairs = []
     for row in map(task.prompts.row, range(min(_ROWS_TO_SCORE, len(task.prompts)))):
         transcripts = []

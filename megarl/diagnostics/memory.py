@@ -123,7 +123,7 @@ def _parameters(spec: ModelSpec, actor: ActorConfig, ranks: int, pp_rank: int) -
 
 
 def _micro_batch(plan: MemoryPlan) -> tuple[int, int]:
-    """Return the tokens of a full micro-batch, and how many of those a rank's shard can fill."""
+    """Return a micro-batch's token budget, and how many tokens it is expected to really hold."""
     actor = plan.actor
     answer = plan.longest - plan.prompt_tokens
     budget = actor.max_tokens_per_microbatch or device.default_microbatch_tokens()

@@ -1,4 +1,4 @@
-"""This module compares the engine and the trainer with transformers, layer by layer."""
+"""Compares the engine and the trainer with transformers, layer by layer."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -75,7 +75,10 @@ def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tup
 
 
 def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
-    """Return each layer's output for a sequence in the trainer. Each DP rank has its own."""
+    """Return each layer's output for a token sequence, as the Megatron model computes it.
+
+    Each data-parallel rank has a sequence of its own.
+    """
     tokens = torch.tensor(sequence.tokens)
     mask = torch.tensor(sequence.loss_mask).bool()
     info = SequenceInfo(0, 0, len(tokens), int(mask.sum()))

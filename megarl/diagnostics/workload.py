@@ -35,14 +35,14 @@ class ForcedLengths(Sampling):
 
 @dataclass(frozen=True)
 class Workload:
-    """The lengths that the options of `megarl bench` ask for. None leaves one as it comes."""
+    """Holds the prompt and answer lengths that `megarl bench` forces. None forces nothing."""
 
     prompt_tokens: int | None = None
     median_length: int | None = None
     sigma: float = 1.0
 
     def shape(self, task: Task) -> Task:
-        """Return a copy of the task whose prompts and answers have these lengths."""
+        """Return a copy of a task whose prompts and answers have the benchmark's lengths."""
         if self.prompt_tokens:
             task = replace(task, prompts=_last_tokens(task.prompts, self.prompt_tokens))
         if self.median_length:
@@ -54,7 +54,7 @@ class Workload:
 
 
 def _last_tokens(prompts: Prompts, length: int) -> Prompts:
-    """Keep the end of each prompt, since the first tokens are the same template in all."""
+    """Truncate each prompt to its last `length` tokens, since all begin with the same template."""
     if prompts.all_rows.has_images:
         raise UserError("--prompt-tokens would cut the rows' images")
     lengths = prompts.lengths.clip(max=length)

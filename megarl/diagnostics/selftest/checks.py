@@ -1,4 +1,4 @@
-"""This module holds the checks of `megarl selftest`.
+"""Holds the checks of `megarl selftest`.
 
 All ranks call each one together, and it returns what it measured on this rank.
 """
@@ -29,7 +29,7 @@ _MIB = 2**20
 
 
 class Measure(NamedTuple):
-    """A measure is one number that a check found, with the limit that it must keep."""
+    """A measure is one number that a selftest check found, with the limit that it must keep."""
 
     name: str
     value: float
@@ -38,7 +38,7 @@ class Measure(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Return whether the measured value keeps its limit, or has none."""
+        """Return whether a selftest measurement is within its limit, or has no limit."""
         if self.limit is None:
             return True
         return self.value >= self.limit if self.is_floor else self.value <= self.limit

@@ -1,4 +1,4 @@
-"""These are the settings of a small model of each family, with no feature at a neutral value.
+"""Lists the config of a small test model for each family, with every feature switched on.
 
 The heads have the sizes that vLLM's GPU kernels ask for. None removes a key.
 """

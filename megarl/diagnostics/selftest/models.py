@@ -1,4 +1,4 @@
-"""This module writes small random models, and computes reference results in transformers."""
+"""Writes small random models, and computes reference results in transformers."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""This module runs the selftest's checks, prints a line for each, and updates selftest.json."""
+"""Runs the selftest's checks, prints a line for each, and updates selftest.json."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ _PACKAGES_OF_GPUS = ("flashinfer-python", "triton", "nvidia-nccl-cu13", "nvidia-
 def random_models(
     world: World, parent: Path, actor: ActorConfig, engine_tp: int, families: list[str]
 ) -> Iterator[Path]:
-    """Yield a temporary folder in `parent`, seen by all ranks, with a model of each family."""
+    """This context manager yields a temporary folder with a small random model of each family.
+
+    The folder lies in `parent`, and all ranks see it.
+    """
     folder = None
     with failing_together(world):
         if world.rank == 0:
@@ -58,7 +61,7 @@ def random_models(
 
 
 def run_check(check: Check, world: World) -> dict[str, Any]:
-    """Run one check on all ranks, and return its record with the worst rank's measures."""
+    """Run one selftest check on all ranks, and return its record with the worst rank's values."""
     started = time.perf_counter()
     problem = None
     measures = []
@@ -105,7 +108,7 @@ def line_of(record: dict[str, Any]) -> str:
 
 
 def run_all(checks: list[Check], world: World, keys: dict[str, Any], file: Path) -> int:
-    """Run the checks, write their records to `file`, and return the number of failures.
+    """Run the selftest's checks, write their records to `file`, and return how many failed.
 
     If a check ends the job, the file names it under "unfinished".
     """

@@ -1,4 +1,4 @@
-"""This module lists the selftest's checks, their layouts, and the settings that avoid a failure."""
+"""Lists the selftest's checks, their layouts, and the settings that avoid a failure."""
 
 import copy
 import functools
