@@ -1,1 +1,1 @@
-"""This package connects a job's ranks, shares data among them, and ends the job if one fails."""
+"""Connects a job's ranks, shares data among them, and ends the job if one fails."""

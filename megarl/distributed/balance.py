@@ -14,7 +14,7 @@ from megarl.distributed.prefixes import KEYS_PER_TOKEN, Walk, subtree
 from megarl.types import SequenceInfo
 
 BUNDLES_PER_RANK = 4  # smaller bundles balance better, larger ones repeat fewer prefixes
-# A bundle of at most so many times its common prefix has parts that cost almost as much as it does.
+# A bundle of at most this many times its common prefix has parts that cost almost as much as it.
 MOSTLY_SHARED = 1.5
 
 
@@ -62,7 +62,7 @@ def micro_batches(
 
 
 def _savings(walk: Walk, counts_shared: bool) -> list[int]:
-    """Return the tokens that each sequence need not compute if it follows the one before it.
+    """Return how many tokens each sequence saves by sharing a prefix with the one before it.
 
     It still pays for its own copy of the shared keys.
     """
@@ -80,7 +80,7 @@ def _cost(bundles: Iterable[Bundle]) -> int:
 
 
 def _bundles(walk: Walk, savings: list[int], limit: float, hard_limit: float) -> list[Bundle]:
-    """Join neighbouring sequences into bundles of up to `limit` tokens, longest prefixes first.
+    """Join sequences with common prefixes into bundles of up to `limit` tokens, longest first.
 
     Bundles that are mostly one common prefix may grow to `hard_limit`.
     """
@@ -115,7 +115,7 @@ def _bundles(walk: Walk, savings: list[int], limit: float, hard_limit: float) ->
 
 
 def _deal(bundles: list[Bundle], count: int) -> list[list[Bundle]]:
-    """Deal bundles into `count` parts, the largest first, each to the part with the least load."""
+    """Split bundles of sequences into `count` parts of even load, greedily and largest first."""
     parts: list[list[Bundle]] = [[] for _ in range(count)]
     loads = [(0, part) for part in range(count)]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):

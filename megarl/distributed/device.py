@@ -1,4 +1,4 @@
-"""This module holds all that differs between a CPU and a GPU: defaults, memory and kernels."""
+"""Holds all that differs between a CPU and a GPU: defaults, memory and kernels."""
 
 import contextlib
 import ctypes
@@ -28,7 +28,7 @@ def is_gpu() -> bool:
 
 @contextlib.contextmanager
 def planning_for_gpu(is_wanted: bool) -> Iterator[None]:
-    """Use a GPU's defaults inside the block, to plan a job on a login node without GPUs.
+    """This context manager applies a GPU's defaults, to plan a job on a node without GPUs.
 
     Nothing may be computed inside the block.
     """
@@ -87,12 +87,12 @@ def dtype(name: str) -> torch.dtype:
 
 
 def has_flash_attention(tensor: torch.Tensor) -> bool:
-    """Return whether flash attention takes this tensor, which needs bfloat16 on a GPU."""
+    """Return whether flash attention can run on a tensor, which must be bfloat16 on a GPU."""
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
 
 
 def has_linear_attention_kernel(tensor: torch.Tensor) -> bool:
-    """Return whether the package flash-linear-attention is installed and takes this tensor."""
+    """Return whether flash-linear-attention is installed and can run on the given tensor."""
     return has_flash_attention(tensor) and importlib.util.find_spec("fla") is not None
 
 
@@ -203,7 +203,7 @@ def prepare_libraries() -> None:
 
 
 def subprocess_environment(local_ranks: range) -> dict[str, str]:
-    """Return the environment variables for a vLLM subprocess that stands in for these ranks.
+    """Return the environment variables for a vLLM subprocess that uses the given ranks' devices.
 
     They select the ranks' GPUs, or on a CPU the same allocator settings.
     """

@@ -43,7 +43,7 @@ def all_to_all(
 def send_to_trainers(
     mesh: Mesh, batch: Batch, spec: FieldSpec, own: Mapping[int, torch.Tensor]
 ) -> Tensors | None:
-    """Send one field of this rank's own sequences to the pipeline stages that read it.
+    """Send one per-token field of this rank's sequences to the pipeline stages that read it.
 
     Args:
         own: the field's values, by the sequence's index.
@@ -79,7 +79,7 @@ def _reads(coordinate: MeshCoordinate, spec: FieldSpec) -> bool:
 
 
 def return_to_owners(mesh: Mesh, batch: Batch, name: str) -> dict[int, torch.Tensor]:
-    """Send a field that the last pipeline stage has computed back to the sequences' owners.
+    """Send a per-token field from the last pipeline stage to the ranks that own the sequences.
 
     Returns:
         The field's values [trained] for this rank's own sequences, by their index.

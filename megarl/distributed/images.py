@@ -1,4 +1,4 @@
-"""Sends each image to the ranks whose tower reads it, once, however many sequences show it."""
+"""Sends each image once to the ranks whose vision tower reads it, even if sequences share it."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from megarl.types import FIRST_STAGE, Batch
 
 
 def send_sources(mesh: Mesh, batch: Batch, own: Mapping[str, str]) -> None:
-    """Tell the first pipeline stage where to read its shard's images, in `batch.image_sources`.
+    """Send the first pipeline stage the path or data URL of each image in its shard of a batch.
 
     Args:
         own: the sources of the images in this rank's own sequences, by digest.

@@ -1,4 +1,4 @@
-"""This module refuses a job that would run on an unexpected device, and names the fix."""
+"""Refuses a job that would run on an unexpected device, and names the fix."""
 
 import glob
 import os

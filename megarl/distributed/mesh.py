@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class MeshCoordinate:
-    """A coordinate is one rank's place in a mesh. Ranks with one `dp_rank` share their data."""
+    """A coordinate gives one rank's role in a device mesh. Ranks of one `dp_rank` share data."""
 
     dp_rank: int
     is_collector: bool  # it speaks for its DP rank
@@ -47,7 +47,7 @@ class Mesh:
         self._peers = [world.new_group(ranks) for ranks in members][coordinate.dp_rank]
 
     def broadcast(self, value: Any = None) -> Any:
-        """Send the collector's value to every rank that works on the same data, and return it."""
+        """Broadcast a value to all ranks of one data-parallel shard, from their reporting rank."""
         box = [value]
         if self.has_peers:
             dist.broadcast_object_list(box, src=self.collector, group=self._peers)
@@ -64,7 +64,7 @@ class Mesh:
 
 
 class Local(Generic[R]):
-    """This wrapper keeps a bulky part of a result on its own rank. Other ranks receive None."""
+    """Wraps a bulky part of a result so that it is not sent to other ranks, which receive None."""
 
     def __init__(self, value: R | None = None) -> None:
         self.value = value
@@ -86,7 +86,7 @@ _inside_a_call: ContextVar[bool] = ContextVar("inside_a_call", default=False)
 def one_to_all(
     method: Callable[Concatenate[W, P], R | None],
 ) -> Callable[Concatenate[W, P], list[R]]:
-    """Run a worker's method on every rank, and give every rank each collector's result.
+    """Decorate a method that all ranks call, so that each gets every data-parallel rank's result.
 
     Inside another such method it is a plain call, so workers nest.
     """

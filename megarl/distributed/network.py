@@ -1,4 +1,4 @@
-"""This module chooses where a job listens: on loopback, or where its other hosts can reach it.
+"""Chooses the network interface that a job's ranks listen on: loopback, or one between hosts.
 
 gloo listens on the address of the host's name. On Debian and Ubuntu that is often 127.0.1.1,
 which no other host can reach. NCCL skips loopback by itself.
@@ -30,7 +30,7 @@ def may_span_hosts(size: int) -> bool:
 
 
 def loopback_store(timeout: timedelta) -> dist.Store | None:
-    """On rank 0, open the job's store on loopback if MASTER_ADDR is a loopback address.
+    """On rank 0, start the job's TCP store on loopback if MASTER_ADDR is a loopback address.
 
     torch's own store would listen on all interfaces. In any other case the result is None.
     """
@@ -55,7 +55,7 @@ def listen_on_loopback() -> None:
 
 
 def route_to_master() -> tuple[str, str]:
-    """Connect to the job's store, and return this host's IP address and the master's."""
+    """Connect to the job's TCP store, and return this host's IP address and the master's."""
     master = os.environ["MASTER_ADDR"]
     port = int(os.environ["MASTER_PORT"])
     try:
@@ -151,6 +151,6 @@ def _is_loopback(address: str) -> bool:
 
 
 def _all_gather(store: dist.Store, topic: str, rank: int, size: int, value: Any) -> list[Any]:
-    """Gather a JSON value from every rank through the store, before any process group exists."""
+    """Gather a JSON value from each rank through the TCP store, before any process group exists."""
     store.set(f"network/{topic}/{rank}", json.dumps(value))
     return [json.loads(v) for v in store.multi_get([f"network/{topic}/{r}" for r in range(size)])]

@@ -1,8 +1,8 @@
 """Builds the prefix tree (trie) of some sequences: tokens with the same history are one node.
 
 A tree is kept as its depth-first walk: the sequences in the order of their tokens, each with the
-number of first tokens that it shares with the one before. Any two sequences then share the least
-of the numbers between them. A node of the tree is a range of places in the walk.
+number of first tokens that it shares with the one before. Any two sequences then share the least of
+the numbers between them. A node of the tree is a range of indices into the walk.
 """
 
 import itertools
@@ -15,7 +15,7 @@ import xxhash
 from megarl.types import Sequence, SequenceInfo
 
 Walk = list[SequenceInfo]
-# Each branch attends to its own copy of its history's keys. About so many of those cost as much as
+# Each branch attends to its own copy of its history's keys. About this many of them cost as much as
 # a token does in the linear layers.
 KEYS_PER_TOKEN = 128
 
@@ -101,7 +101,7 @@ def pruned(walk: Walk, least_saving: int) -> Walk:
 
 
 def subtree(walk: Walk, runs: list[range]) -> Iterator[SequenceInfo]:
-    """Yield the prefix tree of only those sequences that stand in some ranges of a larger tree."""
+    """Yield the prefix tree of only those sequences whose indices lie in the ranges `runs`."""
     previous_stop = None
     for run in sorted(runs, key=lambda run: run.start):
         shared = 0

@@ -1,4 +1,4 @@
-"""This module prepares the process for a call of the public API, and restores it afterwards."""
+"""Prepares the process for a call of the public API, and restores it afterwards."""
 
 import atexit
 import contextlib
@@ -37,7 +37,7 @@ def shared_world(timeout_s: float) -> World:
 
 @contextlib.contextmanager
 def sharing(world: World) -> Iterator[None]:
-    """Let the public API, inside the block, use a job that a command has already joined."""
+    """This context manager lets the public API reuse the ranks that a CLI command has connected."""
     global _world
     earlier = _world
     _world = world
@@ -55,7 +55,7 @@ def _leave() -> None:
 
 @contextlib.contextmanager
 def library_call() -> Iterator[None]:
-    """Wrap a public function, so that its caller keeps its warnings, logging and signals."""
+    """This context manager restores warning filters, logging and signals after an API call."""
     global _has_failed
     libraries.configure_libraries()
     # vLLM reads the rank from these. Left set, they would make a child process look for a job.
@@ -78,7 +78,7 @@ def library_call() -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_together(world: World) -> Iterator[None]:
-    """Raise on all ranks a UserError or full disk that any rank meets inside the block.
+    """This context manager raises on all ranks a UserError or full disk that any one rank meets.
 
     All ranks enter the block together, and it must contain no collective.
     """

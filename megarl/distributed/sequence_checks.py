@@ -57,7 +57,7 @@ def field_at_trained_tokens(name: str, value: Any, mask: torch.Tensor) -> torch.
 
 
 def check_images(sequence: Sequence, image_token: int | None) -> None:
-    """Raise unless a sequence's images still stand where its image tokens are.
+    """Raise unless each of a sequence's images lines up with its run of placeholder tokens.
 
     Args:
         image_token: the placeholder's id, or None if the model reads no images.

@@ -40,7 +40,7 @@ _IDENTITIES = FieldSpec(torch.int64, (LAST_STAGE,), trained_only=False)
 
 @dataclass
 class _RankMetadata:
-    """Holds what a rank tells all other ranks about its own sequences."""
+    """Holds the lengths and field names of a rank's sequences, which it sends to all ranks."""
 
     sequences: list[SequenceInfo] = field(default_factory=list)
     field_names: set[frozenset[str]] = field(default_factory=set)
@@ -90,7 +90,7 @@ class _OwnSequences:
             self._add_sequence(item)
 
     def _add_sequence(self, sequence: Sequence) -> int:
-        """Keep a sequence if it has trained tokens, and return their number."""
+        """Validate a sequence, store it if it has trained tokens, and return the count of those."""
         index = self.count
         tokens, mask = tokens_and_mask(sequence, self.vocabulary, self.context)
         trained = int(mask.sum())

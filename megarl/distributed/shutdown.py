@@ -1,4 +1,4 @@
-"""This module notices the requests to save and exit: a signal, a stop file or a time limit.
+"""Notices the requests to save and exit: a signal, a stop file or a time limit.
 
 Partial rollout's own stop, which ends one step's generation, is in rollout/status_sync.py.
 """
@@ -46,7 +46,10 @@ class ShutdownRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def listen_for(self, number: signal.Signals) -> None:
-        """Treat this signal as a request to save and exit. Off the main thread, do nothing."""
+        """Install a signal handler that asks the run to save a checkpoint and exit.
+
+        Off the main thread, nothing is installed.
+        """
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
             reason = f"rank {self.world.rank} got {number.name}"
             earlier = signal.signal(number, lambda *_: self._store.set(self._key, reason))

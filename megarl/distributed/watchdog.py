@@ -1,4 +1,4 @@
-"""This module ends the whole job, with the real cause, when a rank fails, dies or stalls.
+"""Ends the whole job, with the real cause, when a rank fails, dies or stalls.
 
 Two threads on each rank do the watching, since the main one may be stuck in a collective.
 """
@@ -46,7 +46,7 @@ class Watchdog:
         self._threads = [self._start(self._poll)]
 
     def watch_neighbour(self) -> None:
-        """Start watching for the next rank's death. All ranks call together, once connected."""
+        """Start a thread that notices if the next rank's process dies. All ranks call together."""
         if self.world.size > 1:
             self._ring = dist.new_group(timeout=timedelta(days=365), backend="gloo")
             self._processes = self.world.all_gather(f"pid {os.getpid()} on {socket.gethostname()}")
@@ -62,7 +62,7 @@ class Watchdog:
             thread.join()
 
     def fail(self, message: str, is_stall: bool = False) -> NoReturn:
-        """End this process. Only the job's first failure is printed, once on each node."""
+        """Exit this process after a failure. Each node prints only the job's first failure."""
         self._ending.acquire()  # a second thread that gets here waits for the exit
         own = {"message": message, "rank": self.world.rank, "node": self._node, "stall": is_stall}
         first = own
@@ -132,7 +132,7 @@ class Watchdog:
 
 @contextlib.contextmanager
 def joined(timeout_s: float, computes: bool = True, generates: bool = True) -> Iterator[World]:
-    """Join the job and run the block under a watchdog. Any error in it ends the process.
+    """This context manager joins the job under a watchdog. Any error inside ends the process.
 
     `computes` and `generates` go to `World.connect`.
     """

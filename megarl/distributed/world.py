@@ -1,4 +1,4 @@
-"""This module joins the job that torchrun started, and exchanges objects among its ranks."""
+"""Joins the job that torchrun started, and exchanges objects among its ranks."""
 
 import itertools
 import os
@@ -117,14 +117,14 @@ class World:
             raise installation.unusable_gpus() from None
 
     def connect_to_store(self) -> Any:
-        """Open another connection to the job's store, for a thread other than the main one.
+        """Open another connection to the job's key-value store, for use by a background thread.
 
         The main thread may be blocked on the first connection.
         """
         return self.store.clone()  # type: ignore[attr-defined]
 
     def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
-        """Create a gloo process group of these ranks. Every rank must call this, member or not."""
+        """Create a gloo process group of the given ranks. Every rank must call, member or not."""
         group: dist.ProcessGroup = dist.new_group(list(ranks), self.timeout, backend="gloo")
         return group
 
@@ -146,7 +146,7 @@ class World:
 
     @contextmanager
     def dispatching(self) -> Iterator[None]:
-        """Count the block's time as spent on sending samples between ranks."""
+        """This context manager times its block as part of sending samples between ranks."""
         start = time.perf_counter()
         yield
         self.dispatch_s += time.perf_counter() - start
