@@ -44,7 +44,7 @@ _MOST_GRACE_S = 30.0
 
 @dataclass(frozen=True)
 class Setup:
-    """An environment is made from these settings.
+    """Holds the settings from which an environment is constructed.
 
     Attributes:
         given: a pickled function or class, in place of the FILE.py:NAME in `config`.
@@ -95,7 +95,8 @@ class Environment(ABC):
         gives_reward: it scores episodes itself. One that a limit cuts off has no final score.
         may_fork: an episode may have several sequences.
         most_open_episodes: set if an episode holds state beyond its tokens, such as a sandbox.
-            Validation then keeps so many open on a replica, and a resumed episode starts again
+            Validation then keeps at most that many open on a replica, and a resumed episode starts
+            again
             unless its state was saved.
         counted: the names in `Tally.counts` that are its metrics.
         late_events: pairs of a metric's name and perhaps a failure, which any thread may add
@@ -142,7 +143,7 @@ class Environment(ABC):
         """
 
     async def run(self, play: Play) -> None:
-        """Play one episode, and write into it how it has ended."""
+        """Run one episode in its environment, and record in the episode why it has ended."""
         episode = play.episode
         if self.most_open_episodes:
             self._open_plays.add(play)
@@ -164,7 +165,7 @@ class Environment(ABC):
             play.record_outcome(episode.failure)
 
     def _check_not_starved(self, play: Play) -> None:
-        """End the run if a time-out looks like a wait for what paused episodes are holding.
+        """End the run if a validation time-out looks like a wait for a paused episode's resources.
 
         Episodes that partial rollout carries stand still during validation, so that wait would
         never end, and validation would report a score that the model has not earned.
@@ -185,7 +186,7 @@ class Environment(ABC):
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]] | None:
-        """Return the schemas that every prompt shows the model, if there are any."""
+        """Return the tool schemas that every prompt shows the model, if there are any."""
         return None
 
     @property
@@ -199,7 +200,7 @@ class Environment(ABC):
             _ = self.workers.description
 
     def reads_calls(self, prompts: "Prompts | None") -> bool:
-        """Tell whether tool calls will be read from the model's turns on these rows."""
+        """Tell whether the model's turns will be parsed for tool calls, given a task's rows."""
         return False
 
     def prepare(self, renderer: Renderer, prompts: "Prompts | None") -> None:
@@ -221,13 +222,13 @@ class Environment(ABC):
     # Replies that are too long.
 
     def note_reply(self, row_number: int, fits: bool) -> None:
-        """Remember whether a reply was within `rollout.max_observation_length`."""
+        """Record whether an environment's reply was within `rollout.max_observation_length`."""
         self._has_fitting_reply |= fits
         if not self._has_fitting_reply:
             self._rows_with_long_replies.add(row_number)
 
     def check_replies_fit(self, rows: int) -> None:
-        """End a run in which the model has never seen a reply, since all were too long.
+        """End the run if every reply of the environment so far was too long to show to the model.
 
         Args:
             rows: how many the task has. One row with long replies among others ends no run.
@@ -259,6 +260,6 @@ class Environment(ABC):
             self.workers.stop_processes()
 
     def close(self) -> None:
-        """End the worker processes for good, with all that the user's code has started."""
+        """End the environment's worker processes for good, with any that user code started."""
         if self.workers:
             self.workers.close()

@@ -37,7 +37,7 @@ def _is_users(file: Path) -> bool:
 
 
 def _described(value: Any, seen: dict[int, Any]) -> str:
-    """Spell out an object without addresses or hash order, down to a script's own bytecode.
+    """Serialize a user's function or class reproducibly for hashing, down to its bytecode.
 
     What a script passes to `megarl.train` arrives pickled, with no file that could be read.
     """
@@ -53,7 +53,7 @@ def _described(value: Any, seen: dict[int, Any]) -> str:
 
 
 def _parts(value: Any) -> list[Any]:
-    """List what decides how an object behaves."""
+    """List the components that decide an object's behaviour, such as its bytecode, for hashing."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, dict):

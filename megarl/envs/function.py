@@ -1,4 +1,4 @@
-"""A user's function of the conversation can reply to the model's turns."""
+"""Lets a user's function serve as the environment, by replying to each of the model's turns."""
 
 from concurrent.futures import Future
 from typing import Any

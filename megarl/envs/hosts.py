@@ -53,7 +53,7 @@ def _in_thread(function: Callable[..., Any], /, *arguments: Any, **named: Any) -
 
 
 def _require_arguments(complaint: str, function: Any, count: int) -> None:
-    """Raise a UserError with this complaint unless a function takes so many arguments."""
+    """Raise a UserError with `complaint` unless a function accepts `count` positional arguments."""
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError as error:
@@ -68,7 +68,7 @@ def _keep_until_done(tasks: set[asyncio.Task[Any]]) -> None:
 
 
 class InstanceHost:
-    """A worker keeps the instances of a user's environment class here, one for each episode."""
+    """Holds the instances of a user's environment class in a worker process, one an episode."""
 
     def __init__(self, key: str, kind: type, fingerprint: str) -> None:
         name = kind.__name__
@@ -157,7 +157,7 @@ class InstanceHost:
         return bytes(await self._callers[episode](cloudpickle.dumps, self._instances[episode]))
 
     async def restore(self, episode: int, state: bytes) -> None:
-        """Load an instance from a checkpoint's pickle, or raise if it may no longer be valid."""
+        """Unpickle a checkpoint's environment instance, or raise if it may no longer be valid."""
         instance = await self._make(episode, lambda: pickle.loads(state))
         if type(instance).__name__ != self._kind.__name__:
             raise TypeError("the saved environment is of another class")
@@ -175,7 +175,7 @@ class InstanceHost:
             await caller(instance.close)
 
     async def shut_down(self, grace_s: float) -> None:
-        """Close every open instance, since the run is over or the rank has died."""
+        """Close every open environment instance, since the run is over or the rank has died."""
 
         async def close(episode: int) -> None:
             try:
@@ -192,7 +192,7 @@ class InstanceHost:
 
 
 def _misnamed_keys(result: Mapping[Any, Any]) -> str | None:
-    """Explain which keys of a step's dict stand in the place of ones that megarl reads, if any."""
+    """Explain which keys are misnamed in the dict that an environment's `step` returned, if any."""
     found = []
     for key, others in _OTHER_NAMES.items():
         is_needed = key not in result and not (key == "messages" and result.get("done"))
@@ -207,7 +207,7 @@ def _misnamed_keys(result: Mapping[Any, Any]) -> str | None:
 
 
 class AgentHost:
-    """A worker runs the user's agent here, once for each episode, and checks its reward."""
+    """Runs the user's agent in a worker process, once for each episode, and checks its reward."""
 
     def __init__(self, key: str, agent: Callable[..., Any], fingerprint: str) -> None:
         _require_arguments(f"{key}: it must be a function agent(row, base_url)", agent, 2)

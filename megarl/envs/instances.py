@@ -97,7 +97,7 @@ class ClassEnvironment(Environment):
 
 
 class Instance:
-    """The rank reaches one instance of a user's environment class, in a worker, through this.
+    """A proxy for one instance of a user's environment class, which lives in a worker process.
 
     Each method returns at once, and the calls run in the order in which they were made.
     """
@@ -156,7 +156,7 @@ class Instance:
         return as_reply(await self._call(action, **arguments))
 
     async def _call(self, action: str, **arguments: Any) -> Any:
-        """Run a method of `InstanceHost`, and return its result or the text of its failure."""
+        """Call an environment instance in its worker process. Return the result or an error."""
         async with self._one_at_a_time:
             if self._link is None:
                 processes = self._environment.setup.config.episode_workers

@@ -1,4 +1,4 @@
-"""A worker process loads `rollout.environment`, `rollout.agent` or the tools through this module.
+"""Loads `rollout.environment`, `rollout.agent` or the user's tools in a worker process.
 
 Each loader first takes the config key, for its messages.
 """
@@ -15,7 +15,7 @@ from megarl.workers.process import Handler
 
 
 def for_environment(key: str, reference: Reference) -> Handler:
-    """Load a user's environment class or function, and return what answers the rank's calls."""
+    """Load a user's environment class or function, and return the worker's request handler."""
     found = load_object(key, reference)
     if inspect.isclass(found):
         return InstanceHost(key, found, code_fingerprint(found))
@@ -34,13 +34,13 @@ def for_environment(key: str, reference: Reference) -> Handler:
 
 
 def for_agent(key: str, reference: Reference) -> Handler:
-    """Load a user's agent, and return what runs it once for each of the rank's calls."""
+    """Load a user's agent, and return the worker's handler that runs it once for each episode."""
     agent = load_object(key, reference)
     return AgentHost(key, agent, code_fingerprint(agent))
 
 
 class ToolHost:
-    """A worker process runs each turn's tool calls here, with its functions and MCP servers."""
+    """Runs each turn's tool calls in a worker process, on the user's functions and MCP servers."""
 
     def __init__(self, key: str, references: list[str], servers: list[str]) -> None:
         self._tools = tools.load(references, key)

@@ -46,7 +46,7 @@ async def connect(
 
 
 async def _hold(command: str, ready: asyncio.Future[tuple[Any, list[Any]]]) -> None:
-    """Keep a connection to a server open for ever, since one task must both open and close it."""
+    """Hold an MCP connection open for ever, since one asyncio task must both open and close it."""
     program, *arguments = shlex.split(command)
     server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
     async with Client(server) as client:

@@ -1,4 +1,4 @@
-"""An environment plays each episode through a `Play`, from which it gets the policy's turns.
+"""Defines `Play`, the handle through which an environment gets the policy's turns in an episode.
 
 `Environment.play` is a coroutine, but no event loop runs it: the step loop resumes it between
 engine steps (rollout/running.py). So it may await only the methods of its `Play`. Requests and
@@ -29,7 +29,7 @@ RESTARTED = "partial/restarted_episodes"
 
 
 class LimitReached(Exception):
-    """An environment raises this to end an episode at a limit on its tokens or turns.
+    """An environment raises this exception to end an episode at a limit on its tokens or turns.
 
     Args:
         finish: the limit's name, which becomes the episode's `finish`.
@@ -43,7 +43,7 @@ class LimitReached(Exception):
 
 
 class EpisodeFailed(Exception):
-    """An environment raises this to end an episode without a score, and says what went wrong."""
+    """An environment raises this exception to end an episode without a score, and says why."""
 
 
 @dataclass(eq=False)
@@ -64,11 +64,11 @@ class TurnRequest:
 
 @dataclass(frozen=True)
 class Wait:
-    """A suspended episode tells the step loop with this what it is waiting for.
+    """An episode's coroutine yields a `Wait` to tell the rollout loop which future it awaits.
 
     Attributes:
         is_turn: the future is a `TurnRequest`'s, which the step loop itself completes.
-        idle_limit_s: resume anyway after so long without an open `TurnRequest`.
+        idle_limit_s: resume anyway after that many seconds without an open `TurnRequest`.
     """
 
     future: Future[Any]
@@ -81,7 +81,7 @@ class Wait:
 
 @dataclass(eq=False)
 class Tally:
-    """The episodes of one task in one runner count their events here.
+    """Counts one task's episode events, such as failures, on one engine replica.
 
     Attributes:
         counts: this step's metrics by name, shared by all of the runner's tasks.
@@ -146,7 +146,7 @@ class Play:
         self.wake()
 
     async def wait(self, future: Future[T]) -> T:
-        """Wait for a worker's result while the engine decodes other episodes.
+        """Wait for a worker process's result while the engine decodes other episodes.
 
         A checkpoint waits for it too, so it must not depend on the policy.
         """
@@ -154,7 +154,7 @@ class Play:
         return future.result()
 
     async def wait_while_active(self, future: Future[Any], idle_limit_s: float) -> None:
-        """Wait for work that calls `ask`, but no longer than it may go without an open request.
+        """Wait for a running agent, but give up once it has sent the policy nothing for too long.
 
         Only time in rollouts counts as idle. A checkpoint does not wait for such work.
         """
@@ -172,11 +172,11 @@ class Play:
 
     @property
     def tools(self) -> "Tools":
-        """Return the schemas that the model is shown: the episode's, the row's or the run's."""
+        """Return the tool schemas that the model sees: the episode's, the row's or the run's."""
         return self.episode.tools or self.row.tools or self.task.renderer.tools
 
     def raw_turn(self) -> Message:
-        """Return the model's latest turn as a message whose text keeps reasoning and calls."""
+        """Return the model's latest turn as a message, with reasoning and tool calls unparsed."""
         return {"role": "assistant", "content": self.parser.text(self.episode.sequence.last_turn)}
 
     def parsed_turn(self) -> "Turn":
@@ -186,7 +186,7 @@ class Play:
         return self.parser.parse(sequence.tokens[: -len(turn)], self.parser.text(turn), self.tools)
 
     def conversation(self, last_turn: Message) -> Messages:
-        """Return all of the episode's messages, ending with this turn of the model's."""
+        """Return all of the episode's messages, followed by the given turn of the model."""
         opening = [tagged(message) for message in self.episode.opening or self.row.messages]
         turns = [tagged(message) for message in (*self.episode.messages, last_turn)]
         if opening and opening[-1]["role"] == "assistant":  # the row began the first turn
@@ -270,7 +270,7 @@ class Play:
     # Bookkeeping.
 
     def record_outcome(self, failure: str | None) -> None:
-        """Count a failure or a success towards `rollout.max_tool_failure_rate`."""
+        """Count a tool's or environment's failure or success towards `max_tool_failure_rate`."""
         self.tally.counts["tools/failures"] += failure is not None
         self.task.environment.failure_rate.record(failure, self.tally.episodes_per_step)
 

@@ -1,4 +1,4 @@
-"""This module chooses the kind of environment that a config asks for."""
+"""Chooses the kind of environment that a config asks for."""
 
 import functools
 
@@ -33,7 +33,7 @@ def open_environment(
     model_name: str = "policy",
     speaks: bool = True,
 ) -> Environment:
-    """Return the environment that these rollout settings name, or else that of a single turn.
+    """Create the environment that a `rollout` config names, by default the single-turn one.
 
     `Setup` describes the arguments. The caller has to close the result.
     """

@@ -33,12 +33,12 @@ class Reply:
 
 
 def as_reply(result: Reply | str) -> Reply:
-    """Turn a worker's result, where text is the cause of a failure, into a `Reply`."""
+    """Convert a worker process's result to a `Reply`. A plain string is an error message."""
     return Reply(failure=result) if isinstance(result, str) else result
 
 
 def sendable(messages: Messages, most_chars: int) -> Messages | None:
-    """Return messages as a checkpoint would give them back, or None if their text is too long."""
+    """Return messages after a round trip through JSON, or None if their text is too long."""
     if sum(len(message["content"]) for message in messages) > most_chars:
         return None
     plain: Messages = json.loads(json.dumps(messages))

@@ -43,7 +43,7 @@ class ToolUse(Environment):
             play.observe(play.raw_turn(), results, calls)
 
     def run_calls(self, calls: list[Message], example: str) -> Future[Reply]:
-        """Have a worker process run one turn's calls.
+        """Execute the tool calls of one model turn in a worker process.
 
         Args:
             example: shows the model how to write a call, if one of its own was unreadable.

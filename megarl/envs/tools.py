@@ -1,4 +1,4 @@
-"""Plain functions can be tools. This module makes their schemas and runs the model's calls."""
+"""Makes tool schemas from plain Python functions, and executes the model's tool calls."""
 
 import inspect
 import json

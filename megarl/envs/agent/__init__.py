@@ -1,4 +1,5 @@
 """With `rollout.agent`, a user's program calls the policy through an OpenAI-compatible endpoint.
 
-The endpoint runs on the background loop of each replica's leader, and hands calls to the step loop.
+The endpoint runs on the background loop of each engine replica's first rank, and hands requests to
+the rollout loop.
 """

@@ -1,4 +1,4 @@
-"""Agents reach the policy through this HTTP server.
+"""Serves the OpenAI-compatible HTTP endpoint through which users' agents call the policy.
 
 It listens on loopback, and each episode's URL holds a secret that dies with the episode.
 """
@@ -50,7 +50,7 @@ class Endpoint:
         self._noted: set[str] = set()
 
     def run(self, session: Session, link: WorkerLink) -> Future[Reply]:
-        """Start a session's agent in a worker process, and serve its calls until it ends."""
+        """Start one episode's agent in a worker process, and serve its chat requests."""
         if self._server is None:
             background.submit(self._start()).result()
         return background.submit(self._run(session, link))
@@ -154,7 +154,7 @@ class Endpoint:
 async def _wait_for_turn(
     call: Call, request: web.BaseRequest, response: web.StreamResponse
 ) -> None:
-    """Wait for the model's turn, sending padding so that no update times the client out."""
+    """Wait for the model's reply, sending keep-alive bytes so that the agent does not time out."""
     done = asyncio.wrap_future(call.turn.done)
     while True:
         await asyncio.wait([done], timeout=HEARTBEAT_S)

@@ -1,4 +1,4 @@
-"""A user's agent can play the episodes, by calling the policy as often as it likes."""
+"""Lets a user's agent program run the episodes, by calling the policy as often as it likes."""
 
 import functools
 from typing import TYPE_CHECKING

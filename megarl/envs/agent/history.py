@@ -1,6 +1,6 @@
-"""An agent's calls are joined into token sequences as their replies are delivered.
+"""Joins an agent's chat requests and the model's replies into token sequences for training.
 
-A call that extends an earlier one continues its very tokens. One that rewrites history starts
+A call that extends an earlier one continues its exact tokens. One that rewrites history starts
 another sequence. Each sampled token is trained once, in the context that it was sampled in, and a
 conversation is stored once, however many calls it has grown over.
 """
@@ -37,7 +37,7 @@ class History:
     _cache_version: int | None = None
 
     def context(self, messages: Messages, tools: Tools) -> tuple[list[int], list[PlacedImage]]:
-        """Return the tokens from which the model answers a call, and the images among them."""
+        """Return the prompt tokens for an agent's chat request, and the images among them."""
         digests = _prefix_digests(messages)
         tools_digest = _digest(tools)
         # A call that ends with an earlier reply is continued too, with a new turn.
@@ -61,7 +61,7 @@ class History:
         return sequence.tokens[:end] + tokens, earlier_images + images
 
     def add(self, messages: Messages, tools: Tools, reply: Message, turn: Episode) -> None:
-        """Record a call and the reply that its client has received.
+        """Record an agent's chat request and the model's reply that the agent has received.
 
         Args:
             turn: has one sequence, which is the call's context and then the sampled tokens.
@@ -81,7 +81,7 @@ class History:
             self._cache_version = turn.cache_version
 
     def write_into(self, episode: Episode) -> None:
-        """Give an episode these sequences, and each message once, in the order of first use."""
+        """Write an agent's token sequences and messages into its episode, each message once."""
         if self._cache_version is None:
             return
         episode.sequences = self.sequences

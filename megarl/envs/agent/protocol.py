@@ -1,4 +1,4 @@
-"""This module reads requests to OpenAI's chat completions API, and writes its answers and errors.
+"""Reads requests to OpenAI's chat completions API, and writes its answers and errors.
 
 Answers are built from the `openai` package's types. Its request type would refuse what other
 clients send, such as a message's `reasoning_content`, so requests have a small model of their own.
@@ -27,7 +27,7 @@ _IDS = random.Random()  # the global generator is the user's
 
 
 class ApiError(Exception):
-    """The endpoint refuses an agent's call by raising this, which has a body in OpenAI's shape."""
+    """This error rejects an agent's chat request, with an HTTP body in OpenAI's error format."""
 
     def __init__(self, status: int, message: str, code: str) -> None:
         super().__init__(message)
@@ -109,7 +109,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Answer:
-    """An answer is the model's reply to an agent's call. `finish` is "stop" or "length"."""
+    """Holds the model's reply to an agent's chat request. `finish` is "stop" or "length"."""
 
     message: Message
     finish: str
@@ -117,7 +117,7 @@ class Answer:
     completion_tokens: int
 
     def completion(self, model: str) -> str:
-        """Return the reply as the JSON of one chat completion."""
+        """Return the model's reply as the JSON of one OpenAI chat completion."""
         choice = {
             "index": 0,
             "message": self._openai_message(),
@@ -128,7 +128,7 @@ class Answer:
         return _as_json(ChatCompletion, _header(model) | body)
 
     def chunks(self, model: str, wants_usage: bool) -> Iterator[str]:
-        """Yield the reply as the JSON of a stream's chunks, of which the first has all its text."""
+        """Yield the model's reply as OpenAI streaming chunks, with all the text in the first."""
         header = _header(model) | {"object": "chat.completion.chunk"}
         delta = self._openai_message()
         if "tool_calls" in delta:

@@ -1,4 +1,4 @@
-"""A session is one episode of an agent: its calls, their limits and the replies it received.
+"""A session is one episode of an agent: its chat requests, their limits and their replies.
 
 Its methods run on the background loop.
 """
@@ -26,7 +26,7 @@ _MOST_RETRIES = 64  # of a call that a limit refuses, before the agent is stoppe
 
 @dataclass(eq=False)
 class Call:
-    """A call is one of an agent's requests, from its admission until its reply is delivered."""
+    """Tracks one chat request of an agent, from its admission until its reply is delivered."""
 
     number: int
     request: ChatRequest
@@ -34,7 +34,7 @@ class Call:
 
 
 class Session:
-    """A session admits one agent's calls within the episode's limits, and records their replies.
+    """Admits one agent's chat requests within the episode's limits, and records their replies.
 
     Attributes:
         limit_met: the name of the limit that has refused or cut a call, unless the agent has
@@ -79,7 +79,7 @@ class Session:
     # One call.
 
     def admit(self, request: ChatRequest) -> Call:
-        """Hand a call to the step loop, or raise the ApiError that refuses it."""
+        """Queue an agent's chat request for generation, or raise the ApiError that refuses it."""
         system_prompt = self._play.task.renderer.data.system_prompt
         request = replace(request, messages=with_system_prompt(request.messages, system_prompt))
         self._check_limits()
@@ -132,7 +132,7 @@ class Session:
         return self._refusal("length", text)
 
     def _refusal(self, limit: str, text: str, code: str = "episode_limit_reached") -> ApiError:
-        """Note that a limit has refused a call, and stop an agent that only keeps retrying."""
+        """Record that a limit refused an agent's request, and stop an agent that keeps retrying."""
         self.limit_met = limit
         if not self._open:
             self._retries += 1
@@ -141,7 +141,7 @@ class Session:
         return ApiError(400, text, code)
 
     def answer(self, call: Call) -> Answer:
-        """Read the reply to a call whose turn the step loop has finished.
+        """Build the reply to an agent's chat request, once the engine has finished generating it.
 
         Raises:
             ApiError: the episode's other calls have used up its tokens.
@@ -164,7 +164,7 @@ class Session:
         return Answer(message, call.turn.done.result(), len(context), len(turn))
 
     def deliver(self, call: Call, answer: Answer) -> None:
-        """Record that the client has been sent this answer, so that its tokens will be trained."""
+        """Record that an agent has been sent a reply, so that the reply's tokens are trained."""
         request = call.request
         self.history.add(request.messages, request.tools, answer.message, call.turn.episode)
         self._open.remove(call)
@@ -177,7 +177,7 @@ class Session:
         return call in self._open
 
     def abandon(self, call: Call) -> None:
-        """Withdraw a call whose reply has not been delivered. Its tokens will not be trained."""
+        """Cancel an agent's request whose reply was not delivered. Its tokens are not trained."""
         if call in self._open:
             self._open.remove(call)
             self.counts["agent/undelivered_replies"] += 1
