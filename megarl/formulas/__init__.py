@@ -1,1 +1,1 @@
-"""This package has advantages, losses and importance sampling, as pure functions of tensors."""
+"""Implements advantages, losses and importance sampling, as pure functions of tensors."""

@@ -1,4 +1,4 @@
-"""These formulas turn rewards into advantages, within a group or along a sequence's tokens."""
+"""Turns rewards into advantages, within a group or along a sequence's tokens."""
 
 import math
 import statistics

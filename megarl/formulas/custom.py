@@ -1,4 +1,4 @@
-"""These functions load a user's advantage or loss function, call it, and check what it returns."""
+"""Loads a user's advantage or loss function, calls it, and checks what it returns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""These formulas weight or reject off-policy tokens (verl's rollout correction), and measure them.
+"""Weights or rejects off-policy tokens (verl's rollout correction), and measures the mismatch.
 
 mu is the engine's policy that sampled a token, and pi_old the trainer's policy before the step.
 They differ by rounding, and under partial rollout because older weights sampled some tokens.

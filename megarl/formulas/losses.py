@@ -1,4 +1,4 @@
-"""The policy's and the critic's losses are here, in the form that `forward_backward` takes.
+"""Defines the policy's and the critic's losses, in the form that `forward_backward` takes.
 
 Each gets a micro-batch's outputs and fields, and returns one loss for each token. All tensors are
 [trained_tokens].

@@ -1,4 +1,4 @@
-"""The policy objectives, value loss and KL estimators here each give one loss for each token.
+"""Defines the policy objectives, value loss and KL estimators, each with one loss a token.
 
 All tensors are [trained_tokens], except `lengths`, which is [sequences]. r is pi / pi_old, and A
 the advantage.
