@@ -1,8 +1,8 @@
 """Reads and checks the PEFT adapter that `model.lora.adapter` names.
 
-The policy must start as the very model that PEFT makes of the folder. So whatever would make PEFT
-compute anything but W + alpha / rank * B A in the layers that megarl adapts is refused, by the name
-of its setting in adapter_config.json.
+The policy must start as exactly the model that PEFT makes of the folder. So whatever would make
+PEFT compute anything but W + alpha / rank * B A in the layers that megarl adapts is refused, by the
+name of its setting in adapter_config.json.
 """
 
 import json
@@ -55,9 +55,9 @@ _TEXT_LAYERS = re.compile(r"^(model\.)?(language_model\.|text_model\.)?(model\.)
 
 
 def settled(lora: LoraConfig) -> LoraConfig:
-    """Return LoRA's settings with `rank`, `alpha` and `experts` taken from the starting adapter.
+    """Return LoRA's settings with `rank`, `alpha` and `experts` read from `model.lora.adapter`.
 
-    Without `model.lora.adapter` they are returned as they are.
+    Without that key they are returned as they are.
     """
     if not lora.adapter:
         return lora
@@ -86,7 +86,7 @@ def settled(lora: LoraConfig) -> LoraConfig:
 
 
 def check(spec: ModelSpec, say: Callable[[str], None]) -> None:
-    """Refuse a starting adapter that does not fit the model, and name the layers that it lacks."""
+    """Refuse a `model.lora.adapter` that does not fit the model, and name the layers it lacks."""
     if not spec.lora_start:
         return
     left_out = _shapes_in_files(spec).keys() - load(spec).keys()
@@ -96,9 +96,9 @@ def check(spec: ModelSpec, say: Callable[[str], None]) -> None:
 
 
 def load(spec: ModelSpec) -> dict[str, torch.Tensor]:
-    """Return the starting adapter's matrices, named as the model's files name its layers.
+    """Return the LoRA matrices of `model.lora.adapter`, named as the model's files name layers.
 
-    The result is empty without `model.lora.adapter`.
+    The result is empty if that key is unset.
     """
     if not spec.lora_start:
         return {}
@@ -125,7 +125,7 @@ def load(spec: ModelSpec) -> dict[str, torch.Tensor]:
 
 
 def fingerprint(spec: ModelSpec) -> str | None:
-    """Return a checksum of the starting adapter's matrices, or None if the run has no such adapter.
+    """Return a checksum of the matrices of `model.lora.adapter`, or None if that key is unset.
 
     The adapter is the KL reference, so a resumed run needs the one that it began with.
     """
@@ -164,7 +164,7 @@ def _refuse_variants(settings: dict[str, Any], file: Path) -> None:
 
 
 def _require_no_effect(name: str, tensors: dict[str, torch.Tensor]) -> None:
-    """Refuse an adapter's tensor that has no place in the model, unless leaving it out is harmless.
+    """Refuse a PEFT adapter's tensor that fits no adapted layer, unless dropping it is harmless.
 
     It is harmless if B is zero, as in a vision tower that PEFT adapted but that saw no image.
     """

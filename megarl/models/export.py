@@ -42,7 +42,7 @@ _TOKENIZER_CODE = "tokenization_*.py"  # which tokenizer_config.json may name, a
 def export(
     folder: Path, tensors: NamedTensors, write: Callable[[Path, NamedTensors], None] | None
 ) -> None:
-    """Write a model that all ranks gather together into a folder, and keep the user's files there.
+    """Gather a model from all ranks and write it into a folder, keeping the user's files there.
 
     Args:
         folder: need not exist or be empty.
@@ -130,7 +130,7 @@ def write_image_sizes(folder: Path, tower: Tower) -> None:
 
 @contextmanager
 def drafted(folder: Path) -> Iterator[Path]:
-    """Yield an empty temporary folder, which takes the place of `folder` if the body succeeds."""
+    """This context manager yields an empty temporary folder, which replaces `folder` on success."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -200,7 +200,7 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> None:
 
 
 def _publish(draft: Path, folder: Path) -> None:
-    """Move a draft's files into a folder, where they replace those of any earlier model."""
+    """Move a finished export's files from its temporary folder over those of any earlier model."""
     if not folder.exists():
         draft.rename(folder)
         return

@@ -54,7 +54,7 @@ def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:
 
 
 def _check_same_ids(teacher: Any, student: Any) -> None:
-    """Refuse two tokenizers under which a token that the student uses would mean something else.
+    """Refuse a teacher's tokenizer if any token id of the student means something else in it.
 
     Either may have added tokens, such as `<think>`, at ids that the other leaves unused. But the
     teacher must know those that the student's chat template writes.
@@ -93,7 +93,7 @@ def _added_at_unused_ids(tokenizer: Any, other_ids: dict[str, int]) -> set[str]:
 def check_teacher(
     teacher: ModelSpec, student: ModelSpec, tokenizers: tuple[Any, Any], longest_sequence: int
 ) -> None:
-    """Refuse a teacher for distillation that cannot score the student's very tokens.
+    """Refuse a distillation teacher that cannot score the student's token ids as they are.
 
     Args:
         tokenizers: the teacher's and the student's.

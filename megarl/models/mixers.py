@@ -24,11 +24,11 @@ class Mixer:
     allows_context_parallel: ClassVar[bool] = True
 
     def cache_width(self, spec: "ModelSpec", tensor_parallel: int, on_gpu: bool) -> int:
-        """Return how many numbers one rank of the engine caches for each token in this layer."""
+        """Return how many KV cache elements one engine rank stores for each token in this layer."""
         return 2 * max(spec.kv_width // tensor_parallel, spec.head_dim)  # a key and a value
 
     def state_size(self, spec: "ModelSpec") -> int:
-        """Return how many float32 numbers this layer carries from one token to the next."""
+        """Return the size of this layer's recurrent state for one sequence, in float32 elements."""
         return 0
 
     def flops(self, spec: "ModelSpec", tokens: int, attended_pairs: int) -> int:
@@ -57,7 +57,7 @@ class Mixer:
 
 
 class RecurrentMixer(Mixer, ABC):
-    """Describes a mixer that carries a state of a fixed size, and caches no keys or values."""
+    """Describes a recurrent layer, such as linear attention: a fixed-size state and no KV cache."""
 
     allows_context_parallel = False
 

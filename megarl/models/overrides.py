@@ -40,7 +40,7 @@ def overridden(spec: ModelSpec, overrides: Mapping[str, Any], folder: Path) -> M
 
 
 def source_of(spec: ModelSpec) -> Path:
-    """Return the folder that holds a model's weights, and not the links that overrides make."""
+    """Return the original folder of a model's weights, even if `model.overrides` made a copy."""
     link = spec.folder / _SOURCE_LINK
     return link.readlink() if link.is_symlink() else spec.folder
 

@@ -67,11 +67,11 @@ class WeightReader:
         return self._decoded[1][part]
 
     def fixed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the tensors that the model uses but no gradient changes: routers' choice biases."""
+        """Yield the tensors that are used but never trained: the MoE routers' choice biases."""
         return ((name, self.read(name)) for name in self._spec.fixed_shapes())
 
     def carried(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the tensors that the run does not use but exports, under their stored names.
+        """Yield the model files' tensors that training ignores but the export must include.
 
         Those in FP8 are dequantised to `dtype`. The others keep their own.
         """
@@ -110,7 +110,7 @@ class WeightReader:
             self._file_of[self._spec.family.renamed(spelling)] = (file, spelling)
 
     def _find(self, name: str, shape: tuple[int, ...]) -> str:
-        """Return the stored name of the tensor that holds a weight, after checking its shape."""
+        """Return a weight's name in the model's safetensors files, after checking its shape."""
         spec = self._spec
         stored = storage.stored_name(spec, name)
         if stored not in self._file_of and name in self._stacks:
@@ -132,7 +132,7 @@ class WeightReader:
         return stored
 
     def _check_unused(self, unused: set[str]) -> None:
-        """Refuse stored tensors that the config has no place for, unless they are redundant."""
+        """Refuse a model whose files have tensors that its config lacks, unless redundant."""
         head = storage.stored_name(self._spec, "lm_head.weight")
         for stored in sorted(unused):
             if stored != head and not stored.endswith("rotary_emb.inv_freq"):

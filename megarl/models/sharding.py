@@ -115,7 +115,8 @@ def join_shards(
 def saved_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape under which a checkpoint stores a tensor.
 
-    A tower's convolution is stored as a matrix, so that any flat slice of it is a few rectangles.
+    A vision tower's convolution is stored as a matrix, so that any flat slice of it is a few
+    rectangles.
     """
     is_flattened = name.startswith(PREFIX) and len(shape) > 2
     return (shape[0], math.prod(shape[1:])) if is_flattened else shape

@@ -149,17 +149,17 @@ class ModelSpec:
         return any(mixer.state_size(self) for mixer in self.mixers)
 
     def size(self, name: str | tuple[str, ...]) -> int:
-        """Look up a size, such as "hidden", that a weight mapping names. A tuple gives a sum."""
+        """Look up a dimension of the model by name, such as "hidden". A tuple gives a sum."""
         if isinstance(name, tuple):
             return sum(map(self.size, name))
         return self.other_sizes[name] if name in self.other_sizes else int(getattr(self, name))
 
     def with_value_head(self) -> "ModelSpec":
-        """Return this model as a critic, with one value in place of the logits."""
+        """Return this model's description as a critic's, with a value head and no LM head."""
         return replace(self, tied=False, values=1)
 
     def with_tower(self, options: VisionConfig) -> "ModelSpec":
-        """Return this model with its vision tower, so that it reads images too."""
+        """Return this model's description with its vision tower, so that it reads images too."""
         from transformers import AutoConfig
 
         if not self.family.tower:
@@ -169,14 +169,14 @@ class ModelSpec:
 
     @property
     def why_no_images(self) -> str:
-        """Explain, for an error message, why a model that has no tower loaded reads no images."""
+        """Explain, for an error message, why this run's model cannot read images."""
         if self.family.tower:
             return "the model's tower is not loaded. Set model.vision.enabled=true"
         known = ", ".join(sorted(name for name, family in FAMILIES.items() if family.tower))
         return f"a {self.family.model_type} model reads no images here. These do: {known}"
 
     def with_adapters(self, rank: int, alpha: float) -> "ModelSpec":
-        """Return this model frozen and with LoRA adapters. A rank of 0 means no adapters."""
+        """Return this model's description with LoRA adapters. A LoRA rank of 0 adds none."""
         return replace(self, lora_rank=rank, lora_alpha=alpha)
 
     def weight(
@@ -243,7 +243,7 @@ class ModelSpec:
         return {name: shape for weight in trained for name, shape in weight.shapes.items()}
 
     def fixed_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the routers' choice biases, which are read but never trained."""
+        """Return the shapes of the MoE routers' choice biases, which are read but never trained."""
         name = self.routing.choice_bias if self.experts else None
         if not name:
             return {}

@@ -1,4 +1,4 @@
-"""Translates between megarl's names for a model's tensors and their places in its files.
+"""Translates between megarl's names for a model's tensors and the names in its files.
 
 megarl names tensors as a text model with separate experts has them. Files may put a prefix before
 those names, or stack a layer's experts into one tensor.
@@ -24,7 +24,7 @@ def stored_name(spec: ModelSpec, name: str) -> str:
 
 
 def stacks(spec: ModelSpec) -> dict[str, tuple[Stacked, int]]:
-    """Map the name of each expert's tensor to its place in a stack of experts, and its index there.
+    """Map each expert's tensor name to the stacked tensor that stores it, and its index there.
 
     The result is empty for a family whose files keep the experts apart.
     """
@@ -50,7 +50,7 @@ def stack_shape(spec: ModelSpec, place: Stacked, shape: tuple[int, ...]) -> tupl
 
 
 def own_part(place: Stacked, of_expert: torch.Tensor) -> torch.Tensor:
-    """Return the view of `stack[expert]` that holds one projection, as [outputs, inputs]."""
+    """Return one expert's projection, [outputs, inputs], as a view into a stack of all experts."""
     if place.is_transposed:
         of_expert = of_expert.T
     return of_expert.chunk(place.parts)[place.part]

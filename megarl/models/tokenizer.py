@@ -1,4 +1,4 @@
-"""This module loads a model's tokenizer, so that it gives the ids which its makers' code gives."""
+"""Loads a model's tokenizer so that it gives the same token ids as its publisher's code."""
 
 import copy
 import functools

@@ -61,7 +61,7 @@ class Tower(ABC):
 
     @property
     def processor_settings(self) -> dict[str, Any]:
-        """Return the image processor's keywords that `model.vision` can change, for vLLM."""
+        """Return the image processor's size settings that `model.vision` can change, for vLLM."""
         if "split" in self.keys:
             return {"do_image_splitting": self.processor.do_image_splitting}
         size = self.processor.size
@@ -74,7 +74,7 @@ class Tower(ABC):
         return {PREFIX + name: tuple(parameter.shape) for name, parameter in named}
 
     def build(self, dtype: torch.dtype) -> torch.nn.Module:
-        """Build the tower's modules, with weights that await loading. Buffers stay float32."""
+        """Build the vision tower's modules, with weights not yet loaded. Buffers stay float32."""
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
@@ -99,7 +99,7 @@ class Tower(ABC):
 
     @abstractmethod
     def _modules(self, config: Any) -> dict[str, torch.nn.Module]:
-        """Build the tower and its projector, under their names in transformers' model."""
+        """Build the vision tower and its projector, under their names in transformers' model."""
 
     @abstractmethod
     def block(self, height: int, width: int, tokenizer: Any) -> tuple[list[int], Grid]:

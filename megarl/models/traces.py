@@ -10,7 +10,7 @@ Trace = dict[str, torch.Tensor]  # [tokens, hidden] for each recorded module
 
 
 def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Module]:
-    """Name a model's embedding and layers as messages do. The layers count from `first`."""
+    """Label a model's embedding and layers for the parity report. The layers count from `first`."""
     named = {f"layer {number}": layer for number, layer in enumerate(layers, first)}
     return named if embedding is None else {"the embedding": embedding} | named
 
@@ -19,7 +19,7 @@ def places(embedding: Any, layers: Any, first: int = 0) -> dict[str, torch.nn.Mo
 def recording(
     modules: Mapping[str, torch.nn.Module], read: Callable[[Any], torch.Tensor]
 ) -> Iterator[Trace]:
-    """Record the output of each module's first call. `read` finds the hidden states in it."""
+    """This context manager records each module's first output. `read` gets its hidden states."""
     trace: Trace = {}
 
     def hook_for(name: str) -> Callable[..., None]:

@@ -36,7 +36,7 @@ def settled(
 
 
 def _refuse_idle_keys(spec: ModelSpec, options: VisionConfig) -> None:
-    """Refuse any key of `model.vision` that is set although the run loads no tower."""
+    """Refuse any key of `model.vision` that is set although the run loads no vision tower."""
     reason = spec.why_no_images
     if spec.family.tower and options.enabled is None:
         reason = "no row has an image"

@@ -1,4 +1,4 @@
-"""Holds the model families. Each file translates one kind of Hugging Face model.
+"""Holds the model families. Each file maps one Hugging Face architecture to Megatron.
 
 `base.py` has the interface, `mappings.py` the weight mappings that several families share, and
 docs/families.md shows how to add a family.

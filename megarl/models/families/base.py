@@ -69,10 +69,10 @@ class Routing:
 
 
 class Stacked(NamedTuple):
-    """Locates one expert's tensor in a file's stack of all experts, as `stack[expert]`."""
+    """Locates one MoE expert's weight in a stored tensor that stacks all experts of a layer."""
 
     name: str
-    part: int = 0  # of so many equal runs of its rows
+    part: int = 0  # which of `parts` equal ranges of its rows
     parts: int = 1
     is_transposed: bool = False
 
@@ -107,7 +107,7 @@ class Family(ABC):
         """Describe the decoder layer with this index, which counts from 0."""
 
     def sizes(self, hf: Any) -> dict[str, int]:
-        """Return the model's sizes by name: those of `ModelSpec`, and any that mappings name."""
+        """Return the model's dimensions by name, for `ModelSpec` and the weight mappings."""
         return {
             "hidden": hf.hidden_size,
             "ffn": getattr(hf, "intermediate_size", None) or hf.moe_intermediate_size,
@@ -123,7 +123,7 @@ class Family(ABC):
         return {"layernorm_epsilon": hf.rms_norm_eps}
 
     def refusal(self, hf: Any) -> str | None:
-        """Return why a model cannot be trained, if for a reason that `fixed_settings` misses."""
+        """Return why a model cannot be trained, for reasons that `fixed_settings` misses."""
         return None
 
     def scales(self, hf: Any) -> tuple[float, float]:
@@ -181,6 +181,6 @@ _Class = TypeVar("_Class", bound=type[Family])
 
 
 def register(family: _Class) -> _Class:
-    """Make a family known under its `model_type`. Use this as a class decorator."""
+    """Register a model family under its Hugging Face `model_type`. Use it as a class decorator."""
     FAMILIES[family.model_type] = family()
     return family

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _latent(name: str, down: str, width: str, rank: str, up_width: str) -> tuple[ParamMapping, ...]:
-    """Map a projection through a narrow latent: the way down, its norm, and the way up."""
+    """Map the weights of a low-rank MLA projection: down projection, norm and up projection."""
     ours = f"self_attention.{name}"
     theirs = f"self_attn.{name}"
     return (

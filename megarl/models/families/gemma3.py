@@ -63,7 +63,7 @@ class Gemma3(Family):
 
 @register
 class Gemma3WithTower(Gemma3):
-    """Reads Gemma 3 from 4B on, which is published with a tower. Only its text model is trained."""
+    """Supports Gemma 3 from 4B on, which ships with a vision tower. Only the text model trains."""
 
     model_type = "gemma3"
     architecture = "Gemma3ForConditionalGeneration"

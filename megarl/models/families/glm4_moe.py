@@ -36,7 +36,7 @@ class Glm4Moe(Family):
         return self.with_mlp(hf, index, LayerSpec((*bias, *ATTENTION, *norms)))
 
     def with_mlp(self, hf: Any, index: int, attention: LayerSpec) -> LayerSpec:
-        """Complete a layer's attention with a dense MLP in the first layers, else with experts."""
+        """Add an MLP to a layer's description: dense in the first layers, else with experts."""
         if index < hf.first_k_dense_replace:
             return replace(attention, mappings=(*attention.mappings, *NORMS, *DENSE_MLP))
         shared = gated_mlp("mlp.shared_experts", "mlp.shared_experts", "shared_ffn")

@@ -36,7 +36,7 @@ class Granite(Family):
 
 @register
 class GraniteHybrid(Granite):
-    """Reads those models of Granite 4 that have neither Mamba layers nor experts."""
+    """Supports those models of Granite 4 that have neither Mamba layers nor experts."""
 
     model_type = "granitemoehybrid"
     architecture = "GraniteMoeHybridForCausalLM"

@@ -75,19 +75,19 @@ class ParamMapping:
 
 
 def norm(megatron: str, source: str, size: str = "hidden") -> ParamMapping:
-    """Map the weight of a norm, given its module's names in Megatron and in Hugging Face."""
+    """Return the weight mapping of a norm, given its module names in Megatron and Hugging Face."""
     return ParamMapping(f"{megatron}.weight", ShardKind.WHOLE, {f"{source}.weight": (size,)})
 
 
 def linear(
     megatron: str, shard: ShardKind, source: str, *shape: str | tuple[str, ...]
 ) -> ParamMapping:
-    """Map a linear layer's weight [outputs, inputs], given its names in both libraries."""
+    """Return the weight mapping of a linear layer, given its names in Megatron and Hugging Face."""
     return ParamMapping(f"{megatron}.weight", shard, {f"{source}.weight": shape}, is_linear=True)
 
 
 def gated_mlp(megatron: str, block: str, size: str) -> tuple[ParamMapping, ParamMapping]:
-    """Map the two weights of a dense MLP or a shared expert. `size` names its inner width."""
+    """Return the weight mappings of a gated MLP or shared expert, of the inner width `size`."""
     fc1 = {f"{block}.{name}_proj.weight": (size, "hidden") for name in ("gate", "up")}
     return (
         ParamMapping(f"{megatron}.linear_fc1.weight", ShardKind.ROWS, fc1),
@@ -96,13 +96,13 @@ def gated_mlp(megatron: str, block: str, size: str) -> tuple[ParamMapping, Param
 
 
 def router(block: str) -> ParamMapping:
-    """Map the router's weight in the Hugging Face module `block`, a mixture of experts."""
+    """Return the weight mapping of the MoE router in the Hugging Face module `block`."""
     sources = {f"{block}.gate.weight": ("experts", "hidden")}
     return ParamMapping("mlp.router.weight", ShardKind.WHOLE, sources)
 
 
 def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, ParamMapping]:
-    """Map one routed SwiGLU expert of the Hugging Face module `block`, given its layers' names."""
+    """Return the weight mappings of one routed SwiGLU expert in the Hugging Face module `block`."""
     ours = "mlp.experts.local_experts.{}"
     theirs = block + ".experts.{}"
     fc1 = {f"{theirs}.{name}.weight": ("ffn", "hidden") for name in (gate, up)}
@@ -114,7 +114,7 @@ def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, Par
 
 
 def qkv(kind: str, *columns: str, queries: str = "query_width") -> ParamMapping:
-    """Map the query, key and value projections to Megatron's fused one.
+    """Map Hugging Face's query, key and value projections to Megatron's fused QKV projection.
 
     Args:
         kind: "weight" or "bias".

@@ -177,7 +177,7 @@ class Qwen35Moe(Qwen35):
 
 @register
 class Qwen35WithTower(Qwen35):
-    """Reads Qwen3.5 as it is published, with the text model behind a vision tower."""
+    """Supports Qwen3.5 as it is published, with the text model behind a vision tower."""
 
     model_type = "qwen3_5"
     architecture = "Qwen3_5ForConditionalGeneration"
