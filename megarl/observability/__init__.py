@@ -1,1 +1,1 @@
-"""This package writes and prints what a run reports: metrics, samples and the HTML report."""
+"""Writes and prints what a run reports: metrics, samples and the HTML report."""

@@ -1,4 +1,4 @@
-"""The first lines that a job prints."""
+"""Prints a job's start-up summary: its device, algorithm, model and parallel layouts."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ def device_line(ranks: int) -> str:
 
 
 def announce(world: World, notes: Iterable[str], remarks: Iterable[str]) -> None:
-    """Print the device and any notes. This follows the checks, so that a mistake stands alone."""
+    """Print the job's device and any notes, once the start-up checks have passed."""
     world.say("\n".join([device_line(world.size), *(f"note: {note}" for note in notes), *remarks]))
 
 

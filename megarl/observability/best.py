@@ -52,7 +52,7 @@ class BestModel:
         self.has_restarted = True
 
     def consider(self, step: int, validation: Metrics) -> None:
-        """Keep the present model if these validation metrics are the best so far."""
+        """Export the current model to `best/` if its validation metrics are the best so far."""
         value = validation.get(self.metric, math.nan)
         if not self._sign * value > self._best:
             return

@@ -13,7 +13,7 @@ LEASE_S = 5.0  # without a heartbeat, after which a job on another node counts a
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder for this job, or raise a UserError if another one is running there.
+    """This context manager locks a run's output folder, or raises if another job is using it.
 
     The kernel's lock holds while its process lives, even if that stalls. Some cluster file systems
     keep it within one node or have none, so the job also renews a lease, which all nodes can see.
@@ -49,7 +49,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _remove_if_unused(folder: Path) -> None:
-    """Leave no folder behind for a job that was refused before it wrote anything."""
+    """Remove the output folder of a job that was refused before it wrote anything."""
     with contextlib.suppress(OSError):
         if all(path.name == ".lock" for path in folder.iterdir()):
             (folder / ".lock").unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""This module records which entries of a folder megarl wrote, since it may change only those."""
+"""Records which files in a folder megarl wrote, so that it never overwrites a user's own."""
 
 import json
 import zlib
@@ -30,7 +30,7 @@ class Ledger:
             raise UserError(f"cannot read {self._file}: {error}. Delete it.") from None
 
     def is_foreign(self, name: str) -> bool:
-        """Return whether the entry exists and megarl did not write it, or it has changed since."""
+        """Return whether a file belongs to the user: megarl did not write it, or it was edited."""
         path = self._folder / name
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return False
@@ -48,22 +48,22 @@ class Ledger:
         return not there or any(_digest(file) != written.get(file.name) for file in there)
 
     def claim(self, name: str, **facts: Any) -> None:
-        """Record that megarl owns this entry of the folder. Call it before writing there."""
+        """Record that megarl owns a file or subfolder. Call this before writing it."""
         self.entries[name] = facts
         self.save()
 
     def seal(self, name: str, since: float) -> None:
-        """Record the digests of the files that were written into a subfolder since that time."""
+        """Record the digests of the files written into a subfolder after the time `since`."""
         files = (file for file in (self._folder / name).iterdir() if file.stat().st_ctime >= since)
         self.entries[name]["files"] = {file.name: _digest(file) for file in files if file.is_file()}
         self.save()
 
     def saved_at(self) -> float:
-        """Return when the ledger was last written, by the file system's clock, not the node's."""
+        """Return when the list of megarl's own files was last saved, by the file system's clock."""
         return self._file.stat().st_ctime
 
     def save(self) -> None:
-        """Write the ledger to its file, replacing the old one atomically."""
+        """Atomically save the list of the files that megarl owns in a folder."""
         draft = self._file.with_suffix(".draft")
         draft.write_text(json.dumps(self.entries))
         draft.replace(self._file)

@@ -1,4 +1,4 @@
-"""The run's folder (`trainer.output_dir`): its config, its metrics, and what earlier runs left."""
+"""Manages a run's `trainer.output_dir`: its config, its metrics, and earlier runs' results."""
 
 import itertools
 import json
@@ -71,7 +71,7 @@ class RunFolder:
             )
 
     def refuse_inputs_inside(self, models: dict[str, Path]) -> None:
-        """Refuse to run if a model that the run reads, given by its key, lies among its results."""
+        """Refuse to run if an input model lies inside a folder that the run would overwrite."""
         if not self.writes:
             return
         results = [
@@ -82,7 +82,7 @@ class RunFolder:
                 raise UserError(f"{key} lies among this run's results. Change trainer.output_dir.")
 
     def open(self, resume: Resume | None, steps: int) -> Metrics:
-        """Go back to the resumed step, or set earlier results aside, and start the trackers.
+        """Rewind the output folder to the resumed step, or archive old results, and start trackers.
 
         Returns, on rank 0, the metrics that the folder had logged for the resumed step.
         """
@@ -118,14 +118,17 @@ class RunFolder:
             self.world.say(line)
 
     def append(self, name: str, records: list[Record]) -> None:
-        """Add lines to one of the folder's JSONL files."""
+        """Append records to one of the JSONL files in the run's output folder."""
         if self.writes:
             with (self.path / name).open("a") as file:
                 file.write(json_lines(records))
 
     @contextmanager
     def exporting(self, name: str, step: int) -> Iterator[Path]:
-        """Yield the folder for a model, under another name if the user has taken this one."""
+        """This context manager yields the subfolder to export a model to, such as `hf/` or `best/`.
+
+        If the user has a folder of that name, a number is appended to the name.
+        """
         since = 0.0
         with failing_together(self.world):
             if self.writes:
@@ -139,12 +142,12 @@ class RunFolder:
             self._ledger.seal(name, since)
 
     def set_aside_best(self) -> None:
-        """Move `best/` to `earlier/`, so that a new record does not overwrite its model."""
+        """Move the `best/` model to `earlier/`, so that a new best model does not overwrite it."""
         if self.writes and self._is_ours(BEST):
             self._set_aside([self.path / BEST])
 
     def _needed(self) -> list[str]:
-        """List the names that this run may write or replace."""
+        """List the files and subfolders of the output folder that this run may write or replace."""
         trainer = self._config.trainer
         lora = self._config.model.lora
         optional = {
@@ -159,7 +162,7 @@ class RunFolder:
         return name in self._ledger.entries and not self._ledger.is_foreign(name)
 
     def _stored(self) -> dict[str, Any]:
-        """Read the sections of the folder's config.yaml, if it has a readable one."""
+        """Read the sections of the output folder's config.yaml, if it has a readable one."""
         try:
             tree = yaml.safe_load(scrubbed_yaml((self.path / CONFIG).read_text("utf-8")))
             return {name: dict(section) for name, section in tree.items()}
@@ -173,7 +176,7 @@ class RunFolder:
         return {}
 
     def _make_room(self, resume: Resume | None) -> None:
-        """Move to `earlier/` whatever results this run would overwrite."""
+        """Move earlier results that this run would overwrite to the output folder's `earlier/`."""
         last = max((line["step"] for line in read_records(self.path / METRICS)), default=None)
         models = self._models_without_checkpoint(resume, last)
         if models:
@@ -185,7 +188,7 @@ class RunFolder:
             self._set_aside([self.path / name for name in _RESULTS if self._is_ours(name)])
 
     def _write_config(self) -> None:
-        """Write config.yaml, and enter in the ledger all that this run is going to write."""
+        """Write the run's config.yaml, and list the files that it will write as megarl's own."""
         file = self.path / CONFIG
         text = to_yaml(self._config).encode()
         # The user's own may be the very file of --config, so it is moved and not refused.
@@ -207,7 +210,7 @@ class RunFolder:
         return bool(self._ledger.entries[CONFIG].get("checksum", checksum) == checksum)
 
     def _models_without_checkpoint(self, resume: Resume | None, last: int | None) -> list[Path]:
-        """List the exported models that the run does not go on from, and so must not replace."""
+        """List the exported models in the output folder that this run does not continue from."""
 
         def is_continued(name: str) -> bool:
             if resume is None:
@@ -221,7 +224,7 @@ class RunFolder:
         return [self.path / name for name in present if not is_continued(name)]
 
     def _refuse_other_settings(self, model: Path, last: int | None) -> None:
-        """Refuse to start over a finished run with other keys, which is likely the wrong folder."""
+        """Refuse to start a different config in a finished run's folder, as a likely mistake."""
         is_final = self._ledger.entries[model.name].get("step", last) == last
         if not is_final or self._config.trainer.resume != "auto":
             return
@@ -253,7 +256,7 @@ class RunFolder:
         return target
 
     def _go_back_to(self, step: int, models: list[Path]) -> None:
-        """Forget what happened after the checkpoint. Its own step is going to be logged again."""
+        """Rewind the run's logs to a checkpoint's step, and archive the later results."""
         file = self.path / METRICS
         later = [path for path in self.checkpoints.published() if (step_of(path) or 0) > step]
         if later or models:
@@ -268,7 +271,7 @@ class RunFolder:
 
 
 def _differs(then: Any, now: Any) -> bool:
-    """Compare two values of a config. Keys that a section has gained since do not count."""
+    """Tell whether a saved config value differs from the current one, ignoring newly added keys."""
     if isinstance(then, dict) and isinstance(now, dict) and then:
         return any(_differs(value, now.get(key)) for key, value in then.items())
     return bool(then != now)

@@ -20,7 +20,7 @@ class StepLog:
         self._values: dict[str, list[float]] = {}
 
     def add(self, metrics: Mapping[str, Any]) -> None:
-        """Take in named numbers, which may also be NumPy's or tensors of one element."""
+        """Record metrics by name. Each is a Python or NumPy number, or a one-element tensor."""
         if not isinstance(metrics, Mapping):
             raise UserError(f"run.log takes a dict of numbers, not {metrics!r:.60}")
         for name, given in metrics.items():
@@ -35,7 +35,7 @@ class StepLog:
             )
 
     def take(self) -> Metrics:
-        """Return the mean of each name's numbers since the last call."""
+        """Return the mean of each metric that has been logged since the last call."""
         means = {
             name: values[0] if len(values) == 1 else statistics.fmean(values)
             for name, values in self._values.items()

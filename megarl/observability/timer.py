@@ -1,4 +1,4 @@
-"""This module times the phases of a training step."""
+"""Times the phases of a training step."""
 
 import time
 from collections import defaultdict
