@@ -1,4 +1,4 @@
-"""This module reads tool calls in the forms that data sets and clients write them in."""
+"""Reads tool calls in the forms that data sets and clients write them in."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module holds the renderer, which is the only crossing between messages and token ids."""
+"""Defines the renderer, through which all conversion between messages and token ids goes."""
 
 import contextlib
 import inspect
@@ -106,12 +106,12 @@ class Renderer(Vocabulary):
         tools: Tools = None,
         template_kwargs: TemplateKwargs = None,
     ) -> str:
-        """Return the text between a sampled turn, which made these `calls`, and the next one."""
+        """Return the text between a sampled turn, which made the tool `calls`, and the next."""
         options = self._options(template_kwargs)
         return self._fitter.write_after_turn(calls, messages, tools or self.tools, options)
 
     def _options(self, template_kwargs: TemplateKwargs) -> Options:
-        """Check a row's template arguments, and leave out the empty ones that nothing reads."""
+        """Check a row's `chat_template_kwargs`, and drop those that are empty and never read."""
         options = {}
         for name, value in (template_kwargs or {}).items():
             is_empty = value in (None, "", [], {})
@@ -122,7 +122,7 @@ class Renderer(Vocabulary):
         return options
 
     def check_template_kwarg(self, key: str, name: str, value: Any) -> None:
-        """Raise a ValueError, which names the config's `key`, if the template has no such input."""
+        """Raise a ValueError that names `key` if the chat template never reads a given variable."""
         if name in self._reserved_names:
             raise ValueError(f"{key} is megarl's to set. Remove it.")
         if name in _THINKING_SWITCHES and value is False and not self.template.knows_reasoning:
@@ -140,7 +140,7 @@ class Renderer(Vocabulary):
 
     @cached_property
     def _variables(self) -> set[str]:
-        """Give the names that the template's code uses, apart from attributes."""
+        """Give the variable names that the chat template's Jinja source uses."""
         names = set()
         previous = ""
         with contextlib.suppress(jinja2.TemplateSyntaxError):  # rendering will report it
@@ -166,7 +166,7 @@ class Renderer(Vocabulary):
 
     @cached_property
     def _around_a_question(self) -> tuple[str, str]:
-        """Give the token that opens a prompt and the text that ends it, where they are special."""
+        """Give the special token that starts a templated prompt, and the text that ends one."""
         text = self.template.probe([{"role": "user", "content": MARK}], add_generation_prompt=True)
         before, _, after = text.partition(MARK)
         start = next((token for token in self.control if before.startswith(token)), "")
@@ -176,7 +176,7 @@ class Renderer(Vocabulary):
     def with_images(
         self, tokens: list[int], messages: Messages, offset: int = 0
     ) -> tuple[list[int], list[PlacedImage]]:
-        """Replace the one token that the template writes for each image by all of its tokens.
+        """Expand the chat template's one placeholder for each image into that image's tokens.
 
         Args:
             offset: Where `tokens` will stand in their sequence.

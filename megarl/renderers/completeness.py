@@ -1,8 +1,8 @@
-"""This module proves that nothing of a conversation is missing from a chat template's text.
+"""Checks that a chat template's output omits no part of the conversation that it was given.
 
-Two comparisons make the proof. A copy of the conversation with a unique word in place of each text
-shows that every part has a place, since a short text such as "4" might be found by chance. The
-real texts then show that the template has not cut any of them.
+Two comparisons make the check. A copy of the conversation with a unique word in place of each text
+shows that every part is written, since a short text such as "4" might be found by chance. The real
+texts then show that the template has not cut any of them.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _SWITCH = re.compile(r"/\w+")  # such as /no_think, which a template may read an
 
 
 class Omission(ValueError):
-    """A part of a conversation would not reach the model. The text says which."""
+    """This error says which part of a conversation the chat template would drop."""
 
 
 def with_unique_words(messages: Messages) -> Messages:
@@ -51,7 +51,7 @@ def _with_unique_words(message: Message, words: Iterator[str]) -> Message:
 
 
 def check_conversation(template: ChatTemplate, messages: Messages, tools: Tools, text: str) -> None:
-    """Raise unless `text` holds every tool, and each message's text, calls and images.
+    """Raise unless the rendered `text` has every tool, message text, tool call and image.
 
     Reasoning may be missing: models are trained to read their earlier turns without it.
     """
@@ -91,13 +91,13 @@ def check_characters(template: ChatTemplate, messages: Messages) -> None:
 
 
 def all_text(message: Message) -> str:
-    """Return a message's reasoning, text and calls' values, with line breaks between them."""
+    """Return a message's reasoning, text and tool call arguments, joined by line breaks."""
     thought, _ = reasoning_and_text(message)
     return "\n".join([thought, *(part for _, part in _parts(message))])
 
 
 def _parts(message: Message) -> Iterator[tuple[str, str]]:
-    """Yield each text that the model must read of a message, with a name for it."""
+    """Yield each text of a message that must reach the model, with a label for error messages."""
     _, text = reasoning_and_text(message)
     for piece in _between_images(message, text):
         yield "the text", piece
@@ -126,7 +126,7 @@ def _values(arguments: Any) -> Iterator[str]:
 
 
 class _Search:
-    """A search looks for texts in a template's output, whatever their whitespace and escapes."""
+    """Searches a chat template's output for texts, ignoring whitespace and escapes."""
 
     def __init__(self, text: str, template_source: str) -> None:
         self._text = text

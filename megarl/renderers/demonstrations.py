@@ -1,4 +1,4 @@
-"""This module turns a finished conversation into sequences to train on, with their loss mask."""
+"""Turns a finished conversation into sequences to train on, with their loss mask."""
 
 import itertools
 import operator
@@ -58,7 +58,10 @@ def demonstration(
 
 
 def _add_turn(sequences: list[Sequence], tokens: list[int], start: int, weight: float) -> None:
-    """Train `tokens[start:]`, in the last sequence if they continue it and else in a new one."""
+    """Add an assistant's turn, `tokens[start:]`, to a conversation's SFT training sequences.
+
+    It extends the last sequence if `tokens` begins with that, and else starts a new one.
+    """
     earlier = sequences[-1].tokens if sequences else None
     if earlier is None or len(earlier) > start or tokens[: len(earlier)] != earlier:
         sequences.append(Sequence([], [], {"weight": []}))
@@ -92,7 +95,10 @@ def _context_and_turn(
 def _as_the_template_writes(
     render: Render, prompt: str, history: Messages, message: Message
 ) -> tuple[str, str]:
-    """Return a turn's context and its text, where `prompt` is the rendered `history`."""
+    """Return an assistant turn's context and its own text, as the chat template renders them.
+
+    `prompt` is the rendered `history`.
+    """
     whole = render([*history, message], False)
     if whole.startswith(prompt):
         return prompt, whole.removeprefix(prompt)
@@ -109,7 +115,7 @@ def _as_the_template_writes(
 def _with_reasoning_put_back(
     renderer: Renderer, render: Render, prompt: str, history: Messages, message: Message
 ) -> tuple[str, str]:
-    """Return a turn's context and its text, for a template that leaves its reasoning out."""
+    """Return an assistant turn's context and text, for a chat template that drops its reasoning."""
     thought, text = reasoning_and_text(message)
     stand_in = message | {"content": _PLACE_OF_REASONING + text.lstrip(), "reasoning_content": ""}
     context, turn = _as_the_template_writes(render, prompt, history, stand_in)
@@ -159,7 +165,7 @@ def _up_to_stop_token(renderer: Renderer, turn: str, message: Message, following
 
 
 def _begun_length(message: Message, turn: str) -> int:
-    """Return how many characters of a turn's text the row's prompt has given already."""
+    """Return how many characters of an assistant's turn the row's prompt has already prefilled."""
     if BEGUN not in message:
         return 0
     # The template lays out reasoning in its own way, so only the part where they meet is sought.

@@ -1,4 +1,4 @@
-"""This module writes a conversation through a chat template so that nothing is lost, or refuses.
+"""Writes a conversation through a chat template so that nothing is lost, or refuses.
 
 Templates silently drop what they do not know, such as a tool's result or a second system message.
 So a conversation first goes through the template as it is. If `completeness` misses a part, it goes
@@ -28,7 +28,7 @@ _REMEMBERED_STRUCTURES = 256
 
 
 class Fitter:
-    """A fitter holds one chat template, and remembers the rewrites that conversations need."""
+    """Applies one chat template without loss, and caches the message rewrites which that needs."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -46,13 +46,13 @@ class Fitter:
         )
 
     def write(self, messages: Messages, tools: Tools, options: Options) -> str:
-        """Return the template's text for a whole conversation, or raise an Omission."""
+        """Return the chat template's text for a conversation, or raise if it would omit a part."""
         return self._write([], messages, tools, options)
 
     def write_after_turn(
         self, calls: Sequence[Message], messages: Messages, tools: Tools, options: Options
     ) -> str:
-        """Return the whole text from the end of a sampled turn to the next one's start, or raise.
+        """Return the chat template's text from the end of a sampled turn to the start of the next.
 
         The sampled turn itself is never rendered again: a stand-in takes its place.
 
@@ -87,7 +87,7 @@ class Fitter:
             ) from None
 
     def _find_plan(self, structure: str) -> tuple[Rewrite, ...]:
-        """Find the fewest rewrites with which every part of a conversation has a place."""
+        """Find the fewest message rewrites with which the chat template drops no part of a chat."""
         stand_in, messages, has_tools, options = json.loads(structure)
         tools = [PROBE_TOOL] if has_tools else None
         failures = []
@@ -101,7 +101,7 @@ class Fitter:
         raise failures[0]
 
     def _plans(self, messages: Messages) -> Iterator[tuple[Rewrite, ...]]:
-        """Yield each selection of rewrites in which all change something, the shortest first."""
+        """Yield each set of message rewrites that all have an effect, the smallest first."""
         results: dict[tuple[Rewrite, ...], Messages] = {(): messages}
         yield ()
         for size in range(1, len(self._rewrites) + 1):
@@ -113,7 +113,7 @@ class Fitter:
                     yield plan
 
     def _prepared(self, messages: Messages, tools: Tools, options: Options) -> Messages:
-        """Apply the rewrites that the template is known to need, whatever the conversation."""
+        """Rewrite tool schemas and tool calls into a form that the chat template can show."""
         template = self._template
         if tools and not template.shows_tools:
             messages = rewrites.tools_described(messages, tools, template)
@@ -154,7 +154,7 @@ class Fitter:
         return text
 
     def _after(self, stand_in: Message, text: str) -> str:
-        """Return the part of a rendered text that follows the stand-in for a sampled turn."""
+        """Return the part of a rendered chat that follows the dummy message for a sampled turn."""
         _, found, rest = text.rpartition(_END_OF_STAND_IN)
         if not found:
             raise Omission("it leaves out the model's own turn")

@@ -1,6 +1,6 @@
-"""This module reads turns in gpt-oss's harmony format, whose vLLM parser downloads a vocabulary.
+"""Parses turns in gpt-oss's harmony format, without vLLM's parser, which needs a download.
 
-A turn is a row of messages. Each has a header, which names its channel and perhaps a tool.
+A turn is a series of messages. Each has a header, which names its channel and perhaps a tool.
 """
 
 import json
@@ -13,7 +13,7 @@ NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 
 def parse(text: str) -> tuple[str, list[dict[str, Any] | None]]:
-    """Split a turn, from which the reasoning is gone, into its text without headers and its calls.
+    """Split a gpt-oss turn, already without its reasoning, into its plain text and its tool calls.
 
     Each call is a dict with a name and arguments, or None if it cannot be read.
     """

@@ -1,4 +1,4 @@
-"""This module writes and reads tool calls in the Hermes format: JSON between <tool_call> tags.
+"""Writes and reads tool calls in the Hermes format: JSON between <tool_call> tags.
 
 It is Qwen's own format, and the one for models whose template knows no tools. vLLM's parser for it
 drops all of a turn's calls if one is malformed. Here each call stands alone, so that the model is
@@ -26,7 +26,7 @@ def written(calls: list[dict[str, Any]]) -> str:
 
 
 def parse(text: str) -> tuple[str, list[dict[str, Any] | None]]:
-    """Split a turn into the text before its first call, and its calls.
+    """Split a model's turn into the text before its first tool call, and its tool calls.
 
     Each call is a dict with a name and arguments, or None if it cannot be read.
     """

@@ -1,4 +1,4 @@
-"""This module brings chat messages into one form, be they from data, an environment or an agent.
+"""Brings chat messages into one form, be they from data, an environment or an agent.
 
 A message in that form has a `role` and a text as `content`. It may have `images` (see pictures.py).
 An assistant's message may also have `reasoning_content`, `tool_calls` (see calls.py) and a `weight`
@@ -45,7 +45,7 @@ _REASONING_PARTS = ("thinking", "reasoning")
 
 
 def normalised(items: Any, read_image: ReadImage = images.source_of) -> Messages:
-    """Return a list of messages, given in any known form, in megarl's one form.
+    """Convert a list of chat messages from any supported format to megarl's standard one.
 
     Raises:
         ValueError: A message cannot be read. The text says why.
@@ -158,7 +158,7 @@ def _with_content(message: Message, read_image: ReadImage) -> Message:
 
 
 def _is_json_result(content: Any) -> bool:
-    """Return whether a tool's result is a value to write as JSON, and no text or content part."""
+    """Return whether a tool's result is a value to serialize as JSON, not text or content."""
     if not isinstance(content, list):
         return isinstance(content, dict | int | float)
     return any(
@@ -169,7 +169,7 @@ def _is_json_result(content: Any) -> bool:
 
 
 def _is_same_turn(earlier: Message, calls: Message) -> bool:
-    """Return whether a message of bare calls goes on from the assistant's message before it."""
+    """Return whether a message with only tool calls continues the assistant's message before it."""
     is_bare = not calls["content"] and "reasoning_content" not in calls
     is_weighted_alike = earlier.get("weight", 1) == calls.get("weight", 1)
     return earlier["role"] == "assistant" and is_bare and is_weighted_alike
@@ -206,7 +206,7 @@ def _text_of_part(part: Any) -> str:
 
 
 def tool_schemas(tools: Any) -> list[Message] | None:
-    """Return tools' schemas in OpenAI's form, from a list with or without its wrappers."""
+    """Return tool schemas in OpenAI's form, whether or not they come in its `function` wrapper."""
     tools = from_json(tools)
     if not tools:
         return None
@@ -239,7 +239,7 @@ def is_trained(messages: Messages, index: int) -> bool:
 
 
 def is_empty(message: Message) -> bool:
-    """Return whether a message has neither text nor a tool call, beyond what its prompt began."""
+    """Return whether a message has no tool call, and no text beyond what the prompt prefilled."""
     text = message["content"][message.get(BEGUN, 0) :]
     return not (text.strip() or message.get("tool_calls") or message.get("function_calls"))
 
@@ -271,7 +271,7 @@ def with_system_prompt(messages: Messages, text: str | None) -> Messages:
 
 
 def answering(calls: Sequence[Message], replies: Messages) -> Messages:
-    """Give each tool's result the id and name of its call. Unnamed results go by their order."""
+    """Give each tool result the id and name of its tool call. Unnamed results match by order."""
     unanswered = list(calls)
     named = []
     for reply in replies:
@@ -284,12 +284,12 @@ def answering(calls: Sequence[Message], replies: Messages) -> Messages:
 
 
 def call_of(result: Message, calls: Sequence[Message]) -> Message:
-    """Return the call that a tool's result answers: the one with its id, or else the first."""
+    """Return the tool call that a result answers: the one with its id, or else the first."""
     return next((call for call in calls if call.get("id") == result.get("tool_call_id")), calls[0])
 
 
 def as_openai(message: Message) -> Message:
-    """Return a message with its calls' arguments as JSON text, as OpenAI's API has them."""
+    """Return a message with its tool calls' arguments as JSON text, as OpenAI's API has them."""
     if not message.get("tool_calls"):
         return message
     calls = []

@@ -1,4 +1,4 @@
-"""This module tokenizes what an environment or an agent says, without touching sampled tokens.
+"""Tokenizes what an environment or an agent says, without touching sampled tokens.
 
 Only the special tokens that the template writes count as such, so a message cannot forge a turn.
 """
@@ -31,7 +31,7 @@ class ObservationEncoder:
         self.with_images = renderer.with_images
 
     def exceeds(self, messages: Messages, limit: int) -> bool:
-        """Return whether messages have well over `limit` tokens, reading little more than that."""
+        """Return whether messages are well over `limit` tokens, without tokenizing them whole."""
         text = "".join(message["content"].strip() for message in messages)
         if len(text) > MOST_CHARS_PER_TOKEN * limit:
             return True
@@ -50,7 +50,7 @@ class ObservationEncoder:
         *,
         new_turn: bool = False,
     ) -> list[int]:
-        """Return the tokens of a whole conversation, up to where the model goes on.
+        """Return the tokens of a whole conversation, up to where the model starts to generate.
 
         Args:
             new_turn: A last message of the assistant is finished, and is not to be continued.
@@ -103,7 +103,7 @@ class ObservationEncoder:
         return tokens
 
     def _without_sampled_text(self, rendered: str, last_token: int) -> str:
-        """Remove from an observation's start what the model has written to end its turn.
+        """Strip from an observation's start the end-of-turn text that the model has sampled.
 
         That is all before its stop token, or the plain text that `rollout.stop` has matched.
         """
@@ -121,7 +121,7 @@ class ObservationEncoder:
         return rendered
 
     def _closes_turn(self, sampled: int, written: int) -> bool:
-        """Return whether a sampled stop token takes the place of the one that the template writes.
+        """Return whether a sampled stop token can replace the chat template's end-of-turn token.
 
         The two need not be equal, since Llama 3 and gpt-oss have several ways to end a turn.
         """
@@ -136,7 +136,7 @@ class ObservationEncoder:
         return bool(template.closing_token) and is_templates and theirs in renderer.control
 
     def _hidden(self, value: Any, every_added: bool = False) -> Any:
-        """Spell the special tokens in a value's texts in letters, which `_encode_hidden` reads."""
+        """Escape special tokens in a message's texts, so that they are tokenized as plain text."""
         if isinstance(value, dict):
             hidden = {}
             for key, item in value.items():

@@ -1,4 +1,4 @@
-"""This module places images in messages.
+"""Represents images inside chat messages.
 
 A message's content stays a text, with a `MARK` where each image stands, and its `images` are their
 sources (see images.py). Only the chat template gets content parts.

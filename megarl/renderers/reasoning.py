@@ -1,4 +1,4 @@
-"""This module tells a turn's reasoning from its answer, by the marks that the model writes."""
+"""Separates a turn's reasoning from its answer, by delimiters such as <think> and </think>."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from megarl.renderers.messages import Message
 
 
 class Marks(NamedTuple):
-    """These two texts stand before and after a model's reasoning, as <think> and </think> do."""
+    """Holds the two delimiters around a model's reasoning, such as <think> and </think>."""
 
     open: str
     close: str
@@ -40,7 +40,7 @@ TAGS = ("<think>", "</think>", "<answer>", "</answer>")  # that rewards read
 
 
 def marks_of(template: str) -> Marks:
-    """Return the marks around reasoning that a chat template's source names, or else <think>."""
+    """Return the reasoning delimiters that a chat template's source names, or else <think> tags."""
     return next((marks for marks in _OTHERS if marks.open in template), THINK)
 
 

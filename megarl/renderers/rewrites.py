@@ -1,6 +1,6 @@
-"""These functions rewrite a conversation into a form that more chat templates can show.
+"""Rewrites a conversation into forms that more chat templates can render.
 
-None of them drops anything. Each returns an equal list where it has nothing to do.
+No rewrite drops anything. Each returns an equal list where it has nothing to do.
 """
 
 import json
@@ -14,7 +14,7 @@ EMPTY_QUESTION: Message = {"role": "user", "content": ""}
 
 
 def tools_described(messages: Messages, tools: list[Message], template: ChatTemplate) -> Messages:
-    """List the tools in the system message, with an example of a call in the model's format."""
+    """List the tools in the system message, with an example tool call in the model's format."""
     example = hermes.EXAMPLE
     if template.written_call and not hermes.is_shown_in(template.written_call):
         function = {"name": "NAME", "arguments": {"KEY": "VALUE"}}
@@ -106,7 +106,7 @@ def text_in_reasoning(messages: Messages) -> Messages:
 
 
 def results_as_user(messages: Messages) -> Messages:
-    """Send each run of tools' results as one message from the user."""
+    """Turn each run of consecutive tool results into one user message."""
     result: Messages = []
     previous_role = None
     for message in messages:
@@ -121,7 +121,7 @@ def results_as_user(messages: Messages) -> Messages:
 
 
 def one_system_message(messages: Messages) -> Messages:
-    """Join the system messages at the start, and send later ones as the user's."""
+    """Merge a conversation's leading system messages, and turn later ones into user messages."""
     result = messages[:1]
     for message in messages[1:]:
         if message["role"] != "system":
@@ -134,7 +134,7 @@ def one_system_message(messages: Messages) -> Messages:
 
 
 def system_as_user(messages: Messages) -> Messages:
-    """Send an opening system message as the start of the user's first message."""
+    """Move a conversation's opening system message to the start of the first user message."""
     first, *rest = messages
     if first["role"] != "system":
         return messages
@@ -145,7 +145,7 @@ def system_as_user(messages: Messages) -> Messages:
 
 
 def alternating(messages: Messages) -> Messages:
-    """Join the user's messages in a row, and put an empty one before an answer that lacks one."""
+    """Make roles alternate: merge consecutive user messages, and insert empty ones where needed."""
     result: Messages = []
     for message in messages:
         previous_role = result[-1]["role"] if result else "system"

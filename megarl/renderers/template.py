@@ -1,4 +1,4 @@
-"""This module runs a model's chat template, and learns from small conversations what it does."""
+"""Runs a model's chat template, and probes what it supports with small test conversations."""
 
 import json
 import os
@@ -41,12 +41,12 @@ _EMPTY_REASONING = re.compile(r"\s*(<think>)?\s*</think>")
 
 
 def unique_word() -> str:
-    """Return a word that no text holds, to stand in for something while a template runs."""
+    """Return a unique placeholder word, which can be found again in a chat template's output."""
     return f"x{secrets.token_hex(12)}"
 
 
 def shared_length(first: str, second: str) -> int:
-    """Return how many characters two texts share at their start, without half of a <tag>."""
+    """Return the length of two texts' common prefix, shortened so that it splits no <tag>."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071
     half_tag = re.search(r"<[^<>\s]*\Z", shared)
     return half_tag.start() if half_tag else len(shared)
@@ -75,12 +75,12 @@ class ChatTemplate:
 
     @property
     def source(self) -> str:
-        """The template's Jinja source is empty without one. Some models have a second for tools."""
+        """Give the Jinja source of the model's chat templates, or an empty text if it has none."""
         source = self.vocabulary.tokenizer.chat_template or ""
         return "".join(source.values()) if isinstance(source, dict) else source
 
     def apply(self, messages: Messages, tools: Tools, options: Options) -> str:
-        """Return the template's text for messages. A template may raise any exception."""
+        """Return the chat template's text for messages. A template may raise any exception."""
         if not self.source:
             return "\n\n".join(message["content"] for message in messages)
         messages = [self._with_own_reasoning(message) for message in messages]
@@ -90,7 +90,7 @@ class ChatTemplate:
         return text.replace(_SHIELDED_OPEN, THINK.open).replace(_SHIELDED_CLOSE, THINK.close)
 
     def probe(self, messages: Messages, tools: Tools = None, **options: Any) -> str:
-        """Return the template's text for messages, or an empty text if it refuses them."""
+        """Return the chat template's text for messages, or an empty text if it refuses them."""
         try:
             return self.apply(messages, tools, options)
         except Exception:
@@ -109,7 +109,7 @@ class ChatTemplate:
         return str(apply(messages, tools=tools, tokenize=False, **self._kwargs | options))
 
     def _with_own_reasoning(self, message: Message) -> Message:
-        """Put an assistant's reasoning where the template looks for it."""
+        """Put an assistant message's reasoning where the chat template looks for it."""
         if message["role"] != "assistant":
             return message
         thought, text = reasoning_and_text(message)
@@ -128,14 +128,14 @@ class ChatTemplate:
 
     @property
     def knows_reasoning(self) -> bool:
-        """Tell whether the template is that of a model which may reason before it answers."""
+        """Tell whether the chat template is that of a model which may reason before it answers."""
         return any(mark in self.source for mark in THINK) or self._has_other_marks
 
     # How the template wants its input.
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates, such as SmolVLM's, drop a content that is not a list of parts."""
+        """Tell whether the chat template needs content as a list of parts, as SmolVLM's does."""
         question = {"role": "user", "content": MARK}
         for message, has_parts in ((question, False), (pictures.with_parts(question), True)):
             try:
@@ -147,7 +147,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_json_text(self) -> bool:
-        """Some templates, such as DeepSeek's, take a call's arguments only as JSON text."""
+        """Tell whether the chat template needs a tool call's arguments as JSON text."""
         try:
             return "{'city'" in self._run([*QUESTION, _calling([PROBE_CALL])], None, {})
         except Exception as error:
@@ -155,14 +155,14 @@ class ChatTemplate:
 
     @cached_property
     def _has_other_marks(self) -> bool:
-        """Some templates, such as gpt-oss's, mark reasoning in another way than with <think>."""
+        """Tell whether the chat template marks reasoning other than by <think>, as for gpt-oss."""
         if self.reasoning != THINK:
             return True
         return THINK.close not in self.source and bool(self._around_reasoning)
 
     @cached_property
     def _around_reasoning(self) -> str:
-        """A template that shows reasoning writes this text between it and the answer."""
+        """Give the text that the chat template writes between a turn's reasoning and its answer."""
         turn = {"role": "assistant", "content": MARK, "reasoning_content": "x7thought7x"}
         return self.probe([*QUESTION, turn]).partition("x7thought7x")[2].partition(MARK)[0]
 
@@ -170,11 +170,11 @@ class ChatTemplate:
 
     @cached_property
     def shows_tools(self) -> bool:
-        """Tell whether the template describes the available tools to the model."""
+        """Tell whether the chat template describes the available tools to the model."""
         return PROBE_TOOL["function"]["name"] in self.probe(QUESTION, [PROBE_TOOL])
 
     def written(self, calls: list[Message]) -> str:
-        """Return tool calls as the template writes them into a turn, without the turn's end."""
+        """Return tool calls as the chat template writes them, without the end-of-turn token."""
         prompt = self.probe(QUESTION, [PROBE_TOOL], add_generation_prompt=True)
         text = self.probe([*QUESTION, _calling(calls)], [PROBE_TOOL])
         text = text[shared_length(prompt, text) :]
@@ -187,13 +187,13 @@ class ChatTemplate:
 
     @cached_property
     def written_call(self) -> str:
-        """Give `PROBE_CALL` in the template's format, or an empty text if it leaves calls out."""
+        """Give a sample tool call as the chat template writes it, or "" if it omits tool calls."""
         text = self.written([PROBE_CALL])
         return text if "Oslo" in text else ""
 
     @cached_property
     def writes_one_call(self) -> bool:
-        """Tell whether the template writes calls, but only one in a turn, as Llama 3's does."""
+        """Tell whether the chat template allows only one tool call in a turn, as Llama 3's does."""
         function = PROBE_CALL["function"] | {"arguments": {"city": "Rome"}}
         other = PROBE_CALL | {"id": "call00002", "function": function}
         text = self.written([PROBE_CALL, other])
@@ -201,7 +201,7 @@ class ChatTemplate:
 
     @cached_property
     def has_header_before_text(self) -> bool:
-        """Tell whether an answer's text gets a header that calls lack, as gpt-oss's `final` is."""
+        """Tell whether the chat template gives answers a header, such as gpt-oss's `final`."""
         prompt = self.probe(QUESTION, add_generation_prompt=True)
         before = self.probe(_ANSWERED).partition(MARK)[0]
         header = before[shared_length(prompt, before) :]
@@ -211,18 +211,18 @@ class ChatTemplate:
 
     @cached_property
     def opens_turn_after_answer(self) -> bool:
-        """Tell whether the template can open a turn of the model right after another one."""
+        """Tell whether the chat template allows two assistant turns in a row."""
         opened = self.probe(_ANSWERED, add_generation_prompt=True)
         return not self.source or opened not in ("", self.probe(_ANSWERED))
 
     @cached_property
     def end_of_turn(self) -> str:
-        """Give the text that the template writes after a conversation's last answer."""
+        """Give the text that the chat template writes after a conversation's last answer."""
         return self.probe(_ANSWERED).partition(MARK)[2]
 
     @cached_property
     def closing_token(self) -> str | None:
-        """Give the token with which the template closes an answer, if there is one."""
+        """Give the token with which the chat template closes an answer, if there is one."""
         # One that also closes the reasoning stands in the middle of turns.
         inner = self.vocabulary.added_in(self._around_reasoning)
         closing = self.vocabulary.added_in(self.end_of_turn)

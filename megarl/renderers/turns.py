@@ -1,4 +1,4 @@
-"""This module reads a sampled turn as a message: its reasoning, its text and its tool calls."""
+"""Reads a sampled turn as a message: its reasoning, its text and its tool calls."""
 
 import hashlib
 import re
@@ -31,7 +31,7 @@ _START_OF_CALL = re.compile(r'<[^>]+>|\[[^]]+\]|\{"name"')
 
 @dataclass
 class Turn:
-    """A turn is what the model has said at once, split into its parts.
+    """A turn is one reply of the model, parsed into reasoning, text and tool calls.
 
     `calls` have the form of a message's `tool_calls`. An unreadable call has None as arguments.
     """
@@ -42,7 +42,7 @@ class Turn:
 
     @property
     def message(self) -> Message:
-        """Give the turn as an assistant's message, without its unreadable calls."""
+        """Give the model's turn as an assistant message, without its malformed tool calls."""
         message: Message = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -61,7 +61,7 @@ class TurnParser:
         self._chosen = tool_format
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Decode a turn without its stop token. Other special tokens stay, as some mark calls."""
+        """Decode a turn without its stop token. Other special tokens, as in tool calls, stay."""
         ends_in_stop = bool(tokens) and tokens[-1] in self._renderer.stop_ids
         return self._renderer.decode(tokens[:-1] if ends_in_stop else tokens, skip_special=False)
 
@@ -71,7 +71,7 @@ class TurnParser:
         Args:
             context: The tokens before the turn.
             tools: The schemas of the available tools. Without any, no calls are read.
-            salt: With the turn and its place it makes the calls' ids, so that a run can repeat.
+            salt: Goes into the tool calls' ids, which are deterministic so that a run can repeat.
         """
         renderer = self._renderer
         reasoning, answer = renderer.reasoning.split(text, renderer.opens_reasoning(context))
@@ -98,7 +98,7 @@ class TurnParser:
 
     @cached_property
     def format(self) -> str:
-        """Give the tool parser's name: the chosen one, or one that reads the template's calls."""
+        """Give the tool parser's name: `rollout.tool_format`, or one detected from the template."""
         if self._chosen == "auto":
             return self._detected_format()
         if self._chosen in ("none", *_OWN_PARSERS) or self._chosen in _vllm_formats():

@@ -1,4 +1,4 @@
-"""This module turns text into token ids and back, and knows which tokens mark turns and roles."""
+"""Turns text into token ids and back, and knows which tokens mark turns and roles."""
 
 import re
 import string
@@ -56,7 +56,7 @@ class Vocabulary:
         return text if header_end is None else text.replace(harmony.BODY, "\n")
 
     def split_at_added(self, text: str) -> list[str]:
-        """Split a text so that plain pieces stand at even places, and added tokens at odd ones."""
+        """Split a text at added tokens: plain text at even indices, the tokens at odd ones."""
         return self._added_pattern.split(text)
 
     def added_in(self, text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""This module reads the flags with which data sets switch a message's loss off, or scale it."""
+"""Reads the flags with which data sets switch a message's loss off, or scale it."""
 
 import math
 from typing import Any
