@@ -1,1 +1,1 @@
-"""This package samples episodes: it schedules groups, runs their turns and drives vLLM."""
+"""Samples episodes: it schedules groups, runs their turns and drives vLLM."""

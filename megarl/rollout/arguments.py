@@ -160,6 +160,6 @@ def _gpu_arguments(
 
 
 def _graph_sizes(sequences: int) -> list[int]:
-    """Return the batch sizes that get a CUDA graph: vLLM's own up to 512, then to a full batch."""
+    """Return the batch sizes that get a CUDA graph: vLLM's defaults up to 512, then larger ones."""
     sizes = {1, 2, 4, *range(8, 256, 8), *range(256, 513, 16), *range(512, sequences, 64)}
     return sorted(sizes | {sequences})

@@ -1,4 +1,4 @@
-"""This module drives vLLM in its two usual ways, as baselines for `megarl bench rollout`."""
+"""Drives vLLM in its two usual ways, as baselines for `megarl bench rollout`."""
 
 import asyncio
 import os
@@ -35,7 +35,7 @@ def generate_blocking(engine: VllmEngine, requests: Sequence[Request]) -> int:
 
 
 class RemoteEngine:
-    """This is vLLM's asynchronous engine in its own processes, which a leader reaches by ZeroMQ."""
+    """Wraps vLLM's asynchronous engine, in its own processes, as a benchmark baseline."""
 
     def __init__(self, arguments: dict[str, Any], with_log_probs: bool) -> None:
         self._with_log_probs = with_log_probs

@@ -1,4 +1,4 @@
-"""This module fits a linear model of an engine step's time during a run, for the simulator."""
+"""Fits a linear model of vLLM's time for each decode step, for the rollout simulator."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Cost(NamedTuple):
-    """A cost gives the seconds that an engine step takes for itself and for each unit of work."""
+    """Holds an engine step's cost in seconds: a fixed part, and one for each sequence and token."""
 
     step: float
     sequence: float  # that gets a token
@@ -16,11 +16,11 @@ class Cost(NamedTuple):
     prefill_token: float
 
     def decode(self, sequences: int, context: float) -> float:
-        """Return the seconds of a decode step for so many sequences and context tokens in all."""
+        """Predict the seconds of a decode step, from its batch size and total context tokens."""
         return self.step + self.sequence * sequences + self.context_token * context
 
     def scaled(self, factor: float) -> "Cost":
-        """Return the cost of an engine in which each sequence stands for `factor` real ones."""
+        """Scale the engine's cost model so that one sequence stands for `factor` real ones."""
         return Cost(self.step, *(factor * seconds for seconds in self[1:]))
 
 
@@ -37,7 +37,7 @@ def mean_cost(costs: Iterable[Cost | None]) -> Cost:
 
 
 class StepTimeMeter:
-    """This meter fits an engine's step times. It keeps totals, so a step visits no request.
+    """Fits a linear cost model to an engine's step times, from running totals of its requests.
 
     A request is taken to get a token in every step from its first to its last. That overstates
     the context only while vLLM has preempted some.
@@ -76,7 +76,7 @@ class StepTimeMeter:
         self._offset_total -= self._offsets.pop(request, 0)
 
     def record(self, sequences: int, seconds: float) -> None:
-        """Add to the fit one engine step, in which so many sequences got a token."""
+        """Fit the cost model to one more step, in which `sequences` requests got a token."""
         self._seconds += seconds
         if sequences == 0:  # it launched a batch or prefilled a chunk, which a later step delivers
             return

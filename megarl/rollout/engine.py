@@ -47,7 +47,7 @@ def sampling_params(request: Request, with_log_probs: bool, stream: bool) -> Sam
 
 
 def prompt_of(request: Request, images: ImagePrompts | None = None) -> Any:
-    """Build vLLM's prompt, with a salt that keeps other weights' cached prefixes from it."""
+    """Build a vLLM prompt, with a cache salt so that it reuses no KV cache of older weights."""
     if request.images:
         assert images
         return images.prompt(request, str(request.cache_version))
@@ -98,7 +98,7 @@ class VllmEngine:
         return bool(self.vllm.has_unfinished_requests())
 
     def add(self, request: Request) -> None:
-        """Queue a request for the coming steps."""
+        """Add a generation request to vLLM's queue."""
         params = sampling_params(request, self.with_log_probs, stream=True)
         self.vllm.add_request(request.id, prompt_of(request, self.images), params)
 
@@ -136,7 +136,7 @@ class VllmEngine:
         return routes
 
     def drain(self) -> list[Delta]:
-        """Deliver the batch that is in flight, if any, without launching another.
+        """Return the tokens of vLLM's batch in flight, if any, without launching another batch.
 
         Afterwards every token of the present weights is out. Unfinished requests stay in the
         engine with their KV cache, and go on at the next `step`.
@@ -154,7 +154,7 @@ class VllmEngine:
             raise RuntimeError(f"tokens were still in flight at {action}: call drain() before it")
 
     def abort(self, ids: Sequence[str]) -> None:
-        """Remove unfinished requests from a drained engine."""
+        """Abort unfinished vLLM requests, at a time when no batch is in flight."""
         self._require_drained("an abort")
         # Given several, vLLM frees their blocks in the order of a set, which differs between TP
         # ranks. They would then evict different prefixes, run different batches, and hang.
@@ -162,16 +162,16 @@ class VllmEngine:
             self.cancel(request_id)
 
     def cancel(self, request_id: str) -> None:
-        """Remove one request at any time. A token of it that is in flight is never delivered."""
+        """Abort one vLLM request at any time. Any token of it in flight is never delivered."""
         self.vllm.abort_request([request_id])
 
     def clear_cache(self) -> None:
-        """Empty the prefix cache. No request may be left."""
+        """Empty vLLM's prefix cache. The engine must have no unfinished request."""
         if not self.vllm.reset_prefix_cache():
             raise RuntimeError("vLLM still holds KV blocks although no request is left")
 
     def load_weights(self, tensors: NamedTensors) -> None:
-        """Replace the weights by a stream of whole Hugging Face tensors."""
+        """Replace vLLM's weights by a stream of unsharded Hugging Face tensors."""
         self._require_drained("a weight update")
         load_weights(self.vllm, self.spec, itertools.chain(tensors, self._fixed))
 
@@ -181,7 +181,7 @@ class VllmEngine:
         return traces.recording(traces.places(embedding, layers), read)
 
     def sleep(self) -> None:
-        """Give up the GPU memory of the weights and the KV cache. Their contents are lost."""
+        """Put vLLM to sleep: discard its weights and KV cache to free their GPU memory."""
         self._require_drained("sleep")
         self.vllm.sleep(level=2)
 
@@ -190,7 +190,7 @@ class VllmEngine:
         self.vllm.wake_up([part])
 
     def close(self) -> None:
-        """Free the memory and process groups, awake or asleep, so that another engine can start."""
+        """Shut vLLM down, awake or asleep, and free its memory and process groups."""
         if self.vllm is None:
             return
         vllm_engine.shut_down(self.vllm, self._uses_sleep_allocator)

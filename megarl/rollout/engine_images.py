@@ -1,7 +1,7 @@
 """Builds prompts with images in the form that vLLM takes.
 
-vLLM's own processing is skipped, so the engine reads the very tokens and pixels that the trainer
-does. An image's digest is in the hashes of the prefix cache, and names its features.
+vLLM's own processing is skipped, so the engine reads the same tokens and pixels as the trainer. An
+image's digest is in the hashes of the prefix cache, and names its features.
 """
 
 import torch
@@ -42,7 +42,7 @@ class ImagePrompts:
         )
 
     def _forget_oldest(self, at_least: int) -> None:
-        """Drop the oldest cached pixels until the rest fit their budget, but keep `at_least`."""
+        """Evict the oldest cached images until the rest fit the budget, but keep `at_least`."""
         total = sum(size for _, size in self._kept.values())
         while total > _KEPT_BYTES and len(self._kept) > at_least:
             _, size = self._kept.pop(next(iter(self._kept)))

@@ -87,7 +87,7 @@ def check_engine_kwargs(config: RolloutConfig) -> None:
 
 
 def _look_up(name: str, table: Mapping[str, str]) -> str | None:
-    """Return the first key of a table among whose glob patterns one matches a name."""
+    """Return the first key of `table` that has a glob pattern which matches `name`, or None."""
     for key, patterns in table.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return key

@@ -1,4 +1,4 @@
-"""Shows vLLM a model as it is trained: not quantised, and with a tower only to read images."""
+"""Prepares a model's config for vLLM: not quantised, and with a vision tower only if needed."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ def is_as_published(spec: ModelSpec) -> bool:
 
 
 def architecture(spec: ModelSpec) -> str:
-    """Return the name of the model class that vLLM runs: without a tower, the text model's."""
+    """Return the name of vLLM's model class, which is the text-only one if no images are read."""
     family = spec.family
     if family.text_architecture and not spec.tower:
         return family.text_architecture
@@ -27,7 +27,10 @@ def architecture(spec: ModelSpec) -> str:
 
 @contextlib.contextmanager
 def config_folder(spec: ModelSpec) -> Iterator[str]:
-    """Yield a folder to start vLLM from. Unless it is the model's own, it has no weights."""
+    """This context manager yields the model folder that vLLM starts from.
+
+    Unless that is the model's own folder, it has no weights.
+    """
     if is_as_published(spec):
         yield str(spec.folder)
         return

@@ -1,4 +1,4 @@
-"""The step loop. One loop serves plain rollout, validation, partial rollout and environments."""
+"""Runs the rollout loop, which steps the engine for plain, partial and multi-turn rollout alike."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _IDLE_WAIT_S = 0.01
 
 @dataclass
 class Outcome:
-    """The way in which a rollout has ended on one replica."""
+    """Says whether a rollout filled its batch, and which groups one engine replica dropped."""
 
     is_full: bool = False  # if not, some rank was asked to halt before the batch was full
     dropped: dict[int, list[int]] = field(default_factory=dict)  # as `Rollout.dropped`
@@ -30,11 +30,11 @@ def lead(
     lockstep: bool,
     wants_halt: Callable[[], bool],
 ) -> Outcome:
-    """Decode on one replica until the scheduler gives the stop signal. Its leader calls this.
+    """Decode until the scheduler stops the rollout. The first rank of each replica calls this.
 
-    All leaders stop after the same round of the status sync, although each has taken its own number
-    of engine steps. In `lockstep` every round follows the same number, so the clock decides
-    nothing.
+    All engine replicas stop after the same round of the status sync, although each has taken its
+    own number of engine steps. In `lockstep` every round follows the same number, so the clock
+    decides nothing.
     """
     status_sync = GroupStatusSync(replica.mesh.collectors)
     outcome = Outcome()
@@ -74,7 +74,7 @@ def lead(
 
 
 def _episodes_per_step(scheduler: TaskScheduler, runner: EpisodeRunner) -> dict[str, int]:
-    """Count each task's episodes on one replica, over which its share of failures is taken."""
+    """Count each task's episodes a step on one engine replica, the base of its failure rate."""
     # A small task counts as two groups, so that one bad row does not look like a dead grader.
     fewest = 2 if len(runner.tasks) > 1 else 1
     counts = {}
@@ -85,7 +85,7 @@ def _episodes_per_step(scheduler: TaskScheduler, runner: EpisodeRunner) -> dict[
 
 
 def _remove_dropped(runner: EpisodeRunner, events: list[Event]) -> dict[int, list[int]]:
-    """Forget this replica's groups that the filter has dropped, and return their lengths."""
+    """Remove the groups that dynamic sampling dropped on this replica, and return their lengths."""
     lengths = {}
     for group, state in events:
         if state is State.DROPPED and group in runner.groups:

@@ -16,7 +16,7 @@ _LEAST_PROBABILITY = 0.05
 
 
 class PromptHistory:
-    """Counts, for each prompt of one task, how many of its latest groups were dropped in a row.
+    """Counts for each prompt how many times in a row dynamic sampling has dropped its group.
 
     All ranks hold the same counts, which change only between steps. `tasks` is the number of the
     run's tasks, by which a group's id gives its position among the prompts.
@@ -32,21 +32,21 @@ class PromptHistory:
         self._streaks = bytearray(len(prompts))
 
     def skips(self, group: int) -> bool:
-        """Decide whether to pass over the prompt of this group id. The draw needs no state."""
+        """Draw whether to skip a group's prompt because dynamic sampling has kept dropping it."""
         streak = self._streaks[self._index(group)]
         digest = hashlib.blake2b(f"retry {self._seed} {group}".encode(), digest_size=6).digest()
         draw = int.from_bytes(digest) / 2**48
         return draw >= max(self._retry_probability**streak, _LEAST_PROBABILITY)
 
     def record(self, trained: Iterable[int], dropped: Iterable[int]) -> None:
-        """Update the prompts' streaks from the ids of a step's trained and dropped groups."""
+        """Update each prompt's count of consecutive drops, after a step's dynamic sampling."""
         outcomes = dict.fromkeys(trained, False) | dict.fromkeys(dropped, True)
         for group, is_dropped in sorted(outcomes.items()):
             index = self._index(group)
             self._streaks[index] = min(self._streaks[index] + 1, 255) if is_dropped else 0
 
     def state(self) -> str:
-        """Return the streaks as checkpoints store them: a byte each, in zlib and base64."""
+        """Encode each prompt's count of consecutive drops for a checkpoint, in zlib and base64."""
         return base64.b64encode(zlib.compress(self._streaks)).decode()
 
     def restore(self, state: str) -> None:

@@ -61,7 +61,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class Command:
-    """A command tells all ranks of an engine what to do next, in the order of these fields."""
+    """A command tells all ranks of an engine replica what to do next. Its fields apply in order."""
 
     cancel: Sequence[str] = ()  # ids of requests to end at once, and whose tokens to discard
     abort: Sequence[str] = ()  # ids of requests to end after a drain
@@ -73,9 +73,9 @@ class Command:
 
 
 class Replica:
-    """This class drives one rank's engine, and gathers each request's tokens until it ends.
+    """Drives one rank's engine, and gathers each request's tokens until it ends.
 
-    A drain hands over the tokens of unfinished requests too.
+    Draining the engine at a rollout's end returns the tokens of unfinished requests too.
     """
 
     def __init__(self, engine: Engine, mesh: Mesh, decode: Decode) -> None:
@@ -90,7 +90,7 @@ class Replica:
         self._checksum = 0  # of all tokens so far
 
     def command(self, command: Command) -> list[Delta]:
-        """Broadcast a command from the replica's leader, and carry it out on this rank too.
+        """Broadcast a command from an engine replica's first rank, and carry it out there too.
 
         Returns one delta for each request that has ended, and after a drain for the others too.
         """
@@ -102,7 +102,7 @@ class Replica:
         return {delta.id for delta in self._latest}
 
     def follow(self) -> None:
-        """Carry out the commands that the replica's leader broadcasts, until one says `stop`."""
+        """Carry out the commands that the engine replica's first rank broadcasts, until `stop`."""
         while True:
             command, checksum = self.mesh.broadcast()
             if checksum != self._checksum:
@@ -144,7 +144,7 @@ class Replica:
         return deltas
 
     def _gather(self, deltas: list[Delta], start: float) -> list[Delta]:
-        """Record the tokens of the engine step that began at `start`, and return ended requests."""
+        """Record an engine step's new tokens and its duration, and return finished requests."""
         seconds = time.perf_counter() - start
         gathered = self._gathered
         ended = []

@@ -1,4 +1,4 @@
-"""The runner takes each of a replica's episodes from its prompt to its score.
+"""Takes each episode on an engine replica from its prompt to its score.
 
 An episode is played by its task's environment (envs/base.py), with the turns that turn_server.py
 gets from the engine. Then the task's reward scores it (scores.py), and the whole group is graded.
@@ -27,7 +27,7 @@ _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
 
 class EpisodeRunner:
-    """A runner holds the groups of one engine replica, and the step loop (loop.py) drives it.
+    """A runner holds the groups in flight on one engine replica. The rollout loop drives it.
 
     `TaskRows` says which prompt a group answers, and `TurnServer` describes the other arguments.
 
@@ -43,7 +43,7 @@ class EpisodeRunner:
         self._turns = TurnServer(self.counts, budget_steps, keep_kv)
         self._running: dict[EpisodeId, RunningEpisode] = {}
         self._with_workers: dict[EpisodeId, RunningEpisode] = {}  # those that await users' code
-        self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes with news, from any thread
+        self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes to act on, from any thread
         self._scoring = Scoring(self._arrived.put)
         self._active: dict[int, bool] = {}  # unreported groups, and whether the budget caps them
         self._events: list[Event] = []
@@ -53,7 +53,7 @@ class EpisodeRunner:
     # What the step loop calls.
 
     def begin(self, version: int, episodes_per_step: dict[str, int]) -> None:
-        """Open a rollout, whose tokens will carry this policy version.
+        """Begin a rollout, whose sampled tokens will be tagged with the given policy version.
 
         Args:
             episodes_per_step: how many episodes each task has in a step on this replica.
@@ -71,7 +71,10 @@ class EpisodeRunner:
         self._ticked = time.monotonic()
 
     def start(self, group_id: int, capped: bool) -> None:
-        """Begin a new group, or go on with a carried one, perhaps under the step's token budget."""
+        """Start a group's episodes, or resume those that partial rollout has carried over.
+
+        With `capped` they pause at the step's token budget.
+        """
         source = self._rows.read(group_id)
         if group_id not in self.groups:
             self.groups[group_id] = Group(group_id, source.new_episodes())
@@ -104,7 +107,7 @@ class EpisodeRunner:
         return self._turns.is_decoding
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
-        """Take in the engine's new tokens, which come when a request ends or at a drain."""
+        """Append the engine's new tokens to their episodes, as requests or the rollout end."""
         ended = self._turns.absorb(deltas)
         for running in ended:
             if running.wait:
@@ -113,7 +116,7 @@ class EpisodeRunner:
             self._report_if_idle(running.play.id[0])
 
     def collect(self, wait_s: float | None) -> None:
-        """Take in the scores and replies that workers have sent.
+        """Process the scores and environment replies that worker processes have sent.
 
         Args:
             wait_s: how long to wait for the first. None waits for all, so that the clock decides
@@ -131,11 +134,14 @@ class EpisodeRunner:
         self._count_late_events()
 
     def release(self, kept: Container[str] = ()) -> list[str]:
-        """Forget requests, and return the ids of those in the engine. Episodes keep every token."""
+        """Drop all engine requests except those in `kept`, and return the ids to abort in vLLM.
+
+        The episodes keep every token that they have.
+        """
         return self._turns.release(kept)
 
     def state_of(self, group_id: int) -> State:
-        """Tell whether a group is unfinished, or has been kept or dropped by its task's grading."""
+        """Tell whether a group is unfinished, ready to train, or dropped by dynamic sampling."""
         group = self.groups[group_id]
         if any(episode.score is None for episode in group.episodes):
             return State.PAUSED
@@ -148,7 +154,7 @@ class EpisodeRunner:
 
     @property
     def scores(self) -> list[float]:
-        """Return this step's scores, whatever becomes of their groups.
+        """Return the scores given in this step, including those of dropped or carried-over groups.
 
         A cut-off episode counts with its rewards so far, but no more than the lowest final score.
         """
@@ -159,7 +165,7 @@ class EpisodeRunner:
 
     @property
     def counted(self) -> list[str]:
-        """Return the names in `counts` that are metrics of the tasks and their environments."""
+        """Return the names of the counters that the tasks and environments report as metrics."""
         names = [name for task in self.tasks for name in task.environment.counted]
         named_tasks = [task for task in self.tasks if task.name != DEFAULT_TASK]
         names += [failures_metric(task) for task in named_tasks if task.is_scored]
@@ -170,7 +176,7 @@ class EpisodeRunner:
         return sum(task.reward.seconds for task in self.tasks if task.reward)
 
     def warn_of_failures(self) -> None:
-        """After a rollout, name each task's first failure, and end a run where no reply fits."""
+        """Warn of each task's first failure, and end the run if all observations are too long."""
         for task in self.tasks:
             task.environment.failure_rate.warn_once()
             if task.reward:
@@ -187,7 +193,7 @@ class EpisodeRunner:
     # Checkpoints.
 
     def prepare_save(self) -> None:
-        """Between rollouts, bring `groups` into a state that a resumed run can go on from.
+        """Prepare partial rollout's unfinished groups for a checkpoint, between two rollouts.
 
         Calls of users' code that are running are waited for, or a resume would run them again.
         """
@@ -199,7 +205,7 @@ class EpisodeRunner:
             episode.environment = state.result()
 
     def resume(self) -> None:
-        """Take over `groups` from a checkpoint. The reward may have changed, so it scores anew."""
+        """Resume partial rollout's groups from a checkpoint, and score finished episodes again."""
         for tally in self._rows.tallies:
             tally.episodes_per_step = sum(len(group.episodes) for group in self.groups.values())
         for group in self.groups.values():
@@ -283,7 +289,10 @@ class EpisodeRunner:
         self._report_if_idle(id[0])
 
     def _settle(self, is_awaited: Callable[[RunningEpisode], bool]) -> None:
-        """Wait until the chosen episodes need the policy or have ended, and take them in order."""
+        """Wait until each selected episode needs a model turn or has ended.
+
+        Their results are processed in the order of their ids, so that timing decides nothing.
+        """
         ids = sorted(self._with_workers)
         while ids:
             for id in ids:
@@ -312,7 +321,7 @@ class EpisodeRunner:
         return arrived
 
     def _tick(self) -> None:
-        """Move the clocks of idle episodes on. They stand still between rollouts."""
+        """Advance the idle timers of episodes that await user code. Only rollout time counts."""
         now = time.monotonic()
         passed = now - self._ticked
         if passed < _TICK_S:
@@ -333,7 +342,7 @@ class EpisodeRunner:
                     task.environment.failure_rate.record(failure, tally.episodes_per_step)
 
     def _report_if_idle(self, group_id: int) -> None:
-        """Tell the scheduler of a group once none of its episodes decodes or awaits an answer."""
+        """Report a group's state to the scheduler once all its episodes are finished or paused."""
         if group_id not in self._active:
             return
         indices = range(len(self.groups[group_id].episodes))

@@ -1,4 +1,4 @@
-"""The step loop runs each unfinished episode as a coroutine, which it resumes by hand."""
+"""The rollout loop runs each unfinished episode as a coroutine, without an event loop."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from megarl.rollout.task_rows import TaskRow
 
 @dataclass(eq=False)
 class OpenTurn:
-    """An open turn is the step loop's record of a turn that an environment has asked for.
+    """Tracks a model turn that an environment has requested and the engine has not finished.
 
     Attributes:
         engine_id: the id of the engine request that is extending it, if there is one now.
@@ -67,7 +67,7 @@ class RunningEpisode:
 
     @property
     def awaits_worker(self) -> bool:
-        """Tell whether the episode's environment is waiting for code outside the step loop."""
+        """Tell whether an episode is waiting for user code, such as a tool, in a worker process."""
         return self.wait is not None and not self.wait.is_turn
 
     @property
@@ -80,10 +80,10 @@ class RunningEpisode:
 
     @property
     def is_thinking(self) -> bool:
-        """Tell whether the user's code is at work, with nothing for the step loop to do yet."""
+        """Tell whether an episode's tool, environment or agent is busy, with no turn pending."""
         return self.awaits_worker and not (self.turns or self.play.inbox or self.can_go_on)
 
     @property
     def is_paused(self) -> bool:
-        """Tell whether the episode wants tokens, but may not have any in this rollout."""
+        """Tell whether an episode awaits a model turn, but has no request running in the engine."""
         return bool(self.turns) and not any(turn.engine_id for turn in self.turns)

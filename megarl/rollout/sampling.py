@@ -1,4 +1,4 @@
-"""This module holds the limits on an episode, and makes the engine request that continues it."""
+"""Holds the limits on an episode, and makes the engine request that continues it."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ _request_numbers = itertools.count()
 
 @dataclass(frozen=True)
 class Sampling:
-    """These are the settings with which one task's episodes are sampled. Limits count tokens."""
+    """Holds the sampling settings and the token limits of one task's episodes."""
 
     n: int  # episodes for each prompt
     temperature: float
@@ -58,7 +58,7 @@ class Sampling:
         return bool(self.stop) and StopStrings(self.stop, sequence.last_turn).is_met(decode)
 
     def limit_met(self, episode: Episode, observation: int) -> str | None:
-        """Name the limit, if any, that forbids another turn after a reply of so many tokens."""
+        """Name the limit, if any, that forbids another turn after `observation` more tokens."""
         if episode.turns >= self.max_turns:
             return "turns"
         if observation > self.observation_limit:

@@ -1,8 +1,8 @@
-"""Decides which groups to admit, when to stop, and what to train or carry into the next step.
+"""Schedules partial rollout: which groups start, when to stop, and what to train or carry over.
 
-The code is pure: it has no I/O and no clock. Every replica's leader has a copy and feeds it the
-same events, so all take the same decisions. `RolloutScheduler.should_stop` is the stop signal of
-partial rollout. A run has one scheduler for each task, which task_scheduler.py joins.
+The code is pure: it has no I/O and no clock. The first rank of every engine replica has a copy and
+feeds it the same events, so all take the same decisions. `RolloutScheduler.should_stop` is the stop
+signal of partial rollout. A run has one scheduler for each task, which task_scheduler.py joins.
 
 A group is due at the last policy version at which it may be trained. The scheduler never admits, or
 leaves behind, more groups than the coming steps can train by the time they are due.
@@ -56,7 +56,7 @@ class SchedulerRules:
     later_batches: tuple[int, ...] | None = None  # the next `max_age` sizes, if they differ
 
     def room_in(self, steps: int) -> int:
-        """Return how many groups can be trained in so many steps after this one."""
+        """Return how many groups fit in the `steps` training batches after the current one."""
         if self.later_batches is None:
             return steps * self.batch_size
         return sum(self.later_batches[:steps])
@@ -65,7 +65,7 @@ class SchedulerRules:
 def training_rules(
     batch_size: int, partial: PartialConfig, max_dropped_batches: int | None = None
 ) -> SchedulerRules:
-    """Translate `rollout.partial` into the scheduler's limits.
+    """Translate the settings of `rollout.partial` into the rollout scheduler's limits.
 
     With `max_dropped_batches`, groups whose scores are all equal are dropped and replaced. For
     `oversample=auto` the result is the widest rules that the tuner may choose.
@@ -132,24 +132,24 @@ class RolloutScheduler:
         self.task_name: str | None = None  # for messages, in a run with several tasks
 
     def copy(self) -> "RolloutScheduler":
-        """Return a copy, between two steps, to which an interrupted rollout can go back."""
+        """Copy the scheduler between steps, so that an interrupted rollout can be rolled back."""
         other = copy.copy(self)
         other.entries = {group: copy.copy(entry) for group, entry in self.entries.items()}
         return other
 
     @property
     def span(self) -> range:
-        """A range of group ids that covers every admitted group."""
+        """A range of group ids that covers all started groups not yet trained or dropped."""
         return range(next(iter(self.entries), self.cursor), self.cursor, self.stride)
 
     def begin(self, version: int) -> Plan:
-        """Open a step and return its first plan. Carried groups go on before new ones start."""
+        """Begin a rollout, and return the groups to start. Unfinished ones resume first."""
         carried = self.open_step(version, [0] * self.replicas)
         plan = self.plan()
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def open_step(self, version: int, loads: list[int]) -> list[int]:
-        """Reset the step's counts, and return the unfinished groups that were carried into it.
+        """Reset the step's counts, and return the unfinished groups left by partial rollout.
 
         `loads` counts each replica's unfinished groups. The schedulers of all tasks share it.
         """
@@ -169,7 +169,7 @@ class RolloutScheduler:
         return carried
 
     def record(self, events: Iterable[Event]) -> None:
-        """Take note of groups that have changed state, on any replica."""
+        """Record which groups have finished, paused or been dropped, on any engine replica."""
         for group, state in events:
             if state is State.DROPPED:
                 self._update_counts(self.entries.pop(group), -1)
@@ -179,11 +179,11 @@ class RolloutScheduler:
                 self._change(self.entries[group], state)
 
     def should_stop(self) -> bool:
-        """Give the stop signal once a batch is accepted, and every other group can wait."""
+        """Tell whether rollout can stop: a batch is ready, and no group would get too stale."""
         return all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs())
 
     def plan(self) -> Plan:
-        """Stop the rollout, or start the groups that there is now room or need for."""
+        """Decide whether the rollout stops, or else which groups the engine replicas start next."""
         if self.should_stop():
             return Plan(stop=True)
         if self.rules.max_dropped is not None and self.dropped_this_step > self.rules.max_dropped:
@@ -191,7 +191,7 @@ class RolloutScheduler:
         return Plan(start=self._admit() + self._lift_caps())
 
     def take_batch(self) -> list[int]:
-        """End the step, and return the oldest accepted groups. The others are carried."""
+        """End the rollout, and return the oldest finished groups to train. The rest carry over."""
         accepted = [i for i, entry in self.entries.items() if entry.state is State.ACCEPTED]
         batch = accepted[: self.rules.batch_size]
         for group in batch:
@@ -213,19 +213,22 @@ class RolloutScheduler:
         self._update_counts(entry, 1)
 
     def _count(self, steps: int, *states: State) -> int:
-        """Count the groups in these states that are due within so many steps."""
+        """Count the groups in `states` that reach the staleness limit within `steps` steps."""
         due = (counts for left, counts in self._counts.items() if left <= steps)
         return sum(counts[state] for counts in due for state in states)
 
     def _needs(self) -> Iterator[tuple[int, int]]:
-        """Yield pairs (k, n): this step must train n of the groups that are due within k steps."""
+        """Yield the batch's requirements, so that no group of partial rollout gets too stale.
+
+        A pair (k, n) says that this step must train n of the groups that are due within k steps.
+        """
         rules = self.rules
         for steps in sorted(self._counts):
             yield steps, min(self._count(steps, *State) - rules.room_in(steps), rules.batch_size)
         yield rules.max_age, rules.batch_size
 
     def _admit(self) -> list[int]:
-        """Give each free place to a new group, on the replica with the fewest unfinished ones."""
+        """Fill each free in-flight slot with a new group, on the least loaded engine replica."""
         rules = self.rules
         accepted = self._count(rules.max_age, State.ACCEPTED)
         if accepted >= rules.batch_size:
@@ -250,7 +253,7 @@ class RolloutScheduler:
         return admitted
 
     def _lift_caps(self) -> list[int]:
-        """Let the oldest paused groups go on, if the batch cannot be filled without them."""
+        """Lift the token budget of the oldest paused groups, if the batch needs them."""
         lifted = []
         for steps, need in self._needs():
             short = need - self._count(steps, State.ACCEPTED, State.RUNNING)

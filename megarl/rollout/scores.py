@@ -1,4 +1,4 @@
-"""A finished episode is shown to the reward as a transcript, and gets its `Score` here."""
+"""Builds the transcript of a finished episode for the reward, and gives the episode its score."""
 
 import concurrent.futures
 import math
@@ -84,7 +84,7 @@ class Scoring:
 
 
 def failures_metric(task: Task) -> str:
-    """Name the count of a task's failed episodes, which includes those of dropped groups."""
+    """Name the metric that counts a task's failed episodes, dropped groups included."""
     return f"task/{task.name}/failures"
 
 

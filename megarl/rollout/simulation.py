@@ -1,6 +1,6 @@
-"""This module simulates rollouts with the real scheduler, and engines that only keep time.
+"""Simulates rollouts with the real scheduler, and engines that only keep time.
 
-One scheduler stands for all leaders' copies. Rewards and tools take no time.
+One scheduler stands for the copies on all engine replicas. Rewards and tools take no time.
 """
 
 import heapq
@@ -19,7 +19,7 @@ _BLOCK = 32  # tokens; a group's samples share whole blocks of their prompt
 
 
 def lengths_of(summaries: Sequence[EpisodeSummary]) -> list[list[int]]:
-    """Return each group's prompt length and answer lengths in a real rollout, for a replay."""
+    """Return each group's prompt and answer lengths in a real rollout, for the simulator."""
     return [
         [rows[0].prompt_length, *(max(row.sampled, 1) for row in rows)]
         for rows in by_group(summaries)
@@ -57,7 +57,7 @@ class _Engine:
     def start(
         self, group: int, prompt: int, done: Sequence[int], until: Sequence[int], kept: bool
     ) -> None:
-        """Queue a group's answers, to be decoded from their lengths in `done` to those in `until`.
+        """Queue a group's answers in a simulated engine, to grow from lengths `done` to `until`.
 
         If their KV cache was `kept`, answers that have begun need no prefill.
         """
@@ -76,7 +76,7 @@ class _Engine:
             self.finished.append((group, self.clock))
 
     def run(self, ticks: int) -> None:
-        """Advance the simulated clock by so many decode steps, or until no answer is running.
+        """Advance the simulated clock by `ticks` decode steps, or until no answer is running.
 
         The batch stays the same until an answer ends, so those steps are added up at once.
         """
@@ -201,9 +201,9 @@ class Simulation:
         done: dict[int, list[int]],
         step: Step,
     ) -> Plan:
-        """Simulate one round of status messages, and return the scheduler's next plan.
+        """Simulate one status exchange among engine replicas, and return the scheduler's next plan.
 
-        Each leader sends its message after its next engine step, and decodes on until all have.
+        Each replica sends its message after its next engine step, and decodes on until all have.
         """
         for engine in engines:
             engine.run(self.stride)
@@ -226,7 +226,7 @@ class Simulation:
         return plan
 
     def outcome(self, count: int, warm_up: int = 1) -> tuple[float, float]:
-        """Simulate `count` steps, and return the trained tokens a second and their stale share.
+        """Simulate `count` steps, and return the trained tokens a second and the off-policy share.
 
         The first `warm_up` steps are left out.
         """

@@ -1,8 +1,9 @@
 """Spreads the stop signal of partial rollout to every replica without pausing any.
 
-No rank sends "stop". In each round the replicas' leaders tell each other which groups have changed
-state, by one asynchronous all-reduce that runs while they decode. Each feeds the result to its own
-copy of the scheduler, so all see `should_stop` after the same round.
+No rank sends "stop". In each round the leaders (the first rank of each engine replica) tell each
+other which groups have changed state, by one asynchronous all-reduce that runs while they decode.
+Each feeds the result to its own copy of the scheduler, so all see `should_stop` after the same
+round.
 
 A leader's message has one byte that asks to end the run, and two bits for each group in flight,
 which only that group's leader sets.
@@ -22,14 +23,14 @@ _GROUPS_PER_BYTE = 4
 
 @dataclass(frozen=True)
 class Result:
-    """The news that all leaders together reported in one round of the status sync."""
+    """Holds the groups' state changes that all engine replicas reported in one status exchange."""
 
     events: list[Event]
     halt: bool  # some rank has been asked to end the run
 
 
 def encode(events: Sequence[Event], halt: bool, spans: Sequence[range]) -> np.ndarray:
-    """Pack one leader's news into a uint8 array. Such arrays are combined by bitwise or.
+    """Pack one engine replica's group state changes into a uint8 array, to be combined by OR.
 
     `spans` has, for each task, a range of ids that covers its groups in flight.
     """
@@ -44,7 +45,7 @@ def encode(events: Sequence[Event], halt: bool, spans: Sequence[range]) -> np.nd
 
 
 def decode(message: np.ndarray, spans: Sequence[range]) -> Result:
-    """Unpack the leaders' combined news. The events come task by task, oldest group first."""
+    """Unpack all engine replicas' group state changes, task by task and oldest group first."""
     events = []
     for byte in np.flatnonzero(message[1:]).tolist():
         for place in range(_GROUPS_PER_BYTE):
@@ -63,7 +64,10 @@ def _group_at(index: int, spans: Sequence[range]) -> int:
 
 
 class GroupStatusSync:
-    """Runs the rounds among the replicas' leaders, one at a time: `start`, decode on, `wait`."""
+    """Exchanges group states among engine replicas, by an all-reduce that overlaps with decoding.
+
+    One round runs at a time: call `start`, go on decoding, and then `wait`.
+    """
 
     def __init__(self, leaders: dist.ProcessGroup) -> None:
         self._leaders = leaders
@@ -72,11 +76,14 @@ class GroupStatusSync:
 
     @property
     def is_complete(self) -> bool:
-        """Whether all leaders have reported in this round, so that `wait` would return at once."""
+        """Whether all engine replicas have sent their status, so that `wait` would not block."""
         return self._work is None or self._work.is_completed()
 
     def start(self, events: Sequence[Event], halt: bool, spans: Sequence[range]) -> None:
-        """Send this leader's news. All leaders name the same `spans`, as their schedulers agree."""
+        """Start the asynchronous all-reduce that tells all engine replicas of this one's groups.
+
+        `spans` has each task's range of group ids in flight, and is the same on all replicas.
+        """
         self._message = encode(events, halt, spans)
         self._spans = spans
         self.in_progress = True
@@ -86,7 +93,7 @@ class GroupStatusSync:
             )
 
     def wait(self) -> Result:
-        """Wait until every leader has reported in this round, and return what they reported."""
+        """Wait until every engine replica has sent its groups' state changes, and return them."""
         if self._work is not None:
             self._work.wait()
         self._work = None

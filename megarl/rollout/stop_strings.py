@@ -1,4 +1,4 @@
-"""This module finds the strings of `rollout.stop` at the end of a turn.
+"""Finds the strings of `rollout.stop` at the end of a turn.
 
 vLLM sees one request at a time, so it would miss a string that an update splits in two.
 """
@@ -10,7 +10,7 @@ _SPARE_TOKENS = 8  # some ids have no text
 
 
 class StopStrings:
-    """The engine's replica watches a turn's latest tokens for stop strings through this."""
+    """Watches a request's latest tokens for stop strings, also across a weight update."""
 
     def __init__(self, strings: tuple[str, ...], so_far: list[int]) -> None:
         self._strings = strings

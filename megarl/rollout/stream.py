@@ -23,7 +23,7 @@ from megarl.types import CarriedGroup, Group, Rollout, StreamState, TaskProgress
 
 
 class RolloutStream:
-    """Samples one batch after another, and holds the episodes that outlive a step.
+    """Samples one batch after another, and holds the episodes that partial rollout carries over.
 
     All ranks call each method together.
 
@@ -81,7 +81,10 @@ class RolloutStream:
         return rollout
 
     def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
-        """Return the stream's state, valid on rank 0, and the groups that this rank must write."""
+        """Return what a checkpoint stores: the data cursor and partial rollout's groups.
+
+        The cursor is valid on rank 0. The groups are those that this rank must write.
+        """
         self.runner.prepare_save()
         scheduler = self.scheduler
         progress = []
@@ -101,7 +104,10 @@ class RolloutStream:
         return state, {coordinate.dp_rank: list(self.runner.groups.values())}
 
     def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
-        """Go on from a checkpoint. `read_part` reads the groups that one replica saved."""
+        """Restore the data cursor and the groups of partial rollout from a checkpoint.
+
+        `read_part` reads the groups that one engine replica saved.
+        """
         runner = self.runner
         mesh = self.worker.mesh
         if self.tuner and state.tuner:
@@ -125,7 +131,7 @@ class RolloutStream:
                 self.scheduler.entry(group).state = State.RUNNING
 
     def close(self) -> None:
-        """End the episodes that are still open."""
+        """Abandon the unfinished episodes that partial rollout still holds."""
         self.runner.close()
 
     def _make_tuner(self, rules: SchedulerRules, partial: PartialConfig) -> OversampleTuner:

@@ -20,7 +20,7 @@ class TaskRow:
     row: Row
 
     def new_episodes(self) -> list[Episode]:
-        """Return a group's worth of episodes that hold nothing but the prompt."""
+        """Create a group's `n` new episodes, which hold only the prompt so far."""
         tokens = self.task.prompts.tokens(self.position)
         images = self.task.prompts.images(self.position)
         episodes = [Episode.from_prompt(tokens, images) for _ in range(self.task.sampling.n)]
@@ -41,7 +41,7 @@ class TaskRow:
         return Play(id, episode, self.task, self.position, self.row, self.tally, wake)
 
     def find_images(self, group: Group) -> None:
-        """Give a resumed group's images their sources, since a checkpoint only names the data's."""
+        """Restore a resumed group's image paths, since checkpoints store only their digests."""
         sequences = [s for episode in group.episodes for s in episode.sequences if s.images]
         if not sequences:
             return
@@ -54,7 +54,7 @@ class TaskRow:
 
 
 class TaskRows:
-    """The group with the id g answers position g // len(tasks) of the task tasks[g % len(tasks)].
+    """Maps group id g to the prompt at position g // len(tasks) of the task tasks[g % len(tasks)].
 
     So with one task a group's id is its position, on which its samples' seeds depend.
     """

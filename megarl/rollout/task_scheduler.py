@@ -15,7 +15,7 @@ from megarl.tasks.mix import batch_shares, group_id
 
 
 class TaskScheduler:
-    """Schedules a rollout over all tasks. It is as pure as the `RolloutScheduler`s that it holds.
+    """Schedules a rollout over all tasks, with one `RolloutScheduler` each and without I/O.
 
     Attributes:
         rules: the limits for the whole batch. They may be changed between steps.
@@ -26,7 +26,7 @@ class TaskScheduler:
     def __init__(
         self, rules: SchedulerRules, replicas: int, weights: Sequence[float] = (1,), start: int = 0
     ) -> None:
-        """Schedule tasks with these `weights`, from position `start` of their prompts on."""
+        """Create a scheduler for each task. `weights` are batch shares, `start` a data cursor."""
         self.rules = rules
         self.replicas = replicas
         self.weights = weights
@@ -38,7 +38,7 @@ class TaskScheduler:
         ]
 
     def copy(self) -> "TaskScheduler":
-        """Return a copy, between two steps, to which an interrupted rollout can go back."""
+        """Copy the scheduler between steps, so that an interrupted rollout can be rolled back."""
         other = copy.copy(self)
         other.tasks = [task.copy() for task in self.tasks]
         return other
@@ -56,11 +56,11 @@ class TaskScheduler:
 
     @property
     def spans(self) -> list[range]:
-        """For each task, a range of group ids that covers its admitted groups."""
+        """For each task, a range of ids over its started groups not yet trained or dropped."""
         return [task.span for task in self.tasks]
 
     def begin(self, version: int) -> Plan:
-        """Open a step and return its first plan. Carried groups go on before new ones start."""
+        """Begin a rollout, and return the groups to start. Unfinished ones resume first."""
         self._divide_rules(version)
         loads = [0] * self.replicas
         carried = [group for task in self.tasks for group in task.open_step(version, loads)]
@@ -68,12 +68,12 @@ class TaskScheduler:
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def record(self, events: Iterable[Event]) -> None:
-        """Take note of groups that have changed state, on any replica."""
+        """Record which groups have finished, paused or been dropped, on any engine replica."""
         for event in events:
             self.task_of(event[0]).record([event])
 
     def plan(self) -> Plan:
-        """Stop the rollout once every task can, or else start the groups that tasks ask for."""
+        """Stop the rollout once every task has its share of the batch, or start more groups."""
         plans = [task.plan() for task in self.tasks]
         return Plan(
             stop=all(plan.stop for plan in plans),
@@ -81,11 +81,11 @@ class TaskScheduler:
         )
 
     def take_batch(self) -> list[int]:
-        """End the step, and return the ids of the groups to train. The others are carried."""
+        """End the rollout, and return the ids of the groups to train. The rest carry over."""
         return sorted(group for task in self.tasks for group in task.take_batch())
 
     def _divide_rules(self, version: int) -> None:
-        """Give each task its share of this step's limits, and of the batches that follow."""
+        """Divide the batch size and the limit on groups in flight among the tasks."""
         rules = self.rules
         later_steps = rules.max_age
         if self.last_step is not None:

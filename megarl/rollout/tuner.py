@@ -1,4 +1,4 @@
-"""This module chooses how many groups to keep in flight, for `rollout.partial.oversample=auto`.
+"""Chooses how many groups to keep in flight, for `rollout.partial.oversample=auto`.
 
 Now and then the tuner simulates each choice on the latest groups' lengths and the engine's fitted
 costs. Before every step it takes the fastest choice whose stale share fits the limit, less what
@@ -43,9 +43,9 @@ class Forecast(NamedTuple):
 
 @dataclass
 class TunerState:
-    """This state is all that the choice of oversampling depends on.
+    """Holds all that the automatic choice of partial rollout's oversampling depends on.
 
-    Checkpoints store these very field names.
+    The field names are part of the checkpoint format.
     """
 
     steps: int = 0
@@ -70,7 +70,7 @@ class OversampleTuner:
         step_budget: int = 0,
         assumed_cost: Cost | None = None,
     ) -> None:
-        """Start a tuner that has seen no step, so that its first rollout is a plain one.
+        """Create the oversampling tuner. Its first rollout does not oversample, as it has no data.
 
         Args:
             widest: the rules with as many groups in flight as `max_age` allows.
@@ -85,12 +85,12 @@ class OversampleTuner:
         self.restore(TunerState())
 
     def restore(self, state: TunerState) -> None:
-        """Go on from a checkpoint's tuner state, whose batch size, limits and layout may differ."""
+        """Restore the oversampling tuner from a checkpoint, at any batch size or layout."""
         self.state = state
         self._forecasts = list(self._forecast())
 
     def rules(self) -> SchedulerRules:
-        """Return the scheduler's limits for the next step. Without a forecast it is plain."""
+        """Return the scheduler's limits for the next step, with the oversampling predicted best."""
         batch = self._widest.batch_size
         if not self._forecasts:
             return self._rules(batch, batch)
@@ -128,7 +128,7 @@ class OversampleTuner:
             self._forecasts = list(self._forecast())
 
     def _forecast(self) -> Iterator[Forecast]:
-        """Simulate ever more groups in flight, from plain rollout until a choice is too stale."""
+        """Simulate rollouts with more groups in flight, until too many tokens are off-policy."""
         groups = self.state.simulated
         partial = self._partial
         if all(group[0] for group in groups):

@@ -1,4 +1,4 @@
-"""The turns that environments ask for become engine requests here, within the token limits.
+"""Converts the model turns that environments ask for into engine requests, within token limits.
 
 A turn may take several requests, since partial rollout can stop it for an update. `absorb` makes
 the loss mask: the tokens that it appends through `Sequence.extend` are the trained ones.
@@ -102,7 +102,7 @@ class TurnServer:
         return ended
 
     def release(self, kept: Container[str]) -> list[str]:
-        """Forget all requests but the kept ones, and return the ids of those in the engine."""
+        """Drop all engine requests except those in `kept`, and return the ids to abort in vLLM."""
         unsent = {request.id for request in self.take_requests()}
         ids = [id for id in self._in_engine if id in unsent or id not in kept]
         for id in ids:
@@ -115,7 +115,7 @@ class TurnServer:
             self._cancel(turn)
 
     def _complete_if_ended(self, play: Play, turn: OpenTurn) -> bool:
-        """Tell the environment if one of its turns is over, and return whether it is."""
+        """Notify the environment if a model turn that it requested has ended, and say if it has."""
         request = turn.request
         if request.done.cancelled():
             self._cancel(turn)
@@ -133,7 +133,7 @@ class TurnServer:
         return True
 
     def _unclaimed_tokens(self, running: RunningEpisode, capped: bool) -> int:
-        """Count the tokens that an episode may sample now, beyond what its requests may."""
+        """Count the tokens left in an episode's budget, less those granted to open requests."""
         limit = running.play.task.sampling.response_limit
         left = limit - running.play.sampled
         if capped and self._budget_steps:
@@ -176,7 +176,7 @@ class TurnServer:
 
 
 def _tokens_wanted(play: Play, request: TurnRequest) -> int:
-    """Count the tokens by which a turn may still grow, whatever the episode's other turns do."""
+    """Count the tokens that one model turn may still sample under its own length limits."""
     wanted = request.sampling.remaining(play.id, request.episode)
     if request.max_tokens is None:
         return wanted

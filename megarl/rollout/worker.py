@@ -26,7 +26,7 @@ def never() -> bool:
 
 @functools.cache  # each mesh holds process groups, whose threads and sockets never end
 def replica_mesh(world: World, tensor_parallel: int) -> Mesh:
-    """Return the mesh of engine replicas, each of so many consecutive ranks.
+    """Return the device mesh of engine replicas, each of `tensor_parallel` consecutive ranks.
 
     A replica is one DP rank, and its first rank, the leader, returns its data.
     """
@@ -63,14 +63,14 @@ class RolloutWorker:
         self._last_runner: EpisodeRunner | None = None
 
     def replace_engine(self, engine: Engine) -> None:
-        """Go on with a new engine, in which carried episodes will be prefilled again."""
+        """Switch to a new vLLM engine, which will prefill partial rollout's episodes again."""
         if self._last_runner:
             self._last_runner.take_cancelled()
             self._last_runner.release()
         self.replica = Replica(engine, self.mesh, self._decode)
 
     def clear_cache(self) -> None:
-        """Take kept requests out of the engines, and empty their prefix caches."""
+        """Abort the requests that partial rollout left in vLLM, and empty its prefix cache."""
         if not self.mesh.coordinate.is_collector:
             self.replica.follow()
             return
@@ -80,7 +80,7 @@ class RolloutWorker:
     def sample(
         self, task: Task, positions: range, version: int, wants_halt: Callable[[], bool] = never
     ) -> Rollout | None:
-        """Play every episode of the task's prompts at these positions to its end.
+        """Sample complete episodes for a task's prompts at the given positions, with no carry-over.
 
         The result is None if `wants_halt` came first.
         """
