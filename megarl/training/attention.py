@@ -186,7 +186,7 @@ def attend_by_block(
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Compute attention for a packed row with one masked SDPA call for each block of segments.
+    """Compute attention over packed sequences, with one masked SDPA call for each block of them.
 
     This serves the CPU and float32, which flash attention does not. The arguments are those of
     `attend_at_once`.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from megarl.training.packing import Layout, upload
 
-# Short segments share a call up to so many tokens. A larger block computes more that is masked.
+# Short segments share a call up to this many tokens. A larger block computes more that is masked.
 _BLOCK_TOKENS = 128
 
 
@@ -43,7 +43,7 @@ def gathered(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 def gathered_until_backward(
     index: torch.Tensor, *sources: torch.Tensor
 ) -> Iterator[list[torch.Tensor]]:
-    """Yield the indexed rows of some tensors, and keep autograd from saving those copies.
+    """This context manager yields tensors' indexed rows, and keeps autograd from saving the copies.
 
     The backward pass gathers them again. Otherwise every layer would hold a long history once for
     each branch.
@@ -71,7 +71,7 @@ def gathered_until_backward(
 
 
 class Blocks(NamedTuple):
-    """Divides a packed row into runs of whole segments, for an attention kernel with a mask."""
+    """Divides packed sequences into blocks of whole segments, for masked SDPA attention."""
 
     queries: list[int]  # each block's tokens
     keys: list[int]  # its history's tokens and its own
@@ -83,7 +83,7 @@ _blocks: "weakref.WeakKeyDictionary[Layout, dict[Any, Blocks]]" = weakref.WeakKe
 
 
 def blocks_of(layout: Layout, window: int | None, has_sink: bool, dtype: torch.dtype) -> Blocks:
-    """Return a row's blocks and attention masks, which are made once for all layers of a kind.
+    """Return the attention blocks and masks of a packed micro-batch, cached across layers.
 
     With `has_sink`, each mask has one more key, which all queries see.
     """
@@ -126,7 +126,10 @@ def _make_blocks(layout: Layout, window: int | None, has_sink: bool, dtype: torc
 
 
 def _runs_of_segments(layout: Layout) -> list[range]:
-    """Group a row's consecutive segments into blocks. Only a single segment may be a long block."""
+    """Group a packed micro-batch's consecutive segments into blocks for masked attention.
+
+    A block exceeds the size limit only if it is a single segment.
+    """
     count = len(layout.segments)
     starts = [0]
     for number in range(1, count):
@@ -136,7 +139,7 @@ def _runs_of_segments(layout: Layout) -> list[range]:
 
 
 def _subtree_ends(layout: Layout) -> torch.Tensor:
-    """Return for each token of a row the place after the last token that has it in its history."""
+    """Return, for each token of a packed prefix tree, the index at which its subtree ends."""
     ends = layout.offsets[1:]
     for number in reversed(range(len(layout.segments))):
         parent = layout.segments[number].follows

@@ -96,7 +96,7 @@ class TrainEngine:
         return stream_weights(self.chunks)
 
     def offload(self, weights: bool) -> None:
-        """Free the device of gradients and optimizer state, and perhaps of the weights too."""
+        """Offload the trainer's gradients, optimizer state and optionally weights from the GPU."""
         if weights:
             self._offload.move(p for chunk in self.chunks for p in chunk.parameters())
         if self.has_optimizer:
@@ -108,7 +108,7 @@ class TrainEngine:
 
     @contextmanager
     def whole_softmax(self, merged_tokens: Collection[int] = ()) -> Iterator[None]:
-        """Compute log-probs over the whole vocabulary inside this block, without top-k and top-p.
+        """This context manager makes log-probs cover the whole vocabulary, with no top-k or top-p.
 
         Args:
             merged_tokens: ids that count as one token, in passes without gradient.
@@ -213,7 +213,7 @@ class TrainEngine:
         return last_stage.stats()
 
     def _micro_batches(self, batch: Batch) -> tuple[list[list[Segment]], int]:
-        """Pack this rank's shard into rows, and return them with the least length of a row."""
+        """Pack this rank's sequences into micro-batches, and return the length to pad those to."""
         parts = self._split(batch.walk)
         if not self.config.share_prefixes:
             parts = [[replace(sequence, shared=0) for sequence in part] for part in parts]

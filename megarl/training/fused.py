@@ -28,7 +28,7 @@ class RmsNorm(torch.autograd.Function):
 
 
 class SwiGlu(torch.autograd.Function):
-    """Computes silu(gate) * up from the two side by side: [..., 2 * ffn] to [..., ffn]."""
+    """Computes SwiGLU, silu(gate) * up, from their concatenation: [..., 2 * ffn] to [..., ffn]."""
 
     @staticmethod
     def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Looks into a model's optimizer, for `megarl selftest` and the tests."""
+"""Reads gradients and memory use out of a model's optimizer, for `megarl selftest` and tests."""
 
 import torch
 

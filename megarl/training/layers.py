@@ -12,7 +12,7 @@ from megarl.training import fused
 def summed_over_tp(parameter: Any, config: Any) -> None:
     """Have Megatron sum a replicated parameter's gradient over the tensor-parallel ranks.
 
-    It needs that if it sees only this rank's tokens or heads.
+    A parameter needs that if it sees only this rank's tokens or heads.
     """
     parameter.sequence_parallel = config.sequence_parallel
 
@@ -58,7 +58,7 @@ class ReplicatedLinear(torch.nn.Module):
 
 
 class SwiGlu(torch.nn.Module):
-    """Computes silu(gate) * up from the two side by side: [..., 2 * ffn] to [..., ffn]."""
+    """Computes SwiGLU, silu(gate) * up, from their concatenation: [..., 2 * ffn] to [..., ffn]."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class SwiGlu(torch.nn.Module):
 
 
 class GeGlu(SwiGlu):
-    """Computes gelu(gate) * up from the two side by side, as Gemma does."""
+    """Computes Gemma's GeGLU, gelu(gate) * up, from the concatenation of gate and up."""
 
     def forward(self, both: torch.Tensor) -> torch.Tensor:
         gate, up = both.chunk(2, dim=-1)

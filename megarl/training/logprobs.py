@@ -20,7 +20,7 @@ from megarl.training.nucleus import Truncation, floor_of
 
 _COLUMN_ALIGNMENT = 64  # for tensor cores
 _MASKED_LOGIT = -1e6  # has no probability. With -inf, a chunk that keeps nothing would be NaN
-_SORTING_COPIES = 8  # about so many tensors of the logits' size exist while `floor_of` runs
+_SORTING_COPIES = 8  # about this many tensors of the logits' size exist while `floor_of` runs
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _share_of_merged(
     vocabulary: Vocabulary,
     temperature: float,
 ) -> torch.Tensor:
-    """Return each target's log-prob among the merged tokens alone, or 0 if it is none of them."""
+    """Return each target's log-prob given that it is one of `merged_tokens`, or 0 if it is not."""
     ids = vocabulary.merged_tokens
     rows = weight.new_zeros(len(ids), weight.shape[1])
     for row, token in zip(rows, ids, strict=True):
@@ -135,9 +135,10 @@ def _truncated(
     columns: torch.Tensor,
     is_inside: torch.Tensor,
 ) -> torch.Tensor:
-    """Mask a chunk's logits that are below their row's floor, in place, but never the target's.
+    """Mask the logits below each token's top-k or top-p threshold in place, except the target's.
 
-    The target was sampled, and rounding or an update may since have moved it just below the floor.
+    The target was sampled, and rounding or an update may since have moved it just below the
+    threshold.
     """
     if floors is None:
         return logits

@@ -39,7 +39,7 @@ class Adapters:
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
-        """Make the model compute, inside the block, as it did before any training.
+        """This context manager makes a LoRA model compute as it did before any training.
 
         That is the KL reference: the base model, with `model.lora.adapter` if the run has one.
         """
@@ -50,7 +50,7 @@ class Adapters:
             self._is_at_start = False
 
     def _attach(self, layer: Any, weight_name: str, mapping: ParamMapping) -> None:
-        """Give a linear layer this rank's shards of A and B, and a hook that adds their output."""
+        """Give a linear layer this rank's shards of LoRA's A and B, and a hook to apply them."""
         spec = self._spec
         linear = layer.get_submodule(weight_name.removesuffix(".weight"))
         tp = parallel_state.get_tensor_model_parallel_group()
@@ -89,7 +89,7 @@ class Adapters:
 
 
 def keep_starting_adapters(model: torch.nn.Module) -> None:
-    """Store a frozen copy of each adapter's present values, for `Adapters.at_start`."""
+    """Store a frozen copy of each LoRA adapter's current values, to serve as the KL reference."""
     for module in model.modules():
         if hasattr(module, "lora_a"):
             for name in ("lora_a", "lora_b"):
@@ -117,7 +117,7 @@ def add_update(output: torch.Tensor, update: torch.Tensor, dither: torch.Tensor)
 
 
 def _dither(name: str, size: int) -> torch.Tensor:
-    """Return numbers that are spread evenly between -0.5 and 0.5, in an order that a name seeds."""
+    """Return dither values that are spread evenly between -0.5 and 0.5, shuffled by `name`."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     fractions = (torch.randperm(size, generator=generator) + 0.5) / size
     return (fractions - 0.5).clamp(-0.498, 0.498)  # so that bfloat16 rounds none of them to 0.5

@@ -151,7 +151,7 @@ class ModelChunk(GPTModel):
             self._rope_axes = spec.family.rope_axes(spec.hf_config).to(device.current())
 
     def _complete_layer(self, layer: Any, index: int, groups_experts: bool) -> None:
-        """Add to a layer that Megatron has built the parts for which its specs have no place."""
+        """Add the model's residual scaling, expert options and image inputs to a built layer."""
         spec = self.spec
         shape_residuals(layer, spec.layer_specs[index])
         if spec.layer_specs[index].expert:
@@ -163,7 +163,7 @@ class ModelChunk(GPTModel):
             vision.add_extra_level(layer, spec.hidden)
 
     def _after_embedding(self, _: Any, __: Any, kwargs: Any, vectors: torch.Tensor) -> torch.Tensor:
-        """Scale the embeddings, and give the pad token's no gradient, as transformers does."""
+        """Scale the token embeddings, and stop the pad token's gradient, as transformers does."""
         pad = getattr(self.spec.hf_config, "pad_token_id", None)
         if pad is not None:
             tp = self.vocabulary.group
@@ -177,7 +177,7 @@ class ModelChunk(GPTModel):
         return vectors
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        """Return the final hidden states as they are, where Megatron would compute all logits."""
+        """Replace Megatron's output layer: return the final hidden states, not the logits."""
         return hidden_states
 
     def inputs(self, micro: MicroBatch, with_routes: bool = False) -> dict[str, Any]:
@@ -220,7 +220,7 @@ class ModelChunk(GPTModel):
         }
 
     def places(self) -> dict[str, torch.nn.Module]:
-        """Return this stage's embedding and layers by name, to record their hidden states."""
+        """Return this pipeline stage's embedding and layers by name, to trace their outputs."""
         layers = self.decoder.layers
         embedding = self.embedding if self.pre_process else None
         return traces.places(embedding, layers, layers[0].layer_number - 1)
@@ -250,7 +250,7 @@ class ModelChunk(GPTModel):
     def _predicted(
         self, hidden: torch.Tensor, micro: MicroBatch, temperature: float
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Return the log-prob and entropy of each distinct prediction in a packed row.
+        """Return the log-prob and entropy of each distinct (prefix, target) pair in a micro-batch.
 
         Under context parallel each rank makes those at its own tokens, and all get all.
         """

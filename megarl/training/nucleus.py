@@ -1,4 +1,4 @@
-"""Finds where top-k and top-p truncate each token's distribution, without gathering the logits.
+"""Finds each token's top-k and top-p logit threshold, without gathering the sharded logits.
 
 Both keep the logits from some threshold upward, with all that tie at the threshold. In bfloat16
 such ties are common, and the engine follows the same rule (compat/vllm_sampler.py). Each
@@ -28,10 +28,10 @@ class Truncation:
 
 
 def floor_of(logits: Tensor, truncation: Truncation, group: dist.ProcessGroup) -> Tensor:
-    """Return for each token a value between the lowest logit that is kept and the next lower one.
+    """Return each token's top-k and top-p threshold, between its kept and its dropped logits.
 
-    It is the middle between the two, because the logits are computed again in other shapes, and so
-    with other rounding.
+    It is midway between the lowest kept logit and the next lower one, because the logits are
+    computed again in other shapes, and so with other rounding.
 
     Args:
         logits: float32, [tokens, this rank's shard of the vocabulary].
@@ -91,7 +91,7 @@ def _top_p(
 def _lowest_needed(
     ordered: Tensor, sums: Tensor, goal: Tensor | int, group: dist.ProcessGroup
 ) -> Tensor:
-    """Return the lowest of the fewest top logits whose weights reach a goal over all ranks.
+    """Return the logit threshold at which the top tokens' summed weight reaches a goal, over TP.
 
     This is a radix search over the logits' bits, with one all-reduce for each digit. If the goal is
     out of reach, the result is the lowest of all. It is [tokens, 1].

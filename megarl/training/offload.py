@@ -17,7 +17,7 @@ class Offload:
         self._away: list[tuple[torch.UntypedStorage, int, torch.Tensor | None]] = []
 
     def move(self, tensors: Iterable[torch.Tensor], keep_values: bool = True) -> None:
-        """Free these tensors' device memory. Nothing may touch them until `restore`."""
+        """Offload tensors to free their GPU memory. Nothing may use them until `restore`."""
         for tensor in tensors:
             storage = tensor.untyped_storage()
             size = storage.nbytes()
@@ -27,7 +27,7 @@ class Offload:
                 storage.resize_(0)
 
     def restore(self) -> None:
-        """Allocate every storage again, with its values if they were kept."""
+        """Allocate the offloaded tensors' GPU memory again, and copy back any kept values."""
         while self._away:
             storage, size, copy = self._away.pop()
             storage.resize_(size)

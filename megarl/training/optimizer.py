@@ -63,7 +63,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
-        """Let the backward passes inside this block add to the gradients since the last step.
+        """This context manager accumulates its backward passes' gradients until the next step.
 
         The sum over data-parallel ranks is taken in place, so only once. If `is_last` promises that
         no other pass follows, it overlaps with the last backward pass. Otherwise `step` takes it.

@@ -37,7 +37,7 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.
 
 
 class Segment(NamedTuple):
-    """Describes consecutive tokens of a sequence in the packed row, or filler if `row` is None."""
+    """A segment is a run of one sequence's tokens in a packed row, or padding if `row` is None."""
 
     row: int | None  # the sequence's place in the data-parallel shard
     start: int  # the position of its first token in that sequence
@@ -79,11 +79,11 @@ class Layout:
         self.is_flat = all(segment.follows is None for segment in segments)
 
     def for_each_token(self, of_segments: list[int]) -> torch.Tensor:
-        """Repeat one number for each segment over that segment's tokens, on the host."""
+        """Expand one number for each segment of a packed row to one for each token, on the host."""
         return torch.from_numpy(np.repeat(of_segments, np.diff(self.offsets)))
 
     def history(self, number: int | None) -> np.ndarray:
-        """Return the places in the row of all tokens from the tree's root to a segment's end."""
+        """Return the packed indices of the tokens from a prefix tree's root to a segment's end."""
         spans = [np.arange(0)]
         while number is not None:
             spans.append(np.arange(self.offsets[number], self.offsets[number + 1]))
@@ -92,16 +92,16 @@ class Layout:
 
     @property
     def work(self) -> tuple[int, int]:
-        """Return the row's tokens and its query-key pairs, without filler, for counting FLOPs."""
+        """Count a micro-batch's tokens and query-key pairs, without padding, for its FLOPs."""
         real = [s for s in self.segments if s.row is not None]
         pairs = sum(s.length * s.start + s.length * (s.length + 1) // 2 for s in real)
         return sum(s.length for s in real), pairs
 
     @cached_property
     def previous(self) -> torch.Tensor:
-        """Return for each token the place in the row of the token before it, [tokens + 1].
+        """Return for each packed token the index of the previous one in its sequence, [tokens + 1].
 
-        The extra last place stands for "none", and points to itself.
+        The extra last index stands for "none", and points to itself.
         """
         none = self.offsets[-1]
         places = torch.arange(-1, none)
@@ -127,7 +127,7 @@ def tree_segments(walk: Walk, rows: Mapping[SequenceInfo, int]) -> list[Segment]
     """Return a segment for each run of tokens between two forks of a prefix tree.
 
     Args:
-        rows: each sequence's place in the data-parallel shard.
+        rows: each sequence's index in the data-parallel shard.
     """
     segments: list[Segment] = []
     # A node's places in the walk, where its own tokens start, and the segment before them.
@@ -144,7 +144,7 @@ def tree_segments(walk: Walk, rows: Mapping[SequenceInfo, int]) -> list[Segment]
 
 
 def padded(segments: list[Segment], multiple: int, at_least: int = 1) -> list[Segment]:
-    """Add filler to a row until it has at least `at_least` tokens, and a multiple of `multiple`."""
+    """Pad a packed row until it has at least `at_least` tokens, and a multiple of `multiple`."""
     total = sum(segment.length for segment in segments)
     filler = math.ceil(max(total, at_least) / multiple) * multiple - total
     if filler:
@@ -171,7 +171,7 @@ class MicroBatch:
     """Packs some sequences of a batch into one row. Each pipeline stage uploads only what it reads.
 
     Attributes:
-        rows: the sequences' places in the shard, in the order in which the loss gets them.
+        rows: the sequences' indices in the shard, in the order in which the loss gets them.
     """
 
     def __init__(
@@ -197,7 +197,7 @@ class MicroBatch:
         self.rows = [row for rows in self._lists for row in rows]
 
     def input_ids(self) -> torch.Tensor:
-        """Return the token ids of the packed row on the device, [tokens]. Filler has the id 0."""
+        """Return the token ids of the packed row on the device, [tokens]. Padding has the id 0."""
         tokens = self.batch.inputs["tokens"]
         parts = []
         for segment in self.layout.segments:
@@ -221,7 +221,10 @@ class MicroBatch:
 
     @cached_property
     def _predictions(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the `positions`, `tokens` and `predictions` of the targets, on the host."""
+        """Return a micro-batch's distinct next-token predictions, as arrays on the host.
+
+        They are each prediction's position and target token, and each trained token's prediction.
+        """
         # A position and a token are joined into one int64, so that `unique` finds equal pairs.
         pairs = [np.arange(0)]
         for row in self.rows:

@@ -19,7 +19,7 @@ from megarl.utils.statistics import Stats, stats_of
 
 
 def own_part(of_row: torch.Tensor) -> torch.Tensor:
-    """Return the slice of a packed row [tokens, ...] that this rank's routers see."""
+    """Return this rank's slice of a packed row [tokens, ...] under tensor and context parallel."""
     group = parallel_state.get_tensor_and_context_parallel_group()
     return of_row.chunk(group.size())[int(group.rank())]
 
@@ -88,7 +88,7 @@ class Routers:
         return scores.topk(self._experts_per_token).indices
 
     def _final_choice(self, own: torch.Tensor) -> torch.Tensor:
-        """Return the engine's experts under replay, else the router's own, and count mismatches."""
+        """Pick the engine's experts under routing replay, else the router's. Count mismatches."""
         engines = self._engines_choice
         if engines is None:
             return own

@@ -1,7 +1,7 @@
-"""Lets the trainer read images: a tower's features replace embeddings, and RoPE gets three axes.
+"""Adds vision to the trainer: image features replace token embeddings, and RoPE gets three axes.
 
-The tower lies whole on each rank of the first stage. A rank encodes the images that fall into its
-own slice of the packed row, so a trained tower's gradients are summed over TP and CP.
+The vision tower lies whole on each rank of the first stage. A rank encodes the images that fall
+into its own slice of the packed row, so a trained tower's gradients are summed over TP and CP.
 """
 
 import itertools
@@ -81,7 +81,7 @@ def _image_tokens(
 
     Yields:
         An image, its number of features, how many of them come before this part of it, and the
-        places of this part in the slice.
+            indices of this part in the slice.
     """
     batch = micro.batch
     layout = micro.layout
@@ -102,7 +102,7 @@ def _image_tokens(
 def _features(
     batch: Batch, image: PlacedImage, spec: ModelSpec, modules: torch.nn.Module, recomputes: bool
 ) -> torch.Tensor:
-    """Return the tower's features of an image. A frozen tower's are computed once for a batch."""
+    """Return the vision tower's features of an image. A frozen tower's are cached for the batch."""
     assert spec.tower
     weight = next(modules.parameters())
     key = (str(spec.folder), image.digest)

@@ -60,7 +60,7 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
 
 
 def local_weights(model: ModelChunk) -> Iterator[tuple[str, torch.nn.Parameter, Weight]]:
-    """Yield each named parameter of a pipeline stage with the weight that it is a shard of."""
+    """Yield each parameter of a pipeline stage: its name, its shard and the whole's description."""
     slots = _slots(model)
     if model.spec.tied:  # the last stage has a copy of the embedding
         slots[model.stage, HEAD.megatron] = [model.spec.weight(EMBEDDING)]
@@ -131,7 +131,7 @@ def _all_gather(flat: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 def _slots(model: ModelChunk) -> dict[tuple[int, str], Slot]:
-    """Map each pipeline stage and parameter name to its weights, for the whole model."""
+    """Map each (pipeline stage, Megatron parameter name) to the model weights behind it."""
     config = model.config
     spec = model.spec
     virtual_stages = config.virtual_pipeline_model_parallel_size or 1

@@ -33,16 +33,16 @@ class MixerModule(torch.nn.Module):
         self.build()
 
     def build(self) -> None:
-        """Make the parameters that the family's weight mappings name."""
+        """Create this attention layer's parameters, as the family's weight mappings name them."""
         raise NotImplementedError
 
     def column_parallel(self, inputs: int, outputs: int) -> Any:
-        """Make a linear layer that gathers all tokens, and computes this TP rank's outputs."""
+        """Make a column-parallel linear layer, with this TP rank's outputs for all tokens."""
         linear = self._backend.column_parallel_linear()
         return linear(inputs, outputs, gather_output=False, **self._linear_options())
 
     def row_parallel(self, inputs: int) -> Any:
-        """Make a linear layer from this TP rank's inputs back to its tokens' hidden states."""
+        """Make a row-parallel linear layer, whose output is this TP rank's share of the tokens."""
         linear = self._backend.row_parallel_linear()
         return linear(inputs, self.spec.hidden, input_is_parallel=True, **self._linear_options())
 

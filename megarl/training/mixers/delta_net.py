@@ -54,7 +54,7 @@ class DeltaNet(MixerModule):
         """Apply a causal depthwise convolution to [tokens, channels], along each token's history.
 
         Args:
-            previous: for each token the place of the one before it, as in `Layout.previous`.
+            previous: for each token the index of the one before it, as in `Layout.previous`.
         """
         *earlier, latest = self.convolution[:, 0].float().unbind(dim=1)
         shifted = F.pad(inputs, (0, 0, 0, 1))  # the extra row of zeros stands before each sequence
@@ -65,7 +65,7 @@ class DeltaNet(MixerModule):
         return total.to(inputs.dtype)
 
     def _unit_heads(self, flat: torch.Tensor, value_heads: int) -> torch.Tensor:
-        """Split queries or keys into heads of length 1, and repeat them to one for each value head.
+        """Split queries or keys into L2-normalised heads, and repeat them to match the value heads.
 
         This takes [tokens, key heads * dim] to [tokens, value heads, dim].
         """

@@ -22,10 +22,10 @@ CHUNK = 64
 
 
 class _Pass(NamedTuple):
-    """Lists the segments at one level of a row's prefix tree, the longest first.
+    """Lists the token segments at one depth of a packed prefix tree, the longest first.
 
     Attributes:
-        tokens: their places in the row, in the kernel's order. Padding is one past the row's end.
+        tokens: their indices in the row, in the kernel's order. Padding is one past the row's end.
         cu_seqlens: where each segment starts, and last where they end, [segments + 1].
         parents: the segment that each follows, among those of the pass before, [segments].
         running: how many of them have a first chunk, a second one, and so on.
@@ -75,7 +75,7 @@ def scan(layout: Layout, *inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _levels(layout: Layout) -> list[list[int]]:
-    """Return the numbers of a row's segments at each depth of its prefix tree, longest first."""
+    """Return the indices of a packed prefix tree's segments, by depth and longest first."""
     segments = layout.segments
     depths: list[int] = []
     for segment in segments:
@@ -87,7 +87,7 @@ def _levels(layout: Layout) -> list[list[int]]:
 
 
 def _plan(layout: Layout, is_chunked: bool) -> _Plan:
-    """Arrange a row's tokens into one pass for each level of its prefix tree.
+    """Arrange packed tokens into one pass of the delta rule for each depth of their prefix tree.
 
     Args:
         is_chunked: pads each segment to whole chunks, and lists all first chunks, then all second
