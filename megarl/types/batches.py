@@ -65,7 +65,7 @@ class SequenceInfo:
 
     @property
     def episode(self) -> EpisodeId:
-        """Return the id of the episode of a sequence that is known to come from a rollout."""
+        """Return the id of the episode that a sequence belongs to. It must come from a rollout."""
         assert self.episode_id is not None
         return self.episode_id
 

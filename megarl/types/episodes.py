@@ -67,7 +67,7 @@ class Episode:
 
     @property
     def turn_rewards(self) -> list[float | None]:
-        """Return the environment's reward for each of the model's turns, or None for none."""
+        """Return the environment's reward for each model turn, or None where it gave none."""
         rewards: list[float | None] = list(self.rewards)
         rewards += [None] * (self.turns - len(rewards))
         if rewards and self.final_reward is not None:
@@ -125,7 +125,7 @@ class EpisodeSummary:
         version: int,
         task: str = DEFAULT_TASK,
     ) -> "EpisodeSummary":
-        """Summarize a finished episode, as seen from the policy of this version."""
+        """Summarize a finished episode. Its staleness is counted against the policy `version`."""
         assert episode.finish is not None
         sampled = episode.sampled
         starts = [s.versions[s.prompt_length] for s in episode.sequences if 1 in s.loss_mask]

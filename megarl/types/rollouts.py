@@ -1,4 +1,4 @@
-"""The episodes of one step, and the record of how far a run has come in its prompts."""
+"""Defines one step's batch of episodes, and the data cursor that checkpoints store."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Rollout:
 
     @cached_property
     def episodes(self) -> dict[EpisodeId, Episode]:
-        """The episodes whose tokens lie on this rank, by their ids."""
+        """The episodes whose tokens this rank holds, by their ids."""
         return episodes_by_id(self.groups)
 
 
@@ -54,7 +54,10 @@ class TaskProgress:
 
 @dataclass
 class StreamState:
-    """A run's place in its data, with its carried groups. Checkpoints store these very names."""
+    """Holds a run's data cursor and partial rollout's carried-over groups, for a checkpoint.
+
+    The field names are part of the checkpoint format.
+    """
 
     tasks: list[TaskProgress]
     parts: int = 0  # engine replicas
@@ -68,10 +71,19 @@ class StreamState:
 
 
 class Stream(Protocol):
-    """The source of a run's batches, as a checkpoint sees it. All ranks call both methods."""
+    """A source of training batches implements this protocol, so that checkpoints can save it.
+
+    All ranks call both methods.
+    """
 
     def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
-        """Return the stream's state, valid on rank 0, and the groups that this rank must write."""
+        """Return what a checkpoint stores: the data cursor and partial rollout's groups.
+
+        The cursor is valid on rank 0. The groups are those that this rank must write.
+        """
 
     def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
-        """Go on from a checkpoint. `read_part` reads the groups that one replica saved."""
+        """Restore the data cursor and the groups of partial rollout from a checkpoint.
+
+        `read_part` reads the groups that one engine replica saved.
+        """
