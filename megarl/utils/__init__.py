@@ -1,1 +1,1 @@
-"""This package holds small helpers that know nothing of RL, such as errors and statistics."""
+"""Holds small helpers that know nothing of RL, such as errors and statistics."""

@@ -1,4 +1,4 @@
-"""The error that reaches the user as a message instead of a traceback."""
+"""Defines `UserError`, which reaches the user as a message instead of a traceback."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ class UserError(Exception):
 
 
 class SharedUserError(UserError):
-    """A user's mistake that all ranks raise at one point, so that they can go on together."""
+    """A user's mistake that all ranks raise at the same point, so none hangs in a collective."""
 
 
 def printable(text: str) -> str:
@@ -60,7 +60,7 @@ def exit_now(code: int, message: str = "") -> NoReturn:
 
 
 def exit_before_start(error: UserError) -> NoReturn:
-    """Report a mistake once per node, although the ranks cannot talk to each other yet."""
+    """Print a user's mistake once per node and exit, before the ranks have been connected."""
     if os.environ.get("LOCAL_RANK", "0") != "0":
         # The launcher ends this rank when the first one exits. If not, the error is ours alone.
         time.sleep(20)

@@ -1,4 +1,4 @@
-"""What a user's reward, environment or agent returns is read here as named numbers."""
+"""Converts what a user's reward, environment or agent returns into named numbers."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""This module holds statistics that add up exactly over micro-batches, ranks and steps."""
+"""Holds statistics that add up exactly over micro-batches, ranks and steps."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ import torch
 
 @dataclass(frozen=True)
 class Moments:
-    """Moments summarize some numbers, so that their mean, variance and maximum survive merging."""
+    """Holds a metric's count, sum, sum of squares and maximum, which merge exactly across ranks."""
 
     count: int = 0
     total: float = 0.0
@@ -27,12 +27,12 @@ class Moments:
 
     @property
     def mean(self) -> float:
-        """Return the mean of the summarized numbers."""
+        """Return the mean of a metric's recorded values."""
         return self.total / self.count
 
     @property
     def variance(self) -> float:
-        """Return the sample variance of the summarized numbers, with n - 1 as its denominator."""
+        """Return the sample variance of a metric's recorded values, with the denominator n - 1."""
         return max(0.0, self.squares - self.total * self.mean) / max(self.count - 1, 1)
 
 
@@ -47,7 +47,7 @@ class MetricAccumulator:
         self._masks: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def add(self, where: torch.Tensor | None = None, /, **values: torch.Tensor) -> None:
-        """Record each tensor's elements, or only those where the mask `where` is true."""
+        """Add each tensor's elements to the metric of its name, masked by `where` if given."""
         for name, value in values.items():
             self._values[name].append(value.detach().flatten())
             if where is not None:

@@ -1,4 +1,4 @@
-"""This module opens a user's text file as a stream, whether it is zipped with gzip or not."""
+"""Opens a user's text file as a stream, whether it is zipped with gzip or not."""
 
 import codecs
 import contextlib
@@ -21,7 +21,9 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark begins like UTF-16's, so it
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None, key: str | None = None) -> Iterator[TextIO]:
-    """Open a text file in the encoding of its byte order mark, else in `encoding`, else in UTF-8.
+    """This context manager opens a user's text file, which may be zipped with gzip.
+
+    The encoding is that of its byte order mark, else `encoding`, else UTF-8.
 
     All line ends read as "\\n". A file that cannot be read or decoded raises a UserError.
 

@@ -1,4 +1,4 @@
-"""A user's function is loaded here, whether a key names it as FILE.py:NAME or a script gives it."""
+"""Loads a user's function, whether a config key names it as FILE.py:NAME or a script passes it."""
 
 import asyncio
 import functools
@@ -76,7 +76,7 @@ def load_object(key: str, reference: Reference) -> Any:
 
 
 def load_function(key: str, reference: Reference, keywords: Sequence[str]) -> Callable[..., Any]:
-    """Load a user's function, and refuse it if it cannot be called with these keywords."""
+    """Load a user's function, and refuse it if it does not accept the given keyword arguments."""
     name = reference if isinstance(reference, str) else "the function"
     return taking(key, name, load_object(key, reference), keywords)
 
@@ -84,7 +84,7 @@ def load_function(key: str, reference: Reference, keywords: Sequence[str]) -> Ca
 def taking(
     key: str, name: str, function: Callable[..., Any], keywords: Sequence[str]
 ) -> Callable[..., Any]:
-    """Return a user's function, or refuse it if it cannot be called with these keywords."""
+    """Return a user's function, or refuse it if it does not accept the given keyword arguments."""
     try:
         inspect.signature(function).bind(**dict.fromkeys(keywords))
     except TypeError as error:
@@ -101,7 +101,7 @@ def call(function: Callable[..., Any], /, **arguments: Any) -> Any:
 
 
 def then(result: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert a result at once, or return a coroutine that does so if it must be awaited first."""
+    """Convert a user function's result now, or return a coroutine that awaits and converts it."""
 
     async def later() -> Any:
         return convert(await result)
