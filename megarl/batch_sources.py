@@ -1,4 +1,4 @@
-"""The two places that a run's batches come from: the engine, or the rows themselves.
+"""Defines the two sources of a run's batches: rollouts, or the rows of SFT and DPO data.
 
 Both have `next_batch`, `validate` and the two methods of a checkpoint's `Stream`. All ranks call
 each method together.
@@ -56,7 +56,7 @@ def planned_steps(job: Job, done_steps: int = 0, done_groups: int = 0) -> int:
 
 
 class SampledBatches:
-    """Batches of episodes that the policy plays on the tasks' prompts, and rewards score.
+    """Samples batches of episodes from the policy on the tasks' prompts, and scores them.
 
     Args:
         steps: the number of steps in the run.
@@ -98,7 +98,7 @@ class SampledBatches:
         return rollout
 
     def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics | None:
-        """Play and measure a task's validation rows, or return None if the run is to end first."""
+        """Sample and score a task's validation rows, or return None if the run is asked to stop."""
         self._policy.sync_weights()
         worker = self._policy.rollout_worker()
         with self._policy.timed("testing"):
@@ -107,7 +107,7 @@ class SampledBatches:
 
 
 class StoredBatches:
-    """Batches of the tasks' rows as they are: demonstrations, or pairs of preferences."""
+    """Reads batches straight from the data, as SFT demonstrations or DPO preference pairs."""
 
     def __init__(self, job: Job, policy: Policy) -> None:
         self._job = job
@@ -131,7 +131,7 @@ class StoredBatches:
             return algorithm.validate_rows(task)
 
     def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
-        """Return the place in each task's rows. No groups are carried between steps."""
+        """Return each task's data cursor for a checkpoint. SFT and DPO have no partial rollouts."""
         counts = zip(self._job.tasks, self._trained, strict=True)
         return StreamState([TaskProgress(task.name, rows, rows) for task, rows in counts]), {}
 

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompting:
-    """The parts that put a prompt before the model and play its episodes, for one set of keys."""
+    """Holds one task's chat renderer, environment, length limits and sampling settings."""
 
     renderer: Renderer
     environment: Environment
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokens that end a turn in any of the job's tasks, at which its exports stop too."""
+        """The end-of-turn token ids of all the job's tasks, which exported models also stop at."""
         renderers = [self.prompting.renderer, *(task.renderer for task in self.tasks)]
         return tuple(sorted({token for renderer in renderers for token in renderer.stop_ids}))
 
@@ -115,7 +115,7 @@ class Job:
         return folders
 
     def begin_run(self, steps: int, logs: Path) -> None:
-        """Tell the rewards the run's length, and send what users' code prints to files."""
+        """Tell the rewards the run's number of steps, and send what users' code prints to files."""
         for reward in self.rewards:
             reward.steps = steps
         users: list[Reward | Environment] = [*self.rewards, *(t.environment for t in self.tasks)]
@@ -133,7 +133,7 @@ def load_job(
     needs_weights: bool = True,
     rows: RowUse | Literal["none"] = "training",
 ) -> Iterator[Job]:
-    """Read and check all that a config names. All ranks call this together.
+    """This context manager loads and checks all that a config names, on all ranks together.
 
     Leaving the context ends the worker processes of rewards and environments.
 
@@ -268,7 +268,7 @@ def _add_task(
 def _with_resumed_rows(
     job: Job, task: Task, inputs: TaskInputs, prompting: Prompting, resumed: "Manifest"
 ) -> Task:
-    """Give a task the rows that its run began with, if the same data now yields other ones."""
+    """Give a resumed task the rows that its run began with, if other rows are now filtered out."""
     if not job.config.tasks:
         task = replace(task, prompts=continued(task.prompts, resumed, job.remarks.append))
     # A run that began with another reward has trained on labels that this one leaves out.

@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 
 class EngineLoad(NamedTuple):
-    """The work that an engine's batch and KV cache are sized for."""
+    """Holds the request count and sequence length that vLLM's batch and KV cache are sized for."""
 
     requests: int  # in flight at once, over all replicas
     longest_sequence: int  # in tokens
 
 
 def load_of_tasks(job: Job) -> EngineLoad:
-    """Return the largest load that the job's training or validation puts on the engine."""
+    """Return the most concurrent requests and the longest sequence that a job gives the engine."""
     rollout = job.config.rollout
     groups = training_rules(job.config.data.batch_size, rollout.partial).in_flight
     validating = [len(task.prompts) * task.sampling.n for task in job.validation_tasks]
@@ -110,7 +110,7 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
 
 
 def make_worker(job: Job, engine: "VllmEngine") -> RolloutWorker:
-    """Return the worker that runs rollouts on this engine and the other ranks' ones."""
+    """Create the rollout worker, which drives this rank's vLLM engine in step with the others."""
     rollout = job.config.rollout
     mesh = replica_mesh(job.world, rollout.tensor_parallel)
     return RolloutWorker(mesh, engine, rollout, job.prompting.renderer.decode)

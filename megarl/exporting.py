@@ -15,7 +15,7 @@ def adapter_notes(spec: ModelSpec) -> list[str]:
 
 
 def export_final_model(policy: Policy, folder: RunFolder, step: int) -> Path:
-    """Write `hf/` and any `adapter/` into the run's folder, and return the path of the first."""
+    """Export the model to `hf/` and any LoRA adapter to `adapter/`, and return the model's path."""
     with folder.exporting("hf", step) as model:
         policy.save_pretrained(model)
     if not why_no_adapter(policy.engine.spec):

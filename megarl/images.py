@@ -1,7 +1,7 @@
-"""This module turns images in any of the forms that users have into sources, and those into pixels.
+"""Converts users' images of any form to a data URL or a path, and decodes those into pixels.
 
-A source is a text: a data URL, or a file's absolute path. It is what rows, messages and sequences
-hold, so pixels are decoded only where a model reads them.
+Such a data URL or absolute path is called an image's source. It is what rows, messages and
+sequences hold, so pixels are decoded only where a model reads them.
 """
 
 import base64
@@ -40,7 +40,7 @@ class BadImage(ValueError):
 
 @contextlib.contextmanager
 def naming_the_place(where: str) -> Iterator[None]:
-    """Turn a bad image inside the block into a user's error that begins with the image's place."""
+    """This context manager turns a bad image into a UserError that says where the image is from."""
     try:
         yield
     except BadImage as error:
@@ -48,7 +48,7 @@ def naming_the_place(where: str) -> Iterator[None]:
 
 
 class Facts(NamedTuple):
-    """These facts identify an image and decide how many tokens it takes."""
+    """Holds an image's digest and its size in pixels, which decides how many tokens it takes."""
 
     digest: str  # of the file's bytes
     height: int  # once it stands upright

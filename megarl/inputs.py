@@ -28,7 +28,7 @@ RowUse = Literal["training", "each once"]
 
 @dataclass
 class ScriptObjects:
-    """The rows and functions that a script passes in place of files, by the keys they stand for."""
+    """Holds the data and functions that a Python script passes in place of files, by config key."""
 
     records: dict[str, Iterable[Any]] = field(default_factory=dict)
     pickles: dict[str, bytes] = field(default_factory=dict)  # functions, for the worker processes
@@ -40,7 +40,7 @@ class ScriptObjects:
         records: dict[str, Iterable[Any] | None],
         functions: dict[str, Callable[..., Any] | Sequence[Any] | None],
     ) -> "ScriptObjects":
-        """Collect the objects that are not None, and mark their keys in `config` as given."""
+        """Collect the data and functions that a script passed, and mark their config keys."""
         objects = cls()
         for key, rows in records.items():
             if rows is not None:
@@ -56,7 +56,7 @@ class ScriptObjects:
         return objects
 
     def used_by(self, task: Config) -> "ScriptObjects":
-        """Leave out the objects whose keys this task sets to something of its own."""
+        """Return only those of a script's data and functions that a task does not override."""
         return ScriptObjects(
             {key: rows for key, rows in self.records.items() if _is_given(task, key)},
             {key: code for key, code in self.pickles.items() if _is_given(task, key)},
@@ -100,7 +100,7 @@ class TaskInputs:
 def open_task_environment(
     config: Config, needs: Needs, objects: ScriptObjects, prefix: str = ""
 ) -> Environment:
-    """Make a task's environment. Without an engine it only shows the model the tools' schemas."""
+    """Create a task's environment. For SFT and DPO it only supplies the tool schemas."""
     rollout = config.rollout if needs.engine else RolloutConfig(tools=config.rollout.tools)
     given = objects.pickles.get("rollout.environment") or objects.pickles.get("rollout.agent")
     is_first_rank = os.environ.get("RANK", "0") == "0"

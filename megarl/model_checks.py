@@ -52,7 +52,7 @@ def load_teacher(
     has_images: bool,
     needs_weights: bool,
 ) -> ModelSpec:
-    """Describe the model at `algorithm.teacher`, if it can read the student's very tokens."""
+    """Read a teacher model's config, and refuse it if it cannot read the student's tokens."""
     path = config.algorithm.teacher
     assert path is not None
     try:

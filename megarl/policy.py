@@ -36,7 +36,7 @@ _MIN_PROMPT_ROOM = 1024
 
 
 class Policy(Trainable):
-    """A model on all ranks, with its optimizer and its rollout engine.
+    """A policy is a model sharded over all ranks, with its optimizer and its rollout engine.
 
     Every rank calls every method. `logprobs` and `forward_backward` are in `Trainable`. The weight
     sync, and on GPUs the handover of memory, happen when a call needs them.
@@ -68,7 +68,7 @@ class Policy(Trainable):
 
     @classmethod
     def of_job(cls, job: Job) -> "Policy":
-        """Load the model of a job that has been built already, with an engine for its tasks."""
+        """Create the policy for a loaded job, with a rollout engine sized for its tasks."""
         policy = cls.__new__(cls)
         policy._start(job)
         if job.tasks and job.needs.engine:
@@ -222,7 +222,7 @@ class Policy(Trainable):
         return Trainable(engine, self._to_trainer, self._aggregation, self.response_limit)
 
     def add_reference(self) -> Trainable:
-        """Return the policy as the run began with it, frozen, for a KL penalty or for DPO."""
+        """Return the reference model, which is the frozen initial policy, for KL or DPO."""
         if not self._job.config.model.lora.rank:
             return self.add_model(self.spec)
         return _StartingPolicy(
@@ -253,7 +253,7 @@ class Policy(Trainable):
 
     @property
     def counters(self) -> dict[str, int]:
-        """The numbers from which the versions and the seeds of `generate` follow, to be saved."""
+        """The policy version and the next group id (a seed of `generate`), for checkpoints."""
         return {"version": self.version, "next_group": self._next_group}
 
     @counters.setter
@@ -271,7 +271,7 @@ class Policy(Trainable):
             raise UserError("this Policy has been closed")
 
     def _make_room_for(self, task: Task, prompt_limit: int) -> None:
-        """Have a larger engine started if the present one cannot hold this task's sequences."""
+        """Arrange to restart vLLM with a longer context, if a task's sequences do not fit."""
         self._require_open()
         sampling = task.sampling
         if engines.longest_sequence(task) <= self._load.longest_sequence:
@@ -303,14 +303,14 @@ class Policy(Trainable):
 
 
 class _StartingPolicy(Trainable):
-    """A view of a LoRA policy as the run began with it, which needs no second copy of the model."""
+    """Serves as a LoRA policy's reference model, by running it without what it has learned."""
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = False) -> None:
         super().forward(batch, into, with_adapters=False)
 
 
 def _without_run_keys(config: Config) -> Config:
-    """Return a checked copy of the config, less the keys that only a whole run reads."""
+    """Return a validated copy of the config, without the keys that only a full run reads."""
     config = validated(config)
     for note in unused_by_policy(config):
         print_note(note)

@@ -1,4 +1,4 @@
-"""`Run` gives a training loop its batches and looks after all else. `train` is the built-in loop.
+"""`Run` gives a custom training loop its batches, logging and checkpoints; `train` is built in.
 
 Every rank runs the same loop; there is no controller.
 """
@@ -177,7 +177,7 @@ class Run:
     def _open(
         self, config: Config, objects: ScriptObjects, started_at: float, stack: contextlib.ExitStack
     ) -> None:
-        """Build the run's parts in order, and load any checkpoint into them."""
+        """Load the run's data, models and algorithm, and restore any checkpoint into them."""
         world = self.world
         folder = self._folder = RunFolder(world, config)
         self.output_dir = folder.path
@@ -277,7 +277,7 @@ class Run:
         self._finish()
 
     def _begin(self) -> None:
-        """Validate before the first step, or log a resumed step again."""
+        """Validate before training if that is due, and log the step that the run starts from."""
         is_validated = self._validation.is_in(self.metrics)
         if not is_validated:
             self.metrics = {k: v for k, v in self.metrics.items() if not k.startswith(PREFIXES)}
@@ -286,13 +286,13 @@ class Run:
         self._end_step(is_validated)
 
     def _name_unread_keys(self) -> None:
-        """Say once which keys have no effect, since the loop does not call the algorithm."""
+        """Warn once of config keys without effect, as a custom loop does not call the algorithm."""
         for note in self._notes_for_own_loop:
             self.world.say(f"note: {note}")
         self._notes_for_own_loop = []
 
     def _end_step(self, is_validated: bool = False) -> None:
-        """Save, validate and log. The weights are safe on disk before anything that can fail."""
+        """End a training step: save a checkpoint first, and then validate and log, each if due."""
         timed = self.policy.timed
         timings = timed.take()
         self.metrics |= timings | self._throughput.metrics(self.metrics, timings)
@@ -337,7 +337,7 @@ class Run:
         return bool(answers) and any(self.world.all_gather(any(map(_is_true, answers))))
 
     def _finish(self) -> None:
-        """Say where the model is, or save if the run was asked to stop."""
+        """End the run: print the exported model's path, or save a checkpoint if stopped early."""
         self._is_finished = True
         if self._exported:
             self.world.say(f"wrote the trained model to {self._exported}")
@@ -354,5 +354,5 @@ class Run:
 
 
 def _is_true(answer: object) -> bool:
-    """Tell whether a callback returned True, NumPy's or torch's too, and not just any object."""
+    """Tell whether a callback returned a boolean True (Python, NumPy or torch), not just truthy."""
     return getattr(answer, "ndim", 0) == 0 and getattr(answer, "item", lambda: answer)() is True

@@ -94,7 +94,7 @@ class Trainable:
         )
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
-        """Add the log-probs (a critic's values) to a batch as the field `into`, for a loss.
+        """Compute a batch's log-probs, or a critic's values, and store them as the field `into`.
 
         Args:
             with_adapters: if false, a model with LoRA computes as it did when the run began.
@@ -102,7 +102,7 @@ class Trainable:
         self.engine.forward(batch, into, with_adapters)
 
     def without_truncation(self) -> AbstractContextManager[None]:
-        """Return a context in which log-probs are over the whole vocabulary, not top-k or top-p."""
+        """Return a context manager under which log-probs ignore top-k and top-p truncation."""
         return self.engine.whole_softmax()
 
     @library_call()

@@ -18,7 +18,7 @@ PREFIXES = ("val-core/", "val-aux/")
 
 
 def check_validation(job: Job) -> None:
-    """Refuse validation metrics that would collide, and a `trainer.keep_best` that cannot come."""
+    """Refuse validation metric names that collide, and an unknown `trainer.keep_best` metric."""
     owners: dict[str, str] = {}
     for task in job.validation_tasks:
         for source in _sources(job, task):
@@ -88,20 +88,20 @@ class Validation:
         return step >= steps or bool(trainer.eval_every and step % trainer.eval_every == 0)
 
     def is_in(self, metrics: Metrics) -> bool:
-        """Tell whether a resumed step's metrics hold a validation that still counts."""
+        """Tell whether a resumed step's logged metrics include usable validation results."""
         if self._best and self._best.has_restarted:
             return False
         return any(name.startswith(PREFIXES) for name in metrics)
 
     def run(self, step: int) -> Metrics:
-        """Validate on every task, and return the metrics, or none if the run is to end first."""
+        """Validate on every task. The metrics are empty if the run is asked to stop meanwhile."""
         metrics = self._measure(step)
         if metrics and self._best:
             self._best.consider(step, metrics)
         return metrics
 
     def prove_best_metric(self, step: int) -> None:
-        """Validate once, unlogged, if only that can tell whether `trainer.keep_best` exists."""
+        """Validate once without logging, if needed to check the metric of `trainer.keep_best`."""
         if self._is_best_metric_in_doubt:
             self._measure(step)
 

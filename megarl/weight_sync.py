@@ -1,4 +1,4 @@
-"""The weight sync. As in verl's hybrid engine, trainer and engine take turns on the same GPU."""
+"""Syncs weights from trainer to engine, which take turns on a GPU as in verl's hybrid engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class WeightSync:
     _engine_is_current: bool = False
 
     def start_engine(self, build: Callable[[], "VllmEngine"]) -> "VllmEngine":
-        """Build the engine, with as much of the GPU free as it will have during rollouts."""
+        """Start the rollout engine, with as much GPU memory free as it will have in rollouts."""
         self.is_with_engine = True  # from here on, so that `to_trainer` can undo a failed start
         if self.offloads:
             for model in (self.actor, *self.others):
@@ -38,7 +38,7 @@ class WeightSync:
         return self.engine
 
     def add_model(self, model: "TrainEngine") -> None:
-        """Include a reference, critic or teacher in the handover of memory."""
+        """Register a reference, critic or teacher model, to be offloaded along with the actor."""
         self.others.append(model)
 
     def weights_changed(self) -> None:
@@ -72,7 +72,7 @@ class WeightSync:
         self._engine_is_current = True
 
     def to_trainer(self) -> None:
-        """Make the trainer's models ready to compute."""
+        """Hand the GPU to the trainer: let vLLM sleep if enabled, and reload offloaded models."""
         if not self.is_with_engine:
             return
         if self.sleeps and self.engine:
@@ -82,7 +82,7 @@ class WeightSync:
         self.is_with_engine = False
 
     def close(self) -> None:
-        """End the engine, if one was started. Another may start later."""
+        """Shut down the vLLM engine, if one was started. Another may start later."""
         if self.engine:
             self.engine.close()
         self.engine = None

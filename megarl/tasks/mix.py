@@ -6,7 +6,7 @@ from fractions import Fraction
 
 
 def group_id(task: int, position: int, tasks: int) -> int:
-    """Return the id of the group at this position of a task's own stream of prompts.
+    """Return the run-wide id of the group that answers the prompt at a position of a task's data.
 
     Ids seed the samples. In a run with one task the id is the position itself.
     """
@@ -18,7 +18,7 @@ def batch_shares(
 ) -> Iterator[list[int]]:
     """Yield, for this step and each later one, how many groups every task adds to the batch.
 
-    A task gets its exact share of a batch, rounded down or up. The places that are left after
+    A task gets its exact share of a batch, rounded down or up. The slots that are left after
     rounding down go to the tasks that would soonest fall a whole group behind, as in proportionate
     fair scheduling (Baruah et al., 1996). So shares hold in each step and over the whole run.
 
