@@ -1,8 +1,8 @@
 """Defines `Play`, the handle through which an environment gets the policy's turns in an episode.
 
-`Environment.play` is a coroutine, but no event loop runs it: the step loop resumes it between
+`Environment.play` is a coroutine, but no event loop runs it: the rollout loop resumes it between
 engine steps (rollout/running.py). So it may await only the methods of its `Play`. Requests and
-half-written turns stay with the step loop, so an update or a save can fall anywhere.
+half-written turns stay with the rollout loop, so an update or a save can fall anywhere.
 """
 
 from collections import Counter, deque
@@ -67,7 +67,7 @@ class Wait:
     """An episode's coroutine yields a `Wait` to tell the rollout loop which future it awaits.
 
     Attributes:
-        is_turn: the future is a `TurnRequest`'s, which the step loop itself completes.
+        is_turn: the future is a `TurnRequest`'s, which the rollout loop itself completes.
         idle_limit_s: resume anyway after that many seconds without an open `TurnRequest`.
     """
 
@@ -100,7 +100,7 @@ class Play:
     Attributes:
         episode: its tokens and messages so far. An environment adds its rewards there.
         sampled: the number of tokens that the policy has sampled for it, over all requests.
-        inbox: requests that the step loop has not seen yet.
+        inbox: requests that the rollout loop has not seen yet.
         save: set by an environment whose state a checkpoint can keep. It gives that state, or
             None, and a resumed episode finds it in `episode.environment`.
     """

@@ -49,7 +49,7 @@ def _refuse_idle_keys(spec: ModelSpec, options: VisionConfig) -> None:
 def for_teacher(teacher: ModelSpec, student: ModelSpec, has_images: bool) -> ModelSpec:
     """Give a teacher its vision tower with the student's image sizes, if the student has a tower.
 
-    The teacher reads the student's very tokens, so it must make as many tokens of each image.
+    The teacher reads the student's own tokens, so it must make as many tokens of each image.
     """
     if not student.tower or not (has_images or teacher.family.tower):
         return teacher

@@ -1,4 +1,4 @@
-"""This module refuses, before a run starts, a tokenizer or chat template that would spoil it."""
+"""Refuses, before a run starts, a tokenizer or chat template that would spoil training."""
 
 from megarl.renderers.chat import Renderer
 from megarl.utils.errors import UserError

@@ -1,4 +1,7 @@
-"""Runs the rollout loop, which steps the engine for plain, partial and multi-turn rollout alike."""
+"""Runs the rollout loop, which steps the engine for plain, partial and multi-turn rollout alike.
+
+The manual calls it the step loop, since it runs over the engine's decoding steps.
+"""
 
 import math
 from collections.abc import Callable

@@ -85,7 +85,7 @@ class Sampling:
     def request_seed(self, id: EpisodeId, episode: Episode) -> int:
         """Derive a request's seed from the run's seed, the episode and its length so far.
 
-        So neither the layout nor the clock matters. Resumed runs rely on this very formula.
+        So neither the layout nor the clock matters. Resumed runs rely on this exact formula.
         """
         identity = repr((self.seed, *id, len(episode.sequence.tokens))).encode()
         return int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())

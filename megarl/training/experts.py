@@ -1,7 +1,7 @@
 """Measures the experts' load, and adds the load-balancing loss of Fedus et al. (2021).
 
 The router's z-loss is from ST-MoE (Zoph et al., 2022). Megatron's own auxiliary losses would count
-filler tokens, and are scaled for its own token count. Here a token counts once for each sequence
+padding tokens, and are scaled for its own token count. Here a token counts once for each sequence
 that it stands for in the prefix tree, so sharing changes neither loss.
 """
 

@@ -63,7 +63,7 @@ class Layout:
         offsets: where each segment starts in the row, and last the row's length.
         positions: each token's position in its own sequence, for RoPE, [tokens].
         uses: how many sequences each token stands for, in float32, [tokens].
-        is_real: false on filler, [tokens].
+        is_real: false on padding, [tokens].
         is_flat: whether no segment has a history, so that nothing is shared.
     """
 
