@@ -1,4 +1,4 @@
-"""This file has the registry of algorithms, and the values that keys under `algorithm` may take."""
+"""Holds the registry of algorithms, and the values that keys under `algorithm` may take."""
 
 import functools
 import pkgutil

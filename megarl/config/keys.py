@@ -37,7 +37,7 @@ _EXPECTED = {  # completes "KEY must be ...", by the type of pydantic's error
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Key:
-    """A key of the config has a type, and the markers that stand on it or on its section."""
+    """Describes one config key: its type, and the annotations on it or on its section."""
 
     kind: Any
     markers: tuple[Any, ...]
@@ -55,17 +55,17 @@ class Key:
 
     @property
     def is_mapping(self) -> bool:
-        """Tell whether any name may stand under the key, as under `reward.kwargs`."""
+        """Tell whether a config key holds a dict with arbitrary names, as `reward.kwargs` does."""
         return typing.get_origin(self.kind) is dict
 
     @property
     def is_text(self) -> bool:
-        """Tell whether the key takes free text or a list of texts, as a path or a name does."""
+        """Tell whether a config key takes free text or a list of texts, such as paths or names."""
         return str in (self.kind, *typing.get_args(self.kind)) and not self.is_mapping
 
     @property
     def is_closed(self) -> bool:
-        """Tell whether the key takes only numbers, a switch, or one of a fixed set of names."""
+        """Tell whether a config key takes only numbers, a boolean, or one of some fixed names."""
         return bool(self.marked(pydantic.AfterValidator)) or not (self.is_text or self.is_mapping)
 
     @functools.cached_property
@@ -173,7 +173,7 @@ def find_key(key: str) -> Key | None:
 
 
 def mapping_of(key: str) -> str | None:
-    """Return the key such as `reward.kwargs` under which a dotted name is a free entry, if any."""
+    """Return the dict-valued key, such as `reward.kwargs`, that holds a dotted name, if any."""
     _, inner = split_task_key(key)
     for name, declared in FIELDS.items():
         if declared.is_mapping and inner.startswith(f"{name}."):

@@ -9,7 +9,7 @@ DEFAULT_RESPONSE_LIMIT = 512
 
 
 class LengthLimits(NamedTuple):
-    """These are the most tokens in a whole sequence, in its sampled part and in its prompt."""
+    """Holds the token limits of a whole sequence, of its response and of its prompt."""
 
     total: int
     response: int
@@ -19,7 +19,9 @@ class LengthLimits(NamedTuple):
 def length_limits(
     rollout: RolloutConfig, prompt_limit: int | None, context: int, default: int
 ) -> LengthLimits:
-    """Return the limits with each unset one filled in, or refuse limits that leave no room.
+    """Return the prompt, response and total length limits, deriving any that the user left unset.
+
+    Limits that leave no room for a response are refused.
 
     Args:
         prompt_limit: `data.max_prompt_length`.

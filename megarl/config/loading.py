@@ -40,7 +40,7 @@ def print_note(text: str) -> None:
 
 
 def user_functions(config: Config) -> Iterator[tuple[str, str]]:
-    """Yield each FILE.py:NAME that the run or one of its tasks names, after the key that has it."""
+    """Yield each config key that names a user's function, with its FILE.py:NAME, tasks included."""
     for key, value in all_settings(config).items():
         declared = find_key(key)
         for code in declared.marked(UserCode) if declared else []:
@@ -87,7 +87,7 @@ def load_config(
 
 
 def _preset(name: Any) -> Settings:
-    """Return the defaults that an algorithm's name selects. `validated` refuses an unknown name."""
+    """Return the config defaults that an `algorithm.name` selects, or none if it is unknown."""
     return preset(name) if isinstance(name, str) and name in algorithms() else {}
 
 
@@ -96,7 +96,7 @@ def _advantage_of(name: str | None) -> str:
 
 
 def _merged(given: Settings, mistakes: list[str]) -> DictConfig:
-    """Return the tree of all keys, with the given ones over the defaults and references intact."""
+    """Merge the given settings over the config's defaults, leaving `${...}` unresolved."""
     defaults = dataclasses.asdict(Config())
     del defaults["env_references"]
     tree = OmegaConf.create(defaults)
@@ -158,7 +158,7 @@ def _names_math_beside_episodes(config: Config, given: Settings, arguments: Sett
 
 
 def _env_references(config: Config, tree: DictConfig) -> dict[tuple[str, str], str]:
-    """Return the references to store in place of the texts that came from the environment."""
+    """Return the `${oc.env:...}` references to save in place of environment variables' values."""
     as_written = OmegaConf.to_container(tree)
     assert isinstance(as_written, dict)
     variables = variables_in(as_written)
@@ -178,7 +178,7 @@ def _env_references(config: Config, tree: DictConfig) -> dict[tuple[str, str], s
 
 
 def _is_public(key: str, value: Any) -> bool:
-    """Tell whether a value is a number, a switch, a choice or a folder that a resume must keep."""
+    """Tell whether a config value cannot be a secret, as with a number, a boolean or a choice."""
     declared = find_key(key)
     assert declared is not None
     try:

@@ -15,7 +15,7 @@ _SELF_CONTAINED = re.compile(r"\$\{oc\.(env:\w+\}|decode:)")
 
 
 def escaped(value: Any) -> Any:
-    """Protect each `${x}` in a value's texts, which LaTeX has too, from being resolved."""
+    """Escape each `${x}` in a value's texts, as LaTeX may have it, so that OmegaConf leaves it."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -44,7 +44,7 @@ def variables_in(written: Any) -> dict[str, str]:
 def env_references(
     written: Any, value: Any, variables: dict[str, str]
 ) -> Iterator[tuple[Any, str]]:
-    """Yield each part of a key's value that holds an environment variable, with a reference to it.
+    """Yield each part of a config value that came from an environment variable, with its `${...}`.
 
     Each reference names variables alone, so it can be resolved without the other keys.
 

@@ -36,7 +36,7 @@ def all_settings(config: Config) -> dict[str, Any]:
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
-    """Return the run's and its tasks' keys by dotted name, for a manifest, a tracker or a note."""
+    """Return all config values by dotted name, without secrets, for a checkpoint or a tracker."""
     return _Scrubber(all_settings(config), config.env_references).scrubbed()
 
 
@@ -86,7 +86,7 @@ def _places(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, dict[Any, 
 
 
 def resolved_setting(settings: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """Return the value of one of a manifest's settings, with its environment variables read."""
+    """Return a config value that a checkpoint has stored, with environment variables resolved."""
     value = settings.get(key, default)
     if "${oc.env:" not in str(value):
         return value

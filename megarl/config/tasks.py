@@ -53,7 +53,7 @@ def task_weights(config: Config) -> dict[str, float] | None:
 
 
 def task_settings(config: Config, name: str) -> dict[str, Any]:
-    """Return what a task sets itself, by dotted name without the leading `tasks.NAME.`."""
+    """Return the config keys that a task overrides, by dotted name without `tasks.NAME.`."""
     task: Any = config.tasks[name]
     if not isinstance(task, TaskConfig | Mapping):
         raise UserError(f"tasks.{name} must hold keys such as weight and data, not {task!r}")
@@ -71,13 +71,13 @@ def _leaves(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def key_prefix(config: Config, name: str) -> str:
-    """Return what stands before a task's keys in a message: `tasks.NAME.`, or nothing."""
+    """Return the prefix of a task's config keys in error messages: `tasks.NAME.`, or nothing."""
     return f"tasks.{name}." if config.tasks else ""
 
 
 @contextmanager
 def naming_task(config: Config, name: str) -> Iterator[None]:
-    """Make each UserError raised inside name the task, and the task's own keys.
+    """This context manager adds a task's name and key prefix to each UserError raised inside.
 
     A key that the task inherits from the user's settings for the run keeps its name.
     """
@@ -107,7 +107,7 @@ def changed_keys(config: Config) -> list[str]:
 
 
 def inherited_keys(config: Config, name: str) -> list[str]:
-    """Return the keys that the user changed for the run, and whose values a task takes over."""
+    """Return the run-level config keys that the user has changed and that a task inherits."""
     changed = changed_keys(config)
     if not config.tasks:
         return changed
@@ -151,7 +151,7 @@ def _task_config(config: Config, name: str) -> Config:
 
 
 def _not_inherited(run: dict[str, Any], own: dict[str, Any], defaults: dict[str, Any]) -> set[str]:
-    """Return the run's keys that would contradict a task's own, or that describe what it lacks."""
+    """Return the run-level config keys that a task must not inherit, given its own overrides."""
     dropped: set[str] = set()
     for ways in _ALTERNATIVES:
         taken = [way for way in ways if any(own.get(key) for key in way)]

@@ -21,7 +21,7 @@ from megarl.verl.keys import RENAMED
 
 @contextmanager
 def collected(mistakes: list[str]) -> Iterator[None]:
-    """Add a UserError's text to `mistakes` and go on, so that one message can name them all."""
+    """This context manager catches a UserError into `mistakes`, to report all at once."""
     try:
         yield
     except UserError as error:
@@ -29,7 +29,7 @@ def collected(mistakes: list[str]) -> Iterator[None]:
 
 
 def refuse(mistakes: Sequence[str]) -> None:
-    """Raise one UserError with all the mistakes, if there are any."""
+    """Raise one UserError that lists all mistakes found in the config, if there are any."""
     if mistakes:
         raise UserError(hide_secrets("\n".join(dict.fromkeys(mistakes))))
 

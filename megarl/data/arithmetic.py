@@ -1,4 +1,4 @@
-"""This module makes the quickstart's data: sums of two numbers from 2 to 49."""
+"""Makes the quickstart's data: sums of two numbers from 2 to 49."""
 
 import itertools
 import random

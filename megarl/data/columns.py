@@ -1,4 +1,4 @@
-"""This module finds a value in a record, however its column is spelled.
+"""Looks up a column's value in a data record, however the column's name is spelled.
 
 A record is what a file or a script holds for one row, before it is turned into messages.
 """
@@ -47,7 +47,7 @@ class Record:
             raise UserError(f"{self.where}: expected an object with a prompt, not {found}")
 
     def peek(self, key: str) -> Any:
-        """Return a column's value or None, without counting the column as read.
+        """Return a column's value in a data record, or None, without marking the column as used.
 
         Names match in any case and with spaces for underscores. Dots reach into nested objects.
         """
@@ -58,7 +58,7 @@ class Record:
         return next((key for key in keys if self.peek(key) is not None), None)
 
     def get(self, *keys: str) -> Any:
-        """Return the value of the first of these columns that has one, and count it as read."""
+        """Return the value of the first column in `keys` that a row has, and mark it as used."""
         for key in keys:
             column, value = _lookup(self.cells, key, self.where)
             if column is not None and value is not None:
@@ -67,7 +67,7 @@ class Record:
         return None
 
     def get_clean(self, *keys: str) -> Any:
-        """Return a column's value without the nulls that a columnar format has filled in."""
+        """Return a column's value without the null fields that Parquet adds to fill its schema."""
         value = self.get(*keys)
         return without_nulls(value) if self.is_columnar else value
 
@@ -77,7 +77,7 @@ class Record:
         return _lookup(cells, key, self.where)[0] is not None
 
     def missing(self, keys: Sequence[str], setting: str) -> UserError:
-        """Make the error for a record that has none of these columns, naming the key to set."""
+        """Make the error for a data row that lacks a required column, naming the key to set."""
         columns = ", ".join(map(str, self.cells))
         return UserError(
             f"{self.where}: no value under {' or '.join(keys)}. The row has: {columns:.300}. "
@@ -99,7 +99,7 @@ def _spellings(columns: tuple[Any, ...], name: str) -> list[str]:
 
 
 def _lookup(cells: Any, key: str, where: str) -> tuple[str | None, Any]:
-    """Return the outermost column that a key reaches into, or None, and the key's value."""
+    """Resolve a dotted column name in a record, and return its top-level column and its value."""
     if not isinstance(cells, dict):
         return None, None
     columns = _spellings(tuple(cells), key)

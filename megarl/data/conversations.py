@@ -1,4 +1,4 @@
-"""This module finds a record's conversation: its prompt, and for SFT and DPO its answers."""
+"""Finds a record's conversation: its prompt, and for SFT and DPO its answers."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Prompt:
 def read_prompt(
     record: Record, keys: tuple[str, ...], template: PromptTemplate | None, read_image: ReadImage
 ) -> Prompt | None:
-    """Build a record's prompt from the template or the first of `keys`, or return None."""
+    """Build a row's prompt from `data.prompt_template` or from its first column among `keys`."""
     if template:
         prompt = _from_template(record, template, read_image)
     else:
@@ -66,7 +66,7 @@ def read_prompt(
 
 
 def _from_template(record: Record, template: PromptTemplate, read_image: ReadImage) -> Prompt:
-    """Fill the template. A column of messages stands for its last user's message."""
+    """Fill `data.prompt_template` from a row. A column of messages gives its last user message."""
     values = {}
     messages: Messages = [{"role": "user", "content": ""}]
     place = 0
@@ -103,7 +103,7 @@ def _add_alpaca_input(prompt: Prompt, record: Record) -> None:
 
 
 def _add_history(prompt: Prompt, record: Record, read_image: ReadImage) -> None:
-    """Put the earlier turns of the column `history` first: pairs of texts, or messages."""
+    """Put the earlier turns from a row's `history` column before its prompt."""
     history = as_list(record.peek("history"))
     if not isinstance(history, list) or not history:
         return
@@ -157,7 +157,7 @@ def read_demonstration(
 
 
 def _is_finished(prompt: Prompt, record: Record) -> bool:
-    """Return whether the prompt's column ends with the answer, which no other column continues."""
+    """Return whether an SFT row's prompt column already ends with the complete answer."""
     last = prompt.messages[-1]
     if last["role"] != "assistant":
         return False

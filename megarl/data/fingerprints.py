@@ -1,4 +1,4 @@
-"""This module computes the checksums by which a resume tells whether the data has changed.
+"""Computes the checksums by which a resume tells whether the data has changed.
 
 Stored checkpoints hold these checksums, so the formulas must not change.
 """
@@ -19,7 +19,7 @@ _ZEROS = memoryview(bytes(2**20))
 
 @dataclass
 class Checksum:
-    """This is the CRC-32 of a text whose consecutive parts different ranks may have read."""
+    """Holds the CRC-32 of a text whose consecutive parts different ranks may have read."""
 
     value: int = 0
     size: int = 0
@@ -30,7 +30,7 @@ class Checksum:
         self.size += len(data)
 
     def extend(self, later: "Checksum") -> None:
-        """Continue with the checksum of the next part, as if its text had been added here."""
+        """Extend this CRC-32 by that of the following text, as if both were hashed in one go."""
         # CRC-32 is affine: crc(a + b) = crc(a + zeros) ^ crc(zeros) ^ crc(b), for len(b) zeros.
         shifted = self.value
         of_zeros = 0
@@ -44,7 +44,7 @@ class Checksum:
 
 @dataclass
 class Fingerprints:
-    """These are the checksums of a run of rows: one of prompts and labels, and one per column."""
+    """Holds checksums of consecutive data rows: one of prompts and labels, and one per column."""
 
     count: int = 0
     main: Checksum = field(default_factory=Checksum)
@@ -59,7 +59,7 @@ class Fingerprints:
         return {name: checksum.value for name, checksum in self.columns.items()}
 
     def extend(self, later: "Fingerprints") -> None:
-        """Continue with the fingerprints of the rows that come next."""
+        """Extend the data checksums by those of the rows that come next."""
         self.count += later.count
         self.main.extend(later.main)
         for name, checksum in later.columns.items():
@@ -67,7 +67,7 @@ class Fingerprints:
 
 
 def fingerprint_rows(rows: Rows, numbers: Iterable[int], first_index: int = 0) -> Fingerprints:
-    """Compute the fingerprints of the rows with these numbers.
+    """Compute the checksums of the given data rows, by which a resume detects changed data.
 
     Args:
         first_index: how many of the rows in use come before the first of these.

@@ -1,4 +1,4 @@
-"""This module downloads a Hugging Face data set that is named as OWNER/NAME[:SUBSET][:SPLIT].
+"""Downloads a Hugging Face data set that is named as OWNER/NAME[:SUBSET][:SPLIT].
 
 It reads the parquet copy that the Hub keeps of each data set. That copy also exists for data sets
 with a loading script, which `datasets.load_dataset` no longer opens, and none of their code is run.
@@ -36,7 +36,7 @@ def is_name(pattern: str) -> bool:
 
 
 def download(key: str, name: str) -> list[str]:
-    """Return the local files of a data set's part, from the Hub or else from an earlier download.
+    """Return the local files of a Hub data set's split, downloading them unless they are cached.
 
     Args:
         key: the config key that names the data set. It decides the default split.
@@ -84,7 +84,7 @@ def _files_of(key: str, name: str, listed: list[str]) -> list[str]:
 
 
 def _cached(key: str, name: str, cache: Path) -> list[str]:
-    """Return a part's files in the cache, or none unless all of them are there."""
+    """Return the cached files of a Hub data set's split, or none unless all of them are there."""
     try:
         snapshot = cache / "snapshots" / (cache / "refs" / _REVISION).read_text().strip()
         if (cache / _LISTING).exists():
@@ -98,7 +98,10 @@ def _cached(key: str, name: str, cache: Path) -> list[str]:
 
 
 def _choose(key: str, name: str, parts: list[_Part]) -> _Part:
-    """Return the one part that a name means. A partial copy must be asked for by its own name."""
+    """Choose the subset and split that a Hub data set's name means.
+
+    A split that the Hub has converted only in part must be asked for by its own name.
+    """
     repo, *wishes = name.split(":")
     fitting = [p for p in parts if all(wish in (*p, p.whole_split) for wish in wishes)]
     fitting = [part for part in fitting if part.subset in ("default", "main")] or fitting

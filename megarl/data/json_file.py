@@ -1,6 +1,6 @@
-"""This module streams the records of a JSON file, which stand one after the other or in an array.
+"""Streams the records of a JSON file, which stand one after the other or in an array.
 
-The standard library parses each record, and this file only finds where the next one starts.
+The standard library parses each record, and this module only finds where the next one starts.
 `json.load` would hold the whole file in memory. ijson streams, but gives no line numbers, and
 rejects NaN (as Python writes it) and integers beyond 64 bits (which occur as labels). pyarrow and
 `datasets` give each column one type, so a label would not reach the reward as it was written.
@@ -45,7 +45,7 @@ class _Scanner:
         self.line = 1
 
     def _read_more(self) -> bool:
-        """Drop the parsed text and read more of the file. Return False if the file has ended."""
+        """Drop the JSON text parsed so far and read more. Return False if the file has ended."""
         rest = self.text[self.position :]
         self.text = rest + self.stream.read(max(_BLOCK, len(rest)))
         self.position = 0
@@ -100,7 +100,7 @@ class _Scanner:
 
 
 def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
-    """Yield each record of a JSON file, with its place, such as "line 3" or "row 2 at line 7"."""
+    """Yield each record of a JSON file with its location, such as "line 3" or "row 2 at line 7"."""
     folder = path.parent
     with open_text(path, encoding, "data.encoding") as stream:
         scanner = _Scanner(path, stream)

@@ -1,4 +1,4 @@
-"""This module finds a record's label, and the rows that are no example at all."""
+"""Finds a record's label, and detects rows that are not examples, such as a table's totals."""
 
 import re
 import string
@@ -34,7 +34,7 @@ def read_label(record: Record, answer_key: str | None, is_needed: bool) -> Any:
 
 
 def is_total(record: Record, needs_figure: bool) -> bool:
-    """Return whether a record holds only a word such as "Total" and figures.
+    """Return whether a row is a spreadsheet's totals line: a word such as "Total", and numbers.
 
     Args:
         needs_figure: the word alone does not count, since it could be a row of a word list.
@@ -52,7 +52,7 @@ def is_total(record: Record, needs_figure: bool) -> bool:
 
 
 class DecimalCommas:
-    """This class reads the numeric labels of one table, whose decimal mark may be a comma.
+    """Reads the numeric labels of one table, whose decimal mark may be a comma.
 
     The math reward would take that comma for a thousands separator or a list. Spreadsheets put
     semicolons between cells where commas are decimal marks. In other tables, a label such as 0,125
@@ -96,7 +96,7 @@ class DecimalCommas:
 
 
 class ChoiceIndices:
-    """This class reads the labels of one file that may be positions in a list, as MMLU's are.
+    """Reads one file's labels where they may be indices into answer choices, as MMLU's are.
 
     A prompt template shows such a list as lettered lines, so the model answers with a letter.
     """
@@ -110,7 +110,7 @@ class ChoiceIndices:
         self._has_other_numbers = False
 
     def as_letter(self, label: Any, record: Record) -> Any:
-        """Return a label that is a choice's position as its letter, and any other as it is."""
+        """Convert a multiple-choice label from an index to a letter. Other labels stay."""
         choices = [record.peek(column) for column in self._lettered]
         if self._list:
             choices = as_list(record.peek(self._list))
@@ -133,7 +133,7 @@ class ChoiceIndices:
         return string.ascii_uppercase[int(label)]
 
     def doubt(self) -> str | None:
-        """After the file's last row, say why its labels need not be positions that count from 0."""
+        """After a file's last row, say why its labels may not be 0-based indices of choices."""
         if not self._first_index or (self._has_zero and not self._has_other_numbers):
             return None
         return (

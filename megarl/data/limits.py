@@ -1,4 +1,4 @@
-"""This module limits the size of a row. Past these limits, reading on would only use up memory."""
+"""Limits the size and nesting depth of a data row, so that a bad file cannot use up memory."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module is the way into the data: from a list of files to the stream of a task's prompts.
+"""Loads data, from a list of files to the stream of a task's tokenized prompts.
 
     rows = read_rows(TRAIN, config.data, Reading("prompts"), world)
     prompts = make_prompts(TRAIN, rows, config.data, renderer, 512, world, is_training=True, seed=0)
@@ -181,10 +181,10 @@ def listed_prompts(
     limit: int,
     reading: Reading | None = None,
 ) -> Prompts | None:
-    """Turn what a script passes to `Policy.generate` into prompts, or into None if that is nothing.
+    """Tokenize what a script passes to `Policy.generate` as prompts. Return None for no items.
 
-    Every item is kept in its place, and one over `limit` tokens is refused. No rank waits for
-    another here.
+    The items keep their order, and one over `limit` tokens is refused. No rank waits for another
+    here.
 
     Args:
         items: texts, lists of messages, rows as dicts, or lists of token ids.

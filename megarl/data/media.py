@@ -1,4 +1,4 @@
-"""This module finds a record's images, in its columns or in the parts of its messages."""
+"""Finds a record's images, in its columns or in the parts of its messages."""
 
 import ast
 import contextlib
@@ -22,7 +22,7 @@ _NUMBERED_MARK = re.compile(r"<image[ _]?(\d{1,3})>")
 
 
 class RowImages:
-    """This class hands out the images of one record to the places in its messages.
+    """Assigns the images in a row's columns to the image placeholders in its messages.
 
     Args:
         image_key: the column that the user names in `data.image_key`.
@@ -56,7 +56,10 @@ class RowImages:
         self._unplaced += [self._numbered[number] for number in sorted(self._numbered)]
 
     def read(self, part: Any) -> str:
-        """Return an image part's source. As in TRL, a bare part takes the row's next image."""
+        """Return the path or data URL of an image in a message's content parts.
+
+        As in TRL, a part without data takes the row's next image.
+        """
         if _is_bare_part(part):
             if not self._unplaced:
                 raise images.BadImage("the messages have more image parts than the row has images")
@@ -67,7 +70,7 @@ class RowImages:
         return source
 
     def attach(self, messages: Messages) -> Messages:
-        """Return the messages with those of the record's images that no part has taken."""
+        """Add to a row's messages those of its images that no content part has referred to."""
         unplaced = self._unplaced
         self._unplaced = []
         if self._numbered and unplaced:
@@ -103,7 +106,7 @@ class RowImages:
         return messages, unmarked + marked
 
     def _is_image(self, value: Any) -> bool:
-        """Tell a picture from a container's name, which data for code agents has under `image`."""
+        """Tell a picture from a Docker image's name, which coding data has under `image`."""
         if not isinstance(value, str):
             return True
         return bool(_IS_IMAGE.search(value)) or os.path.isfile(self._folder / value)
@@ -122,7 +125,7 @@ def holds_image(column: str, cell: Any) -> bool:
 
 
 def _is_bare_part(part: Any) -> bool:
-    """Return whether a content part only marks an image's place, like {"type": "image"}."""
+    """Return whether a content part is an empty image placeholder, like {"type": "image"}."""
     if not isinstance(part, dict):
         return False
     return all(value is None or key in ("type", "index", "text") for key, value in part.items())

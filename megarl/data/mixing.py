@@ -1,4 +1,4 @@
-"""This module orders the prompts so that each source has its share in `data.train_weights`."""
+"""Orders the prompts so that each source has its share in `data.train_weights`."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ import numpy as np
 def mixed_order(
     sizes: Sequence[int], weights: Sequence[float], seed: int | None, epoch: int
 ) -> np.ndarray:
-    """Return one epoch's indices into several sources that lie end to end and have `sizes` rows.
+    """Return one epoch's row order for a weighted mix of data sources that have `sizes` rows.
+
+    The indices count through the sources end to end.
 
     The k-th draw from a source is due at (k + 1/2) / its share, and all draws are taken in that
     order. So every stretch of the stream has the shares, and not only its average. Each source goes
@@ -35,7 +37,7 @@ def mixed_order(
 
 
 def _order(size: int, seed: int | None, source: int, number: int) -> np.ndarray:
-    """Return the order of a source's rows in the pass over them that has this number."""
+    """Return the order in which one data source's rows are drawn in a given pass over them."""
     if seed is None:
         return np.arange(size)
     return np.random.RandomState([seed, number, source]).permutation(size)

@@ -1,4 +1,4 @@
-"""This module expands `data.train_files` and `data.val_files` into files, and streams each one."""
+"""Expands `data.train_files` and `data.val_files` into files, and streams each one."""
 
 import glob
 import gzip
@@ -26,7 +26,7 @@ _BATCH_BYTES = 2**23
 
 
 class DataFile(NamedTuple):
-    """This is a file to read, with the `data_source` of those of its rows that name none."""
+    """Describes a data file to read, and the default `data_source` of its rows."""
 
     path: str
     default_source: str
@@ -87,7 +87,7 @@ def find_files(key: str, patterns: Sequence[str]) -> list[list[DataFile]]:
 
 
 def _distinct_names(sources: Sequence[str]) -> dict[str, str]:
-    """Give each source the shortest of its possible names that tells it from the others."""
+    """Give each data file the shortest `data_source` name that tells it from the other files."""
     names = {source: _possible_names(source) for source in sources}
     while True:
         sharers = defaultdict(list)
@@ -102,7 +102,7 @@ def _distinct_names(sources: Sequence[str]) -> dict[str, str]:
 
 
 def _possible_names(source: str) -> list[str]:
-    """List a source's names from the shortest, as in "test", "aime/test" and "data/aime/test"."""
+    """List a data file's possible names, shortest first: "test", "aime/test", "data/aime/test"."""
     if source in BUILTIN:
         return ["arithmetic"]
     if _is_on_hub(source):
@@ -136,7 +136,7 @@ def read_records(
 
 
 def script_records(argument: str, given: Iterable[Any]) -> Iterator[Record]:
-    """Stream the records that a script has passed as the argument of this name."""
+    """Stream the data records that a script has passed in memory, in place of a file."""
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise UserError(
             f"{argument} must be a list of dicts or one split of a datasets.Dataset, "

@@ -1,4 +1,4 @@
-"""This module describes what a task needs from each row of its data."""
+"""Describes what a task needs from each row of its data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Form = Literal["prompts", "demonstrations", "preferences", "columns"]
 
 @dataclass(frozen=True)
 class Reading:
-    """A task's algorithm, reward and environment say here how its rows are to be read.
+    """Says how a task's rows must be read for its algorithm, reward and environment.
 
     Attributes:
         form: what a row holds: a prompt, a conversation with its answers, a chosen and a rejected

@@ -1,4 +1,4 @@
-"""This module adds the reasoning in a column of its own to the demonstration beside it."""
+"""Adds the text of an SFT row's separate reasoning column to that row's answer."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""This module turns records into rows, each with its messages, its label and its source.
+"""Turns records into rows, each with its messages, its label and its source.
 
 Whatever a record holds either reaches the model or the user's code, or is named in a note. A row
 whose question would lose a part is refused.
@@ -98,7 +98,7 @@ class RowReader:
         return (*TEXT_KEYS, *CHAT_KEYS, ALPACA_KEY)
 
     def add(self, records: Iterable[Record], default_source: str, is_file: bool = True) -> None:
-        """Store the rows of one file or script. Totals at the end of a file are left out."""
+        """Store the rows of one file or in-memory data set, except a file's final totals line."""
         self._begin_file()
         totals: list[Record] = []
         for record in records:
@@ -119,7 +119,7 @@ class RowReader:
             self._store(row, "that hold a table's totals")
 
     def finish(self, checks_image_key: bool) -> None:
-        """Make the checks that need all rows, and add the notes on them."""
+        """Finish reading a data set: run the checks that need all rows, and add their notes."""
         rows = self._rows
         if self._first_unfilled_mark and rows.has_images:
             raise UserError(
@@ -148,7 +148,7 @@ class RowReader:
             self._first_unfilled_mark = row.where
 
     def _read(self, record: Record, default_source: str) -> tuple[Row, str | None]:
-        """Make a record's row, and say why it is left out if it is."""
+        """Convert a raw record to a data row, and give the reason if the row must be skipped."""
         source = str(record.get("data_source") or default_source)
         row = Row(len(self._rows), [], None, source, {}, record.where, record=record.cells)
         if source in self._data.skip_sources:
@@ -299,7 +299,7 @@ class RowReader:
         return None
 
     def _read_label(self, row: Row, record: Record) -> str | None:
-        """Fill in what a reward is given. Return why the row is left out, if it is."""
+        """Read a row's label and other reward inputs. Return why the row is skipped, if it is."""
         shown = set(record.read_columns)
         record.read_columns.clear()
         label = labels.read_label(record, self._data.answer_key, self._reading.needs_label)
@@ -344,7 +344,7 @@ class RowReader:
 
 
 def _as_written(cell: Any, messages: Messages) -> Messages:
-    """Return messages as a cell has them if they are plain, and otherwise as they were read."""
+    """Return a prompt's messages for fingerprints: as the file has them, or else normalised."""
     parsed = structured(cell)
     is_plain = isinstance(parsed, list) and all(map(is_message, parsed))
     if is_plain and not pictures.sources_in(messages):

@@ -1,4 +1,4 @@
-"""This module decides which rows a task uses, and tells the user about the others."""
+"""Decides which rows a task uses, and tells the user about the others."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from megarl.utils.errors import UserError
 
 
 def usable_numbers(rows: Rows) -> np.ndarray:
-    """Return the numbers of the rows that were not left out while they were read."""
+    """Return the indices of the data rows that were not skipped while they were read."""
     is_usable = np.ones(len(rows), bool)
     for numbers in rows.left_out.values():
         is_usable[numbers] = False
@@ -31,7 +31,7 @@ def remarks_on(key: str, rows: Rows) -> list[str]:
 
 
 def sizes_of_entries(rows: Rows, kept: np.ndarray) -> list[int]:
-    """Count how many of the kept rows come from each entry in the list of files."""
+    """Count how many of the rows in use come from each entry in the list of data files."""
     return [int(size) for size in np.diff(np.searchsorted(kept, [*rows.starts, len(rows)]))]
 
 

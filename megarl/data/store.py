@@ -1,4 +1,4 @@
-"""This module keeps rows in a nameless temporary file, which the ranks of a node share."""
+"""Keeps rows in a nameless temporary file, which the ranks of a node share."""
 
 import os
 import pickle
@@ -52,7 +52,7 @@ class Row:
 
     @property
     def prompt_hash(self) -> int:
-        """Return a number that is equal, within one process, for rows that ask the same."""
+        """Hash a row's prompt, to find duplicates. The hash is valid only within one process."""
         asked = list(self.messages)
         while asked and asked[-1]["role"] == "assistant":
             asked.pop()
@@ -60,14 +60,14 @@ class Row:
 
 
 class Address(NamedTuple):
-    """An address tells another process of the same node how to open a store of rows."""
+    """Tells another process on the same node how to open the temporary file of data rows."""
 
     path: str
     index_start: int  # the byte after the last row
 
 
 class Rows:
-    """This is a list of rows that lies on disk. Memory holds only each row's offset.
+    """Holds a list of data rows in a file on disk. Memory holds only each row's offset.
 
     Attributes:
         reading: how the rows were read.
@@ -97,7 +97,7 @@ class Rows:
         self.checksum = 0
 
     def append(self, row: Row, why_left_out: str | None = None) -> None:
-        """Store a row. One that is left out is stored too, so later rows keep their numbers."""
+        """Append a data row. A skipped row is stored too, so that later rows keep their indices."""
         self.columns |= dict.fromkeys(row.record)
         self.sources.add(row.data_source)
         if why_left_out:
@@ -114,18 +114,18 @@ class Rows:
         self._ends.append(self._ends[-1] + len(data))
 
     def leave_out(self, numbers: Sequence[int], reason: str) -> None:
-        """Mark rows as not to be used."""
+        """Mark data rows as skipped, so that the run does not use them."""
         if numbers:
             self.left_out.setdefault(reason, array("q")).extend(numbers)
 
     def refuse(self, kind: str, message: str) -> None:
-        """Refuse input that is ambiguous or would be lost, unless a stored run began with it."""
+        """Refuse an ambiguous or lossy data row, unless a resumed run began with it."""
         if not self.reading.keeps_doubtful:
             raise UserError(message)
         self.doubts.setdefault(kind, message)
 
     def publish(self) -> Address:
-        """Finish the store, and return how the node's other processes can open it.
+        """Finish writing the file of data rows, and return how the node's other ranks can open it.
 
         The file has no name, so nothing stays behind a killed job. Linux lets the same user's
         processes open it through /proc for as long as this object lives.

@@ -1,4 +1,4 @@
-"""This module makes the endless stream of rows that a run trains on.
+"""Makes the endless stream of rows that a run trains on.
 
 The row at a position depends only on the seed and that position, so a checkpoint needs to keep
 only how far the run has come.
@@ -23,7 +23,7 @@ _REMEMBERED_EPOCHS = 4
 
 @dataclass(eq=False)
 class Prompts:
-    """These are the rows that a task uses, repeated without end, each epoch in its own order.
+    """Streams the rows that a task uses, repeated without end, each epoch in its own order.
 
     Attributes:
         key: the config key that names the files, for messages.
@@ -69,7 +69,7 @@ class Prompts:
         return (self.all_rows[int(number)] for number in self.kept)
 
     def index(self, position: int) -> int:
-        """Return which of the rows in use stands at a position of the stream."""
+        """Map a position in the shuffled prompt stream to an index among the rows in use."""
         epoch, index = divmod(position, len(self))
         if self.seed is None and not self.weights:
             return index
@@ -79,7 +79,7 @@ class Prompts:
         return self.all_rows[int(self.kept[self.index(position)])]
 
     def tokens(self, position: int) -> list[int]:
-        """Return the tokens of the prompt at a position, cut to the limit if truncation is on."""
+        """Return the token ids of the prompt at a position of the data stream, truncated if set."""
         tokens, _ = prompt_tokens(self.row(position), self.renderer)
         surplus = len(tokens) - self.limit
         if not self.truncation or surplus <= 0:
@@ -88,19 +88,19 @@ class Prompts:
         return tokens[:start] + tokens[start + surplus :]
 
     def images(self, position: int) -> list["PlacedImage"]:
-        """Return the images of the prompt at a position, each with its place among the tokens."""
+        """Return the images, with token offsets, of the prompt at a position of the data stream."""
         if not self.all_rows.has_images:
             return []
         _, images = prompt_tokens(self.row(position), self.renderer)
         return [replace(image, is_data=True) for image in images]
 
     def sequences(self, position: int) -> list["Sequence"]:
-        """Return the sequences that train the demonstration at a position."""
+        """Return the training sequences of the SFT row at a position of the data stream."""
         row = self.row(position)
         return answer_sequences(row, row.messages, self.renderer)
 
     def pair(self, position: int) -> tuple[list["Sequence"], list["Sequence"]]:
-        """Return the sequences of the chosen and of the rejected answer at a position."""
+        """Return the chosen and rejected sequences of the DPO row at a position of the stream."""
         row = self.row(position)
         assert row.rejected is not None, "these rows were not read as preferences"
         chosen = answer_sequences(row, row.messages, self.renderer)

@@ -1,6 +1,6 @@
-"""This module streams the records of a CSV or TSV file. Cells stay text, so a label 007 is not 7.
+"""Streams the records of a CSV or TSV file. Cells stay text, so a label 007 is not 7.
 
-The `csv` module parses the cells, and this file finds the header and the separator. `csv.Sniffer`
+The `csv` module parses the cells, and this module finds the header and the separator. `csv.Sniffer`
 fails on a title above the header, and on a table with one column.
 """
 

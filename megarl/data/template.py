@@ -1,4 +1,4 @@
-"""This module fills `data.prompt_template` with a row's columns."""
+"""Fills `data.prompt_template` with a row's columns."""
 
 import json
 import re
@@ -55,7 +55,7 @@ class PromptTemplate:
         return lettered if len(lettered) > 1 else []
 
     def fill(self, values: Mapping[str, Any]) -> str:
-        """Return the template's text with each column's value in its place."""
+        """Return the prompt template's text with each `{column}` replaced by the row's value."""
         pieces = [self._texts[0]]
         for column, following in zip(self.columns, self._texts[1:], strict=True):
             pieces += [as_text(values[column]), following]

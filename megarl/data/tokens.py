@@ -1,4 +1,4 @@
-"""This module turns rows into tokens, and counts their tokens in bounded memory.
+"""Turns rows into tokens, and counts their tokens in bounded memory.
 
 Every row passes the renderer here before training starts, so a row of which the chat template would
 lose a part is refused by its file and line.
@@ -62,7 +62,7 @@ def answer_sequences(row: Row, messages: Messages, renderer: "Renderer") -> list
 
 
 def count_tokens(rows: Rows, numbers: np.ndarray, renderer: "Renderer", limit: int) -> np.ndarray:
-    """Return the length in tokens of each of these rows, or `UNCOUNTED` if it is far over `limit`.
+    """Return each given row's length in tokens, or `UNCOUNTED` if it is far over `limit`.
 
     For SFT and DPO that is the length of the row's longest sequence. A row that the renderer
     refuses raises a UserError, or under `Reading.keeps_doubtful` has the length `REFUSED`.
@@ -87,7 +87,7 @@ def _count(rows: Rows, numbers: np.ndarray, renderer: "Renderer", limit: int) ->
 
 
 def why_refused(rows: Rows, number: int, renderer: "Renderer", limit: int) -> str:
-    """Return the message with which the renderer refuses a row whose length is `REFUSED`."""
+    """Return the error message that explains why the chat template cannot render a data row."""
     try:
         _count(rows, np.array([number]), renderer, limit)
     except UserError as error:
@@ -128,7 +128,10 @@ def _longest_sequence(row: Row, renderer: "Renderer", limit: int) -> int:
 
 
 def _text_of_last_sequence(messages: Messages) -> str:
-    """Return text that any template keeps for the last trained turn: no earlier reasoning."""
+    """Return the text that any chat template keeps up to the last trained turn, to bound length.
+
+    That leaves out the reasoning of earlier turns.
+    """
     last = max((i for i in range(len(messages)) if is_trained(messages, i)), default=0)
     texts = [message["content"].rpartition("</think>")[2] for message in messages[:last]]
     texts += [messages[last].get("reasoning_content", ""), messages[last]["content"]]

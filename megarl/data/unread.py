@@ -1,4 +1,4 @@
-"""This module finds columns that belong to a row's question, and that the model would not see."""
+"""Finds columns that belong to a row's question, and that the model would not see."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""This module finds the demonstrations that a file marks as bad examples, as KTO's data does.
+"""Finds the SFT demonstrations that a file marks as bad examples, as KTO's data does.
 
 The same columns also hold the class in a classification set, whose rows must all be trained. Only
 the whole file tells which is meant.
@@ -20,7 +20,7 @@ _NEGATIVE_CLASSES = ("0", "no", "false", "negative", "neg")
 
 @dataclass
 class _Marked:
-    """These are the rows of a file that have a negative value in one column."""
+    """Holds the SFT rows of a file that one column, such as `label`, marks as negative."""
 
     first: str  # where the first stands, with its column and value
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
@@ -28,7 +28,7 @@ class _Marked:
 
 
 class Verdicts:
-    """This class collects the verdicts on one file's demonstrations.
+    """Collects the good or bad marks that one data file gives its SFT demonstrations.
 
     Args:
         answer_key: `data.answer_key`. A column that is the answer itself is no verdict.
@@ -41,7 +41,7 @@ class Verdicts:
         self._has_more_classes = False
 
     def add(self, number: int, record: Record, answer: str) -> None:
-        """Note the verdict on the row with this number, whose last trained text is `answer`."""
+        """Record whether an SFT row is marked as bad. `answer` is its last trained text."""
         for key in self._keys:
             value = str(record.peek(key)).strip().casefold()
             integer = _NUMBER.fullmatch(value)

@@ -1,4 +1,4 @@
-"""The episodes of a step or of a validation are turned into metrics here, under verl's names."""
+"""Computes the metrics of a step's or a validation's episodes, under verl's names."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ _FINISHES = ("stop", "length", "turns", "observation", "failure")
 
 
 def step_metrics(rollout: Rollout, task_names: Sequence[str] = ()) -> Metrics:
-    """Return what a step's episodes tell by themselves: their lengths, ends, scores and ages.
+    """Return the metrics of a step's episodes: lengths, finish reasons, scores and staleness.
 
     Args:
         rollout: the step's batch. Its own metrics, such as the filter's counts, are included.
@@ -35,7 +35,7 @@ def step_metrics(rollout: Rollout, task_names: Sequence[str] = ()) -> Metrics:
 
 
 def validation_metrics(summaries: Sequence[EpisodeSummary], source_of: SourceOf) -> Metrics:
-    """Return mean@n, pass@n and the further numbers of each data source's validation episodes."""
+    """Return mean@n, pass@n and the reward's extra metrics for each validation data source."""
     metrics: Metrics = {}
     for source, own in _by_source(summaries, source_of).items():
         metrics |= scores.of_validation(source, own)
@@ -69,7 +69,7 @@ def matmul_rate(world: World, dtype: torch.dtype, seconds: float) -> float:
 
 
 class Throughput:
-    """This gives a step's speed and memory. MFU refers to a peak rate measured at the start."""
+    """Reports a step's throughput and memory. MFU refers to a peak rate measured at the start."""
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self._ranks = world.size

@@ -42,7 +42,7 @@ _NO_FRESH_TOKENS = (
 
 
 class Progress:
-    """This turns the metrics of each of a run's `steps` into lines for the terminal."""
+    """Formats each training step's metrics as progress lines for the terminal."""
 
     def __init__(self, steps: int) -> None:
         self.steps = steps

@@ -1,4 +1,4 @@
-"""Episodes are written as records here: the dumps, the report's examples and generated answers."""
+"""Writes episodes as records, for sample dumps, the report's examples and `megarl generate`."""
 
 import itertools
 import math
@@ -67,7 +67,7 @@ class SampleLog:
     replicas: int
 
     def add(self, step: int, rollout: Rollout) -> None:
-        """Record a batch that has been trained. All ranks call this together."""
+        """Log a trained batch's samples and lengths to the run's folder. Every rank calls it."""
         if self.dumps_all:
             self._dump(step, rollout)
         if not self.folder.writes:
@@ -145,7 +145,7 @@ class SampleFile:
 
 
 def _why_no_score(score: Score | None) -> str | None:
-    """Name the reason why a judged episode has no final score. Return None for any other."""
+    """Say why an episode lacks a final score: a failure, a cut-off, or no applicable reward."""
     if score is None or score.value is not None:
         return None
     if score.failure is not None:

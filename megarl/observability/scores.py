@@ -1,4 +1,4 @@
-"""The scores of many episodes are summed up here, by one rule for episodes that have none.
+"""Averages episodes' scores into metrics, with one rule for episodes that have no final score.
 
 An episode that a limit cut off is a miss: it has not passed, and it counts with its rewards so
 far, but never above the lowest final score. A failure is a miss in validation, so that two
@@ -19,7 +19,7 @@ _MOST_GROUPS_WITHOUT_SCORE = 16
 
 @dataclass
 class _Counted:
-    """These are the numbers with which one episode enters the means."""
+    """Holds the score, pass flag and extra metrics with which one episode enters the averages."""
 
     value: float
     passed: bool
@@ -95,7 +95,10 @@ class ScoreCheck:
         self._groups = dict.fromkeys(keys, 0)  # of the tasks that still wait for a score
 
     def add(self, episodes: Sequence[EpisodeSummary], is_last: bool) -> None:
-        """Take in a batch. `is_last` says that no more will come, so a few groups must decide."""
+        """Check a batch for tasks whose reward has never applied to a sample, and raise if need be.
+
+        `is_last` says that no more batches will come, so that a few groups must decide.
+        """
         for task in list(self._groups):
             own = [episode for episode in episodes if episode.task == task]
             scores = _judged(own)
@@ -112,7 +115,7 @@ class ScoreCheck:
 
 
 def _judged(episodes: Iterable[EpisodeSummary]) -> list[Score]:
-    """Return the episodes' scores, leaving out those of tasks that have no reward to ask."""
+    """Return the episodes' scores, leaving out the episodes of tasks that have no reward."""
     scores = (episode.score for episode in episodes if episode.score is not None)
     return [s for s in scores if s.value is not None or _is_miss(s) or not s.applies]
 
@@ -126,7 +129,7 @@ def _applies(score: Score) -> bool:
 
 
 def _has_passed(score: Score) -> bool:
-    """Go by the reward's `acc`, else by its own verdict, else by a score of at least 1."""
+    """Tell whether an episode passed: by `acc`, else the reward's verdict, else score >= 1."""
     if "acc" in score.extras:
         return score.extras["acc"] >= 1
     if score.passed is not None:
@@ -135,7 +138,10 @@ def _has_passed(score: Score) -> bool:
 
 
 def _counter(scores: Sequence[Score]) -> Callable[[Score], _Counted] | None:
-    """Return the function that counts each of these scores, or None if none of them is final."""
+    """Return a function that gives each episode's value in the score metrics, misses included.
+
+    The result is None if no episode has a final score.
+    """
     final = [score for score in scores if score.value is not None]
     if not final:
         return None

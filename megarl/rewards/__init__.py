@@ -1,1 +1,1 @@
-"""This package scores episodes with users' functions, built-in rewards or a reward model."""
+"""Scores episodes with users' functions, built-in rewards or a reward model."""

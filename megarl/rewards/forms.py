@@ -1,4 +1,4 @@
-"""Users write rewards in three calling forms, and each is adapted here to a `RewardFunction`.
+"""Adapts the three supported signatures of users' reward functions to `RewardFunction`.
 
 The forms are verl's function of one sample, verl's function of a batch, and TRL's function.
 """
@@ -26,7 +26,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Form:
-    """A form calls one user's function with the keywords that it expects.
+    """Adapts a user's reward function, by calling it with the keyword arguments that it expects.
 
     Args:
         key: the config key that names the function, for messages.
@@ -57,14 +57,14 @@ class Form:
         raise NotImplementedError
 
     def _inspect(self) -> Requirements:
-        """Refuse a function that cannot be called in this form, and return what it needs."""
+        """Check a reward function's signature, and return what the function needs from the data."""
         raise NotImplementedError
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in arguments.items() if self._takes_any or k in self._named}
 
     def _read(self, result: Any) -> Outcome:
-        """Turn what the function returned for one sample into an outcome."""
+        """Convert what a reward function returned for one sample into a score or a failure."""
         if self.may_abstain and _is_abstention(result):
             return Outcome()
         numbers = named_numbers(result)
@@ -73,7 +73,7 @@ class Form:
         return Outcome(numbers.pop("score"), numbers)
 
     def _read_list(self, results: Any, count: int) -> list[Outcome]:
-        """Turn what the function returned for a group of `count` samples into their outcomes."""
+        """Convert what a reward function returned for `count` samples into a result for each."""
         is_list = hasattr(results, "__len__") and not isinstance(results, str | Mapping)
         if is_list and len(results) == count:
             return [self._read(result) for result in results]
@@ -82,7 +82,7 @@ class Form:
 
 
 class SampleForm(Form):
-    """This form calls a function once for each sample, with verl's four keywords."""
+    """Calls a user's reward function once for each sample, with verl's four keyword arguments."""
 
     def _inspect(self) -> Requirements:
         taking(self.key, self.name, self.function, [*_VERL_KEYWORDS, *self.keywords])
@@ -109,7 +109,7 @@ class SampleForm(Form):
 
 
 class BatchForm(Form):
-    """This form calls a function once for each group, with a list for each of verl's keywords."""
+    """Calls a user's reward function once for each group, with verl's keywords as lists."""
 
     def _inspect(self) -> Requirements:
         plurals = [f"{keyword}s" for keyword in _VERL_KEYWORDS]
@@ -125,7 +125,7 @@ class BatchForm(Form):
 
 
 class TrlForm(Form):
-    """This form calls a function once for each group, as TRL's GRPOTrainer calls it."""
+    """Calls a user's reward function once for each group, as TRL's GRPOTrainer calls it."""
 
     may_abstain = True
 
@@ -158,7 +158,7 @@ class TrlForm(Form):
 
 
 def adapt(key: str, name: str, function: Any, keywords: dict[str, Any]) -> Form:
-    """Wrap a user's function in the calling form that the names of its parameters ask for."""
+    """Wrap a user's reward function in verl's or TRL's calling convention, by its signature."""
     if not callable(function):
         raise UserError(f"{key}: {name} is not a function")
     parameters = inspect.signature(function).parameters
@@ -216,7 +216,10 @@ def _verl_arguments(problem: Problem, transcript: Transcript) -> dict[str, Any]:
 def _trl_arguments(
     problem: Problem, transcripts: list[Transcript], logged: list[dict[str, float]]
 ) -> dict[str, Any]:
-    """Build the keywords of GRPOTrainer's call. The numbers that a function logs go to `logged`."""
+    """Build the keyword arguments that TRL's GRPOTrainer passes to a reward function.
+
+    The numbers that the function logs go to `logged`.
+    """
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
         for numbers, value in zip(logged, values, strict=True):

@@ -1,4 +1,4 @@
-"""Every reward is adapted to one interface: a function of a problem and its transcripts.
+"""Defines the interface of all rewards: a function of a data row and its episodes' transcripts.
 
 These types cross between a rank and its worker processes, so they import nothing heavy.
 """
@@ -12,7 +12,7 @@ from megarl.rewards.transcript import Problem, Transcript
 
 @dataclass
 class Outcome:
-    """An outcome is what a reward says of one transcript.
+    """An outcome is a reward function's result for one episode: a score, a failure or neither.
 
     With neither a score nor a failure, the reward does not apply to the transcript.
     """
@@ -25,7 +25,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Requirements:
-    """A reward states here what it needs of the data, and how it must be called.
+    """Says what a reward function needs from the data, and how it must be called.
 
     Attributes:
         takes_groups: it scores a whole group in one call, so it waits for the group's last episode.

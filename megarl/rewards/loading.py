@@ -20,7 +20,7 @@ _RESERVED_NAMES = ("score", "failures")
 
 @dataclass
 class Source:
-    """A source is the value of `reward.function` or `reward.val_function`, with its settings.
+    """Holds the value of `reward.function` or `reward.val_function`, with its settings.
 
     Attributes:
         key: the config key, for messages.
@@ -38,7 +38,7 @@ class Source:
 
 
 def load_functions(source: Source, other: Source | None = None) -> RewardFunction:
-    """Import the source's functions, and return them as one.
+    """Import the reward functions that a config key names, and combine them into one.
 
     Args:
         source: the functions to load.
@@ -73,7 +73,7 @@ def load_model(
 
 
 def _entries(source: Source) -> tuple[list[Any], bool]:
-    """Return the source's functions or their names, and whether they were given as a list."""
+    """Return the configured reward functions or their names, and whether they came as a list."""
     functions: Any = source.functions
     if isinstance(functions, list):
         return functions, True

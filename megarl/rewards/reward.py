@@ -56,7 +56,7 @@ class Reward(Workers):
 
     @property
     def takes_groups(self) -> bool:
-        """Tell whether `submit` must get all transcripts of a group in one call."""
+        """Tell whether the reward must get all episodes of a group in one call of `submit`."""
         return self._requirements.takes_groups
 
     @property
@@ -110,7 +110,7 @@ class Reward(Workers):
         )
 
     def _submit(self, problem: Problem, transcripts: list[Transcript]) -> list[Future[Score]]:
-        """Make one call in a worker process, and give each transcript its share of the answer."""
+        """Score episodes in one call to a worker process, and return a future for each score."""
         futures: list[Future[Score]] = [Future() for _ in transcripts]
 
         def read(reply: list[Outcome] | str) -> list[Score]:

@@ -10,7 +10,7 @@ from megarl.utils.user_code import all_of, then
 
 @dataclass
 class Term:
-    """A term is one function of a weighted sum. Its unweighted score is the metric `name`."""
+    """A term is one reward function in a weighted sum. Its raw score is the metric `name`."""
 
     name: str
     function: RewardFunction
@@ -18,7 +18,7 @@ class Term:
 
 
 class WeightedSum:
-    """This reward adds up its terms. One that does not apply to a sample is left out, as in TRL.
+    """Adds up weighted reward functions. As in TRL, one that does not apply to a sample is skipped.
 
     If any term fails on a sample, the sample has no score.
     """
@@ -45,7 +45,7 @@ class WeightedSum:
         return [self._add(parts) for parts in zip(*by_term, strict=True)]
 
     def _add(self, parts: Sequence[Outcome]) -> Outcome:
-        """Combine the outcomes that the terms gave one sample."""
+        """Combine the results that several weighted reward functions gave one sample."""
         total = Outcome()
         term_names = {term.name for term in self._terms}
         for term, part in zip(self._terms, parts, strict=True):

@@ -30,7 +30,7 @@ class Transcript:
 
     @property
     def conversation(self) -> Messages:
-        """Return all messages. A first turn that the row has begun becomes one message."""
+        """Return an episode's messages. A prefilled answer and its continuation become one."""
         is_begun = self.is_rows_prompt and self.prompt and self.prompt[-1]["role"] == "assistant"
         if not (is_begun and self.completion):
             return [*self.prompt, *self.completion]

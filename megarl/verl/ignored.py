@@ -1,4 +1,4 @@
-"""Lists the keys of verl's that cannot change the result here, under the reason why.
+"""Lists the verl config keys that megarl ignores as they cannot change the result, by reason.
 
 A `*` matches any text. A pattern counts only for keys that keys.py lacks, so where that file
 refuses to switch a feature on, the rest of the feature's section can be ignored.

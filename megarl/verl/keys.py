@@ -171,7 +171,7 @@ SHARED_BY_CRITIC = {
 
 
 def under(section: str, names: str) -> list[str]:
-    """Return the keys of a section, from their names separated by spaces."""
+    """Return full verl config keys, by prefixing `section` to each space-separated name."""
     return [section + name for name in names.split()]
 
 

@@ -1,4 +1,4 @@
-"""Holds the keys of verl's that a job names, and records what becomes of each."""
+"""Holds the verl config keys that a job sets, and records how each one is translated."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ def in_section(section: str, settings: Settings) -> Settings:
 
 
 class VerlKeys:
-    """The keys that the user wrote in verl's spelling are read through this record.
+    """Holds the verl-style config keys that the user wrote, for the translation rules to read.
 
     It knows which of them no rule has read, so that each key is translated, reported or refused.
 
@@ -40,7 +40,7 @@ class VerlKeys:
         self.refusals: list[str] = []
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Return a key's value, which must be of the default's type, and count the key as read."""
+        """Return a verl key's value, which must have the default's type, and mark it as read."""
         self.unread = [other for other in self.unread if other != key]
         value = self.values.get(key, default)
         kind = (int, float) if isinstance(default, float) else type(default)
@@ -49,33 +49,33 @@ class VerlKeys:
         return value
 
     def choose(self, key: str, options: Mapping[Any, T], default: Any = None) -> T:
-        """Return what `options` has for a key's value, and refuse a value that it lacks."""
+        """Look up a verl key's value in `options`, and refuse a value that is not among them."""
         value = self.get(key, default)
         if value not in list(options):  # a list, since the value may be unhashable
             raise self.unsupported(key, options, value)
         return options[value]
 
     def unsupported(self, key: str, supported: Iterable[Any], default: Any = None) -> UserError:
-        """Return the error for a value that megarl cannot follow, with the values that it can."""
+        """Return the error for an unsupported value of a verl key, listing the supported ones."""
         return UserError(
             f"{self.written.get(key, key)}={self.values.get(key, default)} would change the "
             f"result, and is not supported. Supported: {', '.join(map(str, supported))}."
         )
 
     def require(self, key: str, default: Any, *supported: Any) -> None:
-        """Record a refusal unless a key's value, or verl's default for it, is a supported one."""
+        """Record an error unless a verl key's value, or verl's default for it, is supported."""
         with self.collecting():
             if self.get(key) is None and default in supported:
                 return
             self.choose(key, dict.fromkeys(supported), default)
 
     def ignore(self, key: str, reason: str) -> None:
-        """Record that a key has no effect here, for a note that gives the reason."""
+        """Record that a verl key has no effect in megarl, for a note that gives the reason."""
         self.ignored.setdefault(reason, []).append(self.written.get(key, key))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Record a UserError as a refusal and go on, so that one message can name them all."""
+        """This context manager catches and records a UserError, to report all at once."""
         try:
             yield
         except UserError as error:

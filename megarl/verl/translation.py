@@ -39,7 +39,7 @@ _PATTERNS = [*RENAMED, *COUNTS, *CHOICES, *JOINT, *ONLY, *_REASONS, *(f"{p}*" fo
 
 
 def _canonical(key: str) -> str:
-    """Return a key in the spelling that the tables use."""
+    """Return a verl config key in its canonical spelling, which the translation tables use."""
     for other, spelling in SPELLINGS.items():
         if key.startswith(other):
             return spelling + key.removeprefix(other)
@@ -47,7 +47,7 @@ def _canonical(key: str) -> str:
 
 
 def _entry(key: str) -> str | None:
-    """Return the pattern of the tables that a key matches, or None."""
+    """Return the pattern in the translation tables that a verl config key matches, or None."""
     key = _canonical(key)
     if key.startswith(("actor.", "rollout.", "model.", "reward.")):
         return None  # a misspelled key of megarl's
@@ -55,18 +55,18 @@ def _entry(key: str) -> str | None:
 
 
 def knows(key: str) -> bool:
-    """Tell whether the tables say what to do with one of verl's keys."""
+    """Tell whether megarl's translation tables cover a verl config key."""
     return _entry(key) is not None
 
 
 def is_section(key: str) -> bool:
-    """Tell whether keys of verl's lie under a dotted name, where Hydra would take a dict."""
+    """Tell whether a dotted name is a section of verl's config, for which Hydra accepts a dict."""
     start = _canonical(f"{key}.")
     return start.startswith(SECTIONS) or any(pattern.startswith(start) for pattern in _PATTERNS)
 
 
 def unknown(named: str, key: str) -> str:
-    """Return the refusal of a key in one of verl's sections that the tables lack."""
+    """Return the error for an unknown key inside one of verl's config sections."""
     close = difflib.get_close_matches(key, [p for p in _PATTERNS if "*" not in p], n=1, cutoff=0.97)
     hint = f"Did you mean {close[0]}?" if close else "Remove it if it does not. See docs/verl.md."
     return f"verl's key {named} is not supported, and may change the result. {hint}"
@@ -89,7 +89,7 @@ def translate(
     note: Callable[[str], None],
     mistakes: list[str],
 ) -> Settings:
-    """Return a file's and a command line's keys as megarl's. Of two for a setting, the later wins.
+    """Translate a file's and a command line's verl keys into megarl's. A later setting wins.
 
     An argument in megarl's spelling also wins over a rule that joins several of verl's keys.
 
@@ -131,7 +131,7 @@ def translate(
 def _translated_one_by_one(
     verl: VerlKeys, given: Settings, is_own: Callable[[str], bool]
 ) -> Settings:
-    """Return megarl's own keys, and the translations of those of verl's that need no rule."""
+    """Return the keys given in megarl's spelling, plus the verl keys that translate one to one."""
     result: Settings = {}
     set_by: dict[str, str] = {}  # the key of verl's that last gave each setting its value
     for written, value in given.items():

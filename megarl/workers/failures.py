@@ -10,7 +10,7 @@ _MIN_WINDOW = 32  # so that one bad prompt is not most of what a small replica h
 
 
 class FailureRate:
-    """This watches the share of failures among one engine replica's latest calls of user code.
+    """Tracks the failure rate of the latest calls to a user's reward or environment on a replica.
 
     Args:
         key: the config key that names the code.
@@ -30,7 +30,7 @@ class FailureRate:
         self._has_warned = False
 
     def record(self, failure: str | None, per_step: int) -> None:
-        """Count one call, and raise a UserError if failures now pass the limit.
+        """Count one call of user code, and raise a UserError if the failure rate passes its limit.
 
         Args:
             failure: why the call failed, or None if it did not.
@@ -51,7 +51,7 @@ class FailureRate:
             )
 
     def _causes(self) -> str:
-        """List the commonest causes among the latest calls. Earlier ones may be long over."""
+        """List the commonest causes of failure among the latest calls of user code."""
         counts = Counter(filter(None, reversed(self._latest)))
         return "\n\n".join(f"{n} x {text}" for text, n in counts.most_common(_CAUSES_SHOWN))
 

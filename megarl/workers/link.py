@@ -55,7 +55,7 @@ class WorkerLink:
         asyncio.get_running_loop().add_reader(self._process.stdout, self._read_output)
 
     async def load(self, loader: Callable[[], Any], timeout_s: float) -> Any:
-        """Have the process load its handler. Return its description, or a text on failure."""
+        """Have a worker process load the user's code. Return its description, or an error text."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket, limit=2**22)
         self._reading = asyncio.create_task(self._read_answers(reader))
         return await self._ask(0, loader, timeout_s, "the limit for loading")
@@ -63,7 +63,7 @@ class WorkerLink:
     async def call(
         self, arguments: dict[str, Any], timeout_s: float | None, name: str, may_queue: bool = False
     ) -> Any:
-        """Call the process's handler. Return its result, or a text that says why there is none.
+        """Call the user's code in a worker process. Return its result, or an error text.
 
         Args:
             arguments: the handler's keywords.
@@ -77,21 +77,21 @@ class WorkerLink:
         return await self._ask(number, (number, arguments), timeout_s, name, earlier)
 
     def release(self) -> None:
-        """Give the process back after a call or an episode. If retired and unused, it ends."""
+        """Release a worker process after a call or an episode, and kill it if retired and idle."""
         self.users -= 1
         if self.is_retired and not self.users:
             self.kill()
         self._on_change()
 
     def kill(self) -> None:
-        """End the process and all its children at once."""
+        """Kill the worker process and all its children at once."""
         self.is_retired = True
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):  # it has ended already
             self._process.stdin.write(b"!")
 
     def close(self) -> None:
-        """Ask the process to shut down. It is killed if that takes longer than its grace period."""
+        """Ask the worker process to shut down. It is killed if that exceeds its grace period."""
         self.is_retired = True
         assert self._process.stdin
         (self._writer or self._socket).close()
@@ -105,7 +105,7 @@ class WorkerLink:
         name: str,
         earlier: Sequence[asyncio.Future[Any]] = (),
     ) -> Any:
-        """Send a message, and wait for its answer, the time limit or the end of the process."""
+        """Send a worker process a message, and wait for its answer, a time-out or its death."""
         answer = asyncio.get_running_loop().create_future()
         self._calls[number] = answer
         try:

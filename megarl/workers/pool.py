@@ -59,11 +59,11 @@ class Workers:
 
     @functools.cached_property
     def description(self) -> Any:
-        """Return what the handler says of itself. This loads the user's code, and may raise."""
+        """Load the user's code in a worker process, and return its description. This may raise."""
         return self._wait(self._start(1))
 
     def start_all(self) -> None:
-        """Start all processes now, for example before vLLM measures the GPU's free memory."""
+        """Start all worker processes now, such as before vLLM measures the GPU's free memory."""
         self._wait(self._start(self._count))
 
     def stop_processes(self) -> None:
@@ -77,7 +77,7 @@ class Workers:
         self.stop_processes()
 
     def submit_call(self, arguments: dict[str, Any], read: Callable[[Any], T]) -> Future[T]:
-        """Queue a call of the handler for the next free process, and return without waiting.
+        """Queue a call of the user's code for the next free worker process, without waiting.
 
         Args:
             arguments: the handler's keywords.
@@ -97,7 +97,7 @@ class Workers:
         return background.submit(call())
 
     async def lease(self, count: int) -> WorkerLink:
-        """Take the least used of up to `count` processes, for an episode to keep until it ends."""
+        """Lease the least used of up to `count` worker processes to an episode, until that ends."""
         self._is_used = True
         self._raise_if_failed()
         if len(self._live()) < count and all(link.users for link in self._live()):
@@ -153,7 +153,7 @@ class Workers:
         return [link for link in self._live() if not link.is_blocked and link.users < limit]
 
     def _grow(self) -> None:
-        """Start a process for each queued call that no free or loading process will take."""
+        """Start a worker process for each queued call that no free or loading one will take."""
         if self._failure:
             return
         loading = sum(not self._links[link].done() for link in self._live())

@@ -1,4 +1,4 @@
-"""Users' code runs in this process, which imports nothing heavy itself and so starts at once.
+"""The main module of a worker process for users' code. It has only light imports, to start fast.
 
 The rank first sends a function that loads a handler, and then pairs of a call's number and its
 arguments, or None to cancel it. Each answer is the number, whether it is final, and the result.
@@ -32,7 +32,7 @@ def failure_text() -> str:
 
 
 class _Server:
-    """The server hands each of the rank's calls to the handler, and sends the result back."""
+    """Serves a rank's requests in a worker process: calls the user's code, and returns results."""
 
     def __init__(self, connection: Connection, handler: Handler) -> None:
         self._connection = connection
@@ -41,7 +41,7 @@ class _Server:
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def run(self) -> None:
-        """Answer calls until the rank closes the connection.
+        """Answer a rank's calls in this worker process, until the rank closes the connection.
 
         Plain functions run outside the event loop, so they may use signals or asyncio.run.
         """
@@ -82,7 +82,7 @@ class _Server:
 
 
 def serve(connection: Connection, grace_s: float) -> None:
-    """Load the handler that the rank sends, answer the rank's calls, and then shut it down."""
+    """Run a worker process: load the user's code, answer the rank's calls, and then shut down."""
     try:
         handler = connection.recv()()
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Checks the rules that tie keys together. None needs a model, so a mistake shows in a second."""
+"""Checks the rules that tie config keys together, quickly and without loading a model."""
 
 import copy
 import importlib.util

@@ -8,7 +8,7 @@ from megarl.utils.errors import UserError
 
 
 def drop_tensor_parallel(rollout: RolloutConfig, misfit: str) -> None:
-    """Give each engine one rank, with a note that names what the asked size did not fit."""
+    """Set `rollout.tensor_parallel` to 1, and print why the requested size did not fit."""
     print_note(
         f"rollout.tensor_parallel is 1, since {rollout.tensor_parallel} does not fit {misfit}"
     )

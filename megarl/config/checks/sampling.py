@@ -17,7 +17,7 @@ def check_temperature(name: str, value: float | None) -> None:
 
 
 def check_partial_rollout(rollout: RolloutConfig) -> None:
-    """Refuse keys of partial rollout that contradict each other or the engine's."""
+    """Refuse `rollout.partial` settings that contradict each other or the engine's settings."""
     partial = rollout.partial
     if partial.keep_kv and partial.mode == "none":
         raise UserError("rollout.partial.keep_kv needs rollout.partial.mode=stop or budget")

@@ -52,7 +52,7 @@ _READ_BY_POLICY = (
 
 
 def _readers(config: Config) -> dict[str, dict[str, Config]]:
-    """Return each key that the user has changed, with the tasks that take its value, by name."""
+    """Return each config key that the user has changed, with the tasks that use its value."""
     defaults = flatten(Config())
     readers: dict[str, dict[str, Config]] = {key: {} for key in changed_keys(config)}
     run = flatten(config)
@@ -76,7 +76,7 @@ def _unmet_conditions(key: str, tasks: dict[str, Config]) -> Iterator[Condition]
 
 
 def refuse_unread_keys(config: Config) -> None:
-    """Raise a UserError for a changed key whose unmet condition asks for a refusal."""
+    """Raise a UserError if the user has set a key that is invalid without another setting."""
     for key, tasks in _readers(config).items():
         # A key that no task inherits is refused only if it would fit none of them.
         for condition in _unmet_conditions(key, tasks or task_configs(config)):
@@ -111,7 +111,7 @@ def ineffective_keys(config: Config) -> list[str]:
 
 
 def _notes_on_added_reward(config: Config, key: str, tasks: dict[str, Config]) -> list[str]:
-    """Name each task that brings an environment or agent, and inherits the run's reward too."""
+    """Return a note for each task that has an environment or agent and inherits a reward too."""
     notes = []
     for name in config.tasks:
         own = task_settings(config, name)
@@ -124,7 +124,7 @@ def _notes_on_added_reward(config: Config, key: str, tasks: dict[str, Config]) -
 
 
 def _repeats_rows(key: str, tasks: dict[str, Config]) -> bool:
-    """Tell whether a key names rows that each of the tasks which inherit it reads whole."""
+    """Tell whether a key names data files that every task which inherits it would read in full."""
     divides_rows = any(task.data.train_sources or task.data.skip_sources for task in tasks.values())
     return key == "data.val_files" or (key == "data.train_files" and not divides_rows)
 

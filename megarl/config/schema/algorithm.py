@@ -1,4 +1,4 @@
-"""This file defines the keys under `algorithm`. Each algorithm lists those that it reads."""
+"""Defines the keys under `algorithm`. Each algorithm lists those that it reads."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -143,5 +143,5 @@ class AlgorithmConfig:
 
     @property
     def old_logprobs_field(self) -> str:
-        """Name the field with the denominator of PPO's ratio. Bypass mode takes the engine's."""
+        """Name the field of PPO's old log-probs, which in bypass mode are the rollout engine's."""
         return "rollout_logprobs" if self.correction == "bypass" else "old_logprobs"

@@ -1,4 +1,4 @@
-"""This module declares the config keys under `data`."""
+"""Declares the config keys under `data`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -60,7 +60,7 @@ class DataConfig:
     """a prompt may end with the assistant's message, which the model then goes on with"""
 
     def check(self) -> None:
-        """Refuse keys of this section that contradict each other."""
+        """Refuse `data` settings that contradict each other."""
         if self.train_weights and len(self.train_weights) != len(self.train_files):
             raise UserError(
                 f"data.train_weights has {len(self.train_weights)} numbers, and "

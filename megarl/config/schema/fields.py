@@ -23,7 +23,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Mark(enum.Enum):
-    """A marker on a key, or on a section for all of its keys, says how the key is treated."""
+    """A marker annotates a config key, or a whole section, to say how the key is treated."""
 
     PER_TASK = "a task may override the key"
     PER_RUN = "no task may override the key, although its section is PER_TASK"
@@ -39,7 +39,7 @@ PUBLIC = Mark.PUBLIC
 
 @dataclass(frozen=True)
 class Condition:
-    """The key that carries this marker is read only if other keys meet a condition.
+    """Annotates a config key that has an effect only if other keys meet a condition.
 
     A user who changes the key although the condition is not met gets a note.
 
@@ -56,7 +56,7 @@ class Condition:
 
 @dataclass(frozen=True, eq=False)
 class UserCode:
-    """The key that carries this marker names functions, each as FILE.py:NAME or a built-in name."""
+    """Annotates a config key whose value names functions, as FILE.py:NAME or by built-in name."""
 
     built_in: Collection[str] = ()
 

@@ -79,11 +79,11 @@ class RewardConfig:
 
     @property
     def is_math(self) -> bool:
-        """Tell whether the reward of training is the default one, and nothing else."""
+        """Tell whether training uses only the default reward, the built-in math one."""
         return self.function == "math" and not self.model
 
     def check(self) -> None:
-        """Refuse keys of this section that contradict each other."""
+        """Refuse `reward` settings that contradict each other."""
         functions = self.function if isinstance(self.function, list) else [self.function]
         if not functions:
             raise UserError("reward.function is an empty list. Name a function, or drop the key.")

@@ -1,4 +1,4 @@
-"""This module declares the keys under `rollout`."""
+"""Declares the keys under `rollout`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -48,7 +48,7 @@ class PartialConfig:
 
     @property
     def is_auto(self) -> bool:
-        """Tell whether `oversample` is chosen during the run."""
+        """Tell whether partial rollout's `oversample` is "auto", and so is tuned during the run."""
         return self.oversample == "auto" and self.mode != "none" and self.max_age > 0
 
 
@@ -133,7 +133,7 @@ class RolloutConfig:
         return bool(self.tools or self.mcp_servers)
 
     def check(self) -> None:
-        """Refuse keys of this section that name two ways to play an episode, or one that fails."""
+        """Refuse `rollout` settings of tools, environment and agent that cannot work together."""
         if self.environment and self.has_tools:
             key = "rollout.tools" if self.tools else "rollout.mcp_servers"
             raise UserError(f"{key} is an environment itself. Drop it or rollout.environment.")

@@ -1,4 +1,4 @@
-"""Declares what stands under `tasks.NAME`."""
+"""Declares the config keys under `tasks.NAME`, which describe one task of a multi-task run."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace

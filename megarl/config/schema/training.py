@@ -154,7 +154,7 @@ class CriticConfig:
     """how far a value may move in one step before its loss is clipped"""
 
     def over(self, actor: ActorConfig) -> ActorConfig:
-        """Return the settings that the critic trains with: the actor's, but for its own keys."""
+        """Return the critic's training settings: the actor's, overridden by the `critic` keys."""
         own: dict[str, Any] = {
             "lr": self.lr,
             "lr_schedule": self.lr_schedule,

@@ -1,4 +1,4 @@
-"""Matplotlib draws each of the report's charts as SVG, which stands in the page itself."""
+"""Draws the HTML report's charts with Matplotlib, as inline SVG."""
 
 import io
 import math

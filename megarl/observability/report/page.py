@@ -1,4 +1,4 @@
-"""The report's metrics are chosen here, and the template page.html is filled with them."""
+"""Chooses the metrics that the HTML report shows, and fills the template page.html with them."""
 
 import statistics
 from collections.abc import Sequence

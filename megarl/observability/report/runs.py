@@ -1,4 +1,4 @@
-"""A run's output folder is read here for the report, even if the run is going on or was killed."""
+"""Reads a run's output folder for the HTML report, even if the run is going on or was killed."""
 
 import json
 import math

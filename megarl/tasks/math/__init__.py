@@ -33,7 +33,7 @@ def compute_score(
 
 
 def as_answer(label: Any) -> str:
-    """Return a response whose final answer is this label."""
+    """Return a response whose final answer is the given label, for testing a reward."""
     text = str(next(iter(accepted_answers(label)), label))
     return text if marked(text) is not None else f"\\boxed{{{text}}}\n#### {text}"
 

@@ -1,4 +1,4 @@
-"""An answer is compared with a label here: numbers by their value, and formulas by Math-Verify."""
+"""Compares a math answer with a label: numbers by their value, and formulas by Math-Verify."""
 
 import re
 from fractions import Fraction
@@ -84,7 +84,7 @@ def _without_money_marks(side: str) -> str:
 
 
 def _different(parts: list[str]) -> list[str]:
-    """Keep one of the parts that have the same value, as "4" and "x = 4.0" have."""
+    """Deduplicate the parts of a math answer by value, so that "4" and "x = 4.0" count once."""
     return list({value(_EQUALS.split(part)[-1]): part for part in parts}.values())
 
 

@@ -1,4 +1,4 @@
-"""The final answer of a response, or of a label that is a worked solution, is found here."""
+"""Extracts the final answer from a math response, or from a label that is a worked solution."""
 
 import re
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def marked(text: str) -> str | None:
 
 
 def in_prose(response: str, label: str) -> str:
-    """Return the answer that a response without marks states, else its last formula or number.
+    """Return the answer stated in a response with no box or tag, else its last formula or number.
 
     Values that are offered beside it are returned with it. The result is empty where the words
     around it deny or change it.
@@ -125,7 +125,7 @@ def _stated(response: str, label: str) -> str | None:
 
 
 def _if_alone(item: re.Match[str]) -> str:
-    """Return a number or formula, or nothing if the words around it deny or change it."""
+    """Return a matched number or formula, or "" if the words around it negate or modify it."""
     if not stands_alone(item.string, item.start(), item.end()):
         return ""
     is_percentage = item.string.startswith(("%", "\\%"), item.end())
@@ -133,7 +133,7 @@ def _if_alone(item: re.Match[str]) -> str:
 
 
 def _boxed(text: str) -> str | None:
-    """Return the last box's content, joined with that of the boxes that stand right before it."""
+    """Return the content of a response's last LaTeX box, joined with any boxes right before it."""
     contents: list[str] = []
     later_start = len(text)
     for box in reversed(list(_BOX.finditer(text))[-_MAX_SIDE_BY_SIDE:]):
@@ -182,7 +182,7 @@ def _items(text: str, wants_words: bool) -> Iterator[re.Match[str]]:
 
 
 def _side_by_side(text: str, items: list[re.Match[str]], from_end: bool = False) -> str | None:
-    """Return the run of values at one end of `items`, if it offers them as alternatives."""
+    """Return the values at one end of `items` that a response offers as alternatives: "4 or 5"."""
     items = (items[::-1] if from_end else items)[:_MAX_SIDE_BY_SIDE]
     run = items[:1]
     has_conjunction = False

@@ -1,4 +1,4 @@
-"""A label is read here as the answers that it accepts. Public data sets have many with none."""
+"""Reads a math label as the answers that it accepts. In public data, many labels have none."""
 
 import ast
 import json
@@ -45,7 +45,7 @@ def accepted_answers(label: Any) -> list[Any]:
 
 
 def why_unfit(label: Any) -> str | None:
-    """Say what a label is, if no answer can match it. Return None for a label that is an answer."""
+    """Return why no math answer could match a label, or None if the label is usable."""
     reasons = [_why_no_answer(answer) for answer in accepted_answers(label)]
     if not reasons:
         return None if label is None else "an empty list"

@@ -1,4 +1,4 @@
-"""The math reward tells a run what it needs: a label that some answer can match."""
+"""Wraps the built-in math reward, and declares that each row needs a usable label."""
 
 from megarl.rewards.function import Outcome, Requirements
 from megarl.rewards.transcript import Problem, Transcript

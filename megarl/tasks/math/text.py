@@ -1,4 +1,4 @@
-"""The text of one answer is read here as a number, as a choice's letter, or as alternatives."""
+"""Parses the text of a math answer as a number, a multiple-choice letter or alternatives."""
 
 import re
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""The unit at the end of an answer is split off here, as in "5 cm" or "5 red marbles"."""
+"""Splits the unit off the end of a math answer, as in "5 cm" or "5 red marbles"."""
 
 import re
 import unicodedata

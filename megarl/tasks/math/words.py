@@ -94,7 +94,7 @@ _USUAL_PRODUCT = re.compile(r"[wxyz]{2,4}|[abc]{2}|[b-df-hj-np-tv-xz]{2}|[uv]{2}
 
 
 def stands_alone(text: str, start: int, end: int) -> bool:
-    """Tell whether prose offers the value at text[start:end] as it is.
+    """Tell whether the value at text[start:end] stands unmodified by the words around it.
 
     It does not in "not 5", "2^5", "5 million" or "5x".
     """

@@ -23,7 +23,7 @@ def _bounds(verl: VerlKeys, key: str, text: Any) -> list[float]:
 
 
 def importance_weights(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the importance weights between engine and trainer, and bypass mode."""
+    """Translate verl's keys for rollout importance weights and bypass mode into megarl's."""
     settings: Settings = {}
     cap = verl.get(ACTOR + "tis_imp_ratio_cap", 0.0)
     if cap > 0:
@@ -63,7 +63,7 @@ def _has_one_update(verl: VerlKeys, so_far: Settings) -> bool:
 
 
 def rejection_sampling(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the rules that mask tokens or sequences on which engine and trainer disagree."""
+    """Translate verl's rejection sampling, which masks tokens where engine and trainer disagree."""
     text = verl.get(CORRECTION + "rollout_rs", "")
     if text in _RULES_OF_VERL_0_6:
         rules = {_RULES_OF_VERL_0_6[text]: _bounds_of_verl_0_6(verl)}

@@ -11,7 +11,7 @@ _WITHOUT_EFFECT = ("topk", "log_prob_min_clamp", "distillation_loss_coef", "clip
 
 
 def distillation(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate distillation with the k1 estimator as a policy gradient, and refuse other forms."""
+    """Translate verl's policy-gradient distillation with the k1 estimator, and refuse others."""
     if not verl.get("distillation.enabled", False):
         return {}
     verl.require(DISTILL + "loss_mode", "k3", "k1", "kl")
@@ -32,7 +32,7 @@ def distillation(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def _teachers(verl: VerlKeys) -> Settings:
-    """Translate the teachers. As in verl, a single one teaches every row, whatever its key."""
+    """Translate verl's distillation teachers. A single teacher serves every row, as in verl."""
     matches = [re.fullmatch(rf"{TEACHERS}([^.]+)\.(model_path|key)", key) for key in verl.values]
     names = list(dict.fromkeys(match[1] for match in matches if match))
     if len(names) > 1 and "teacher_model" in names:

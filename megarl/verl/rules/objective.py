@@ -59,7 +59,7 @@ def kl_penalties(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def policy_loss(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the policy loss and its clipping, which distillation takes from its own section."""
+    """Translate verl's policy loss and clipping keys, which for distillation are in its section."""
     distills = verl.get("distillation.enabled", False)
     section = DISTILL if distills else ACTOR
     settings: Settings = {}
@@ -90,7 +90,7 @@ def policy_loss(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def advantage(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate GRPO without its division by the standard deviation, which is Dr. GRPO."""
+    """Translate verl's GRPO without division by the standard deviation into Dr. GRPO."""
     if so_far.get("algorithm.advantage", verl.default_advantage) != "grpo":
         return {}
     if verl.get("algorithm.norm_adv_by_std_in_grpo", True):
@@ -99,7 +99,7 @@ def advantage(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def critic(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the critic's warm-up, and refuse a critic that differs from the actor's model."""
+    """Translate verl's critic warm-up, and refuse a critic whose model differs from the actor's."""
     settings: Settings = {}
     if "trainer.critic_warmup" in verl.values:
         # verl numbers its steps from 1, and first updates the actor in step `critic_warmup`.

@@ -9,7 +9,7 @@ _MANAGERS = {"naive": False, "batch": False, "dapo": True, "prime": False}
 
 
 def reward_function(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate a custom reward function and its keywords."""
+    """Translate verl's custom reward function and its keyword arguments into megarl's keys."""
     path = verl.get("custom_reward_function.path")
     if not path:
         return {}
@@ -23,7 +23,7 @@ def reward_function(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def reward_model(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate a reward model that is a sequence classifier, whose last logit is the score."""
+    """Translate verl's reward model, a sequence classifier whose last logit is the score."""
     if not verl.get("reward_model.enable", False):
         return {}
     switch = verl.written["reward_model.enable"]
@@ -42,7 +42,7 @@ def reward_model(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def group_filter(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the options of DAPO's filter, which drops groups whose rewards are all equal."""
+    """Translate verl's keys for DAPO's filter, which drops groups whose rewards are all equal."""
     if not so_far.get("algorithm.filter_groups"):
         return {}
     settings: Settings = {}

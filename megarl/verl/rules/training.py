@@ -22,7 +22,7 @@ _LORA_ALPHAS = {MODEL + "lora.": 32.0, MODEL + "lora_": 16.0}
 
 
 def overlong_prompts(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate what becomes of a prompt that is longer than the limit."""
+    """Translate verl's keys for filtering or truncating overlong prompts into megarl's."""
     if verl.get("data.filter_overlong_prompts", False):
         verl.get("data.truncation")  # no prompt is left to truncate
         return {"data.overlong_prompts": "drop"}
@@ -50,7 +50,7 @@ def lora(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def optimizer(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate Megatron's spellings of Adam's betas and of the lowest learning rate."""
+    """Translate verl's Megatron-style keys for Adam's betas and the minimum learning rate."""
     settings: Settings = {}
     keys = [f"{OPTIM}override_optimizer_config.adam_beta{number}" for number in (1, 2)]
     if any(key in verl.values for key in keys):
@@ -86,7 +86,7 @@ def expert_balancing(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def memory(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate offloading to the host, and Ulysses sequence parallelism."""
+    """Translate verl's keys for CPU offloading and Ulysses sequence parallelism into megarl's."""
     settings: Settings = {}
     offloads = [verl.get(key, False) for key in OFFLOADS]
     if any(offloads):
@@ -98,7 +98,7 @@ def memory(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def dtype(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate the dtypes of engine and trainer, which must be the same."""
+    """Translate verl's dtypes of engine and trainer, which in megarl must be the same."""
     settings: Settings = {}
     for key in DTYPES:
         if key not in verl.values:
@@ -111,7 +111,7 @@ def dtype(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def partial_rollout(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate partial rollout, in which an answer may be sampled over several steps."""
+    """Translate verl's keys for partial rollout, where an answer is sampled over several steps."""
     places = ("algorithm.", ROLLOUT)
     splits = max(verl.get(f"{place}partial_rollout_max_split", 1) for place in places)
     if splits < 2:
@@ -139,7 +139,7 @@ def duration(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def resume(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Translate which checkpoint a run goes on from."""
+    """Translate verl's keys that choose the checkpoint to resume from into megarl's."""
     if "trainer.resume_mode" not in verl.values:
         return {}
     modes = {"auto": "auto", "disable": "never", "resume_path": None}
@@ -165,7 +165,7 @@ def trackers(verl: VerlKeys, so_far: Settings) -> Settings:
 
 
 def output_folder(verl: VerlKeys, so_far: Settings) -> Settings:
-    """Give a named experiment the folder that verl would, unless a key names a folder."""
+    """Set the output folder that verl derives from an experiment's name, unless a key sets one."""
     if "trainer.output_dir" in so_far:
         return {}
     experiment = verl.get("trainer.experiment_name")
