@@ -69,7 +69,7 @@ def _is_column_read(job: "Job", name: str) -> bool:
         return True
     has_function = bool(inputs.training.reward) and inputs.config.reward.function != "math"
     if name == "extra_info":
-        return has_function or bool(inputs.config.rollout.environment)
+        return has_function or inputs.environment.has_turns
     return name == "data_source" and has_function
 
 

@@ -72,7 +72,7 @@ def test_lora_in_bfloat16_is_as_exact_as_peft(run, model_folder, tmp_path, recor
     for parameter in adapted.parameters():
         parameter.data = parameter.data.bfloat16()
     pefts = errors(results_of(adapted), exact)
-    record_property("bfloat16_lora_errors", (ours, pefts))
+    record_property("bfloat16_lora_errors", (float(ours), float(pefts)))
     assert (ours < 1.5 * pefts).all()
     # The merge is the same at every layout, and without a trainer.
     alone = dict(adapters.starting_policy(starting_from(folder, tmp_path), torch.bfloat16))
@@ -104,7 +104,7 @@ def test_the_trainer_shows_a_small_adapter(run, model_folder, tmp_path, record_p
     effect = run(effect_in_the_trainer, folder, tmp_path, samples)[0]
     base, adapted = (plain_log_probs(model, samples) for model in models)
     share = share_of_effect(base + effect, base, adapted)
-    record_property("trainer_share", share)
+    record_property("trainer_share", float(share))
     assert share == pytest.approx(1, abs=NOISE)
 
 
@@ -122,5 +122,5 @@ def test_the_engine_shows_a_small_adapter(ranks, model_folder, tmp_path, record_
     (samples,) = ranks(1).run(sampled_by_the_engine, [*keys, "rollout.max_response_length=100"])
     found = torch.cat([oracle.sampled_values(sample, "logprobs") for sample in samples])
     share = share_of_effect(found, *(plain_log_probs(model, samples) for model in models))
-    record_property("engine_share", share)
+    record_property("engine_share", float(share))
     assert share == pytest.approx(1, abs=NOISE)

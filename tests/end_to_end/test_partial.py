@@ -24,7 +24,7 @@ def in_lockstep(world, overrides):
     """Or a fast machine ends every answer before the first reward is back, and carries none."""
     from megarl.rollout import loop, worker
 
-    with mock.patch.object(worker, "lead", lambda *a: loop.lead(*a[:5], True, *a[6:])):
+    with mock.patch.object(worker, "lead", lambda *a: loop.lead(*a[:4], True, *a[5:])):
         train_in_place(world, overrides)
 
 
