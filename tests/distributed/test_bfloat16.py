@@ -79,6 +79,6 @@ def test_sampling_and_training_under_truncation(ranks, model_folder, record_prop
 
         expected = oracle.gradients(model, oracle.grpo_loss(model, samples, TEMPERATURE, top=top))
         errors = {name: gradients[name] - expected[name] for name in expected}
-        record_property("gradient_error", float(oracle.norm(errors) / oracle.norm(expected)))
+        record_property("gradient_error", oracle.norm(errors) / oracle.norm(expected))
         assert oracle.norm(errors) < 0.1 * oracle.norm(expected), top
         assert oracle.norm(gradients) == pytest.approx(oracle.norm(expected), rel=0.02)

@@ -72,7 +72,7 @@ def test_lora_in_bfloat16_is_as_exact_as_peft(run, model_folder, tmp_path, recor
     for parameter in adapted.parameters():
         parameter.data = parameter.data.bfloat16()
     pefts = errors(results_of(adapted), exact)
-    record_property("bfloat16_lora_errors", (float(ours), float(pefts)))
+    record_property("bfloat16_lora_errors", (ours.tolist(), pefts.tolist()))
     assert (ours < 1.5 * pefts).all()
     # The merge is the same at every layout, and without a trainer.
     alone = dict(adapters.starting_policy(starting_from(folder, tmp_path), torch.bfloat16))
