@@ -10,14 +10,14 @@ from megarl.renderers.messages import Messages, normalised
 
 @dataclass(frozen=True)
 class Reply:
-    """A reply holds what a user's tool, environment or agent answered, once it has been checked.
+    """Holds the validated result of one call to a user's tool, environment or agent.
 
     Attributes:
         messages: for the model. None if there are none, or if they were too long to be sent.
         is_done: the episode is over.
         errors: the number of tool calls that were malformed or raised.
         failure: why the code gave no answer.
-        mistake: what is wrong with code that can never work, which ends the run.
+        mistake: a misuse of the API, such as Gym's keys, which ends the run.
         extras: further numbers, for the metrics.
         tools: after `reset`, the instance's own tool schemas.
     """

@@ -12,6 +12,7 @@ from megarl.observability.run_folder import BEST, RunFolder
 from megarl.types import Metrics
 
 RECORD = "best.json"
+_FINGERPRINT = ".validation"  # of the rows and the reward that gave the record
 _LOWER_IS_BETTER = ("loss", "reverse_kl")
 
 
@@ -61,14 +62,17 @@ class BestModel:
             self.save(target)
             with failing_together(self.folder.world):
                 if self.folder.writes:
-                    text = json.dumps(record | {"validation": self.validation})
-                    (target / RECORD).write_text(text + "\n")
+                    (target / RECORD).write_text(json.dumps(record) + "\n")
+                    (target / _FINGERPRINT).write_text(self.validation)
         self._best = self._sign * value
         self.folder.world.say(f"kept step {step} in {target}: {self.metric} is {value:.4g}")
 
     def _read_record(self) -> dict[str, Any] | None:
         try:
             record = json.loads((self.folder.path / BEST / RECORD).read_bytes())
+            fingerprint = self.folder.path / BEST / _FINGERPRINT
+            if fingerprint.exists():
+                record["validation"] = fingerprint.read_text()
             return dict(record, metric=record["metric"], value=float(record["value"]))
         except (OSError, ValueError, KeyError, TypeError):
             return None

@@ -6,6 +6,7 @@ The forms are verl's function of one sample, verl's function of a batch, and TRL
 import functools
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,7 @@ _LONGEST_COLUMN_NAME = 100
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Form:
+class Form(ABC):
     """Adapts a user's reward function, by calling it with the keyword arguments that it expects.
 
     Args:
@@ -53,12 +54,13 @@ class Form:
         self.keywords = self._accepted(keywords)
         self.description = self._inspect()
 
+    @abstractmethod
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
-        raise NotImplementedError
+        """Call the user's reward function on transcripts of one row, and return their scores."""
 
+    @abstractmethod
     def _inspect(self) -> Requirements:
         """Check a reward function's signature, and return what the function needs from the data."""
-        raise NotImplementedError
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in arguments.items() if self._takes_any or k in self._named}

@@ -17,7 +17,7 @@ _KEPT_BYTES = 2**27  # of the latest pixels, for a group's other samples and an 
 
 
 class ImagePrompts:
-    """Adds processed images to requests' tokens, and keeps the most recent pixels for reuse."""
+    """Builds vLLM's multimodal input for a request, and caches preprocessed images."""
 
     def __init__(self, tower: Tower, dtype: torch.dtype) -> None:
         self._tower = tower

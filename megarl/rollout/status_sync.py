@@ -30,7 +30,7 @@ class Result:
 
 
 def encode(events: Sequence[Event], halt: bool, spans: Sequence[range]) -> np.ndarray:
-    """Pack one engine replica's group state changes into a uint8 array, to be combined by OR.
+    """Encode which rollout groups were accepted, dropped or paused, at two bits for each group.
 
     `spans` has, for each task, a range of ids that covers its groups in flight.
     """

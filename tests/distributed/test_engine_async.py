@@ -28,13 +28,14 @@ def at_version(weights, version):
 
 def roll_out(world, folder, weights):
     engine = build(folder, asynchronous=True, tensor_parallel=world.size)
-    mesh, results = replica_mesh(world, engine.replica_ranks), []
+    mesh, results = replica_mesh(world, world.size), []
     drain = engine.drain
     for mode in MODES:
         keys = ["data.batch_size=2", "rollout.partial.oversample=3", "rollout.partial.max_age=3"]
         stream = scripted_stream(mesh, engine, [*keys, *mode])
-        limits = vars(stream.runner.sampling) | {"stop_ids": STOP_IDS, "response_limit": 40}
-        stream.runner.sampling = Sampling(**limits)  # with a seed for each request
+        (task,) = stream.runner.tasks
+        limits = vars(task.sampling) | {"stop_ids": STOP_IDS, "response_limit": 40}
+        task.sampling = Sampling(**limits)  # with a seed for each request
         samples, drained = [], []
 
         def counting_drain(drained=drained):

@@ -42,7 +42,7 @@ def settings(model_folder, tmp_path):
         ("raise:backward:1", "ArithmeticError: planted"),
         pytest.param("raise:rollout:0", "ArithmeticError: planted", marks=slow),
         pytest.param("raise:save:1", "ArithmeticError: planted", marks=slow),
-        ("die:backward:0", "rank 0 (pid"),
+        pytest.param("die:backward:0", "rank 0 (pid", marks=slow),
     ],
 )
 def test_the_job_ends_with_the_real_cause(settings, monkeypatch, record_property, fault, cause):
@@ -54,6 +54,7 @@ def test_the_job_ends_with_the_real_cause(settings, monkeypatch, record_property
     assert "Connection closed" not in output
 
 
+@slow
 def test_a_stall_is_reported_and_a_restart_goes_on(settings, monkeypatch, model_folder, tmp_path):
     monkeypatch.setenv("FAULT", "stall:backward:1")
     command = torchrun(2, "--max-restarts=1", script=FAULTY)

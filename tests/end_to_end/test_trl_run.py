@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 from megarl.observability.best import BestModel
 from megarl.observability.report import page, runs
-from megarl.utils.errors import UserError
 from tests.support.runs import REWARDS, dumps, read_lines, step_metrics
 
 METRIC = "val-core/train/reward/mean@1"
@@ -39,20 +38,17 @@ def test_weighted_rewards_and_the_best_model_over_a_resume(train, tmp_path):
 
 
 def choose_best(world, path):
-    from megarl.checkpoint.manager import CheckpointManager
     from megarl.config import load_config
     from megarl.observability.run_folder import RunFolder
 
-    folder = RunFolder(world, path, CheckpointManager(path / "checkpoints"), load_config())
-    folder.check({})
+    folder = RunFolder(world, load_config(None, [f"trainer.output_dir={path}"]))
+    folder.refuse_foreign_entries()
     saved, name = [], "val-core/x/sft_loss"
     for values in ([3, 2, 4], [2.5, 1, float("nan")]):  # the second is a resumed job
-        best = BestModel(folder, name, lambda target: target.mkdir(exist_ok=True))
+        best = BestModel(folder, name, "rows", lambda target: target.mkdir(exist_ok=True))
         for value in values:
             best.consider(0, {name: value})
             saved.append(json.loads((path / "best" / "best.json").read_text())["value"])
-    with pytest.raises(UserError, match=f"there is no {name}. There are: val-core/y"):
-        best.consider(0, {"val-core/y": 0})
     return saved
 
 

@@ -36,7 +36,8 @@ class DataConfig:
     answer_key: str | None = None
     """the column of the label. Unset: [found](data.md#rows)"""
     image_key: str | None = None
-    """the column of the [images](images.md#data). Unset: `images` or `image`"""
+    """the column of the [images](images.md#data). Unset: `images`, `image`, or `image_1`,
+    `image_2` and so on"""
     fetch_images: bool = False
     """download the images that rows name by an http or https URL"""
     batch_size: Annotated[PositiveInt, PER_RUN] = 8
