@@ -65,6 +65,7 @@ _LOGS = {
         r"sleep mode is not supported on CPU",
         r"CPU backend doesn't allow to use `torch\.set_num_threads`",
     ),
+    "vllm.utils.torch_utils": (r"OMP_NUM_THREADS=\d+ is set",),
     "torch.utils.cpp_extension": (r"No CUDA runtime is found",),
     # Deprecations within megatron-core 0.21.
     "megatron.core.models.gpt.gpt_model": (r"GPTModel IS DEPRECATED",),

@@ -296,6 +296,8 @@ def test_letters_units_and_lists_in_a_label(answer, label, score):
         ("def f(x):\n    return x", "code"),
         (["assert f(1) == 2"], "code"),
         (PROSE, "a proof"),
+        ("Use a stack, and pop it at each bracket.", "prose"),
+        ("The sum of 3 and 4 is 7.", "prose"),
         ("我们用反证法来证明这个命题" * 5, "a proof"),
         ({"target": []}, "empty"),
         *((text, "brackets") for text in ("(7)", "(1,200.50)")),

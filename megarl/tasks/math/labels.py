@@ -17,6 +17,7 @@ _PLACEHOLDER = re.compile(r"proof|not ?found|n/a|n\.a\.|nan|null|tbd|todo|[-?.\u
 _DEBT = re.compile(r"(?:[$€£] ?\(|\([$€£] ?)(\d[\d,]*(?:\.\d+)?)\)")
 _IN_BRACKETS = re.compile(r"\((?:\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+\.\d\d)%?\)")
 _MOST_WORDS = 20
+_FEWEST_WORDS_IN_PROSE = 5
 _MOST_LITERAL_CHARS = 100_000
 _NOT_PROSE = re.compile(r"\$[^$]*\$|\\\(.*?\\\)|\\\[.*?\\\]|\\[A-Za-z]+(?:\{[^{}]*\})?", re.DOTALL)
 _CODE = re.compile(
@@ -73,6 +74,9 @@ def _why_no_answer(label: Any) -> str | None:
     count = len(words) + len(re.findall(r"[\u3040-\u9fff]", label)) // 2
     if count > _MOST_WORDS:
         return "a proof or a solution without a marked answer"
+    is_sentence = label.rstrip().endswith((".", "!", "?", "\u3002")) and "$" not in label
+    if is_sentence and count >= _FEWEST_WORDS_IN_PROSE:
+        return "prose without a marked answer"
     if answer == "" or value(after_thinking(label)) == "":
         return "an empty answer"
     return f"a text longer than {MAX_CHARS:,} characters" if len(label) > MAX_CHARS else None
