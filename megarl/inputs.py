@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from megarl.algorithms.base import Needs
 from megarl.checkpoint.migrations.rows import reading_for
 from megarl.config import Config, RolloutConfig, key_prefix, task_configs
-from megarl.data.loading import TRAIN, VALIDATION, Reading, read_rows
+from megarl.data.loading import TRAIN, VALIDATION, Reading, failing_together_if, read_rows
 from megarl.data.store import Rows
 from megarl.envs.base import Environment
 from megarl.envs.registry import open_environment
@@ -130,7 +130,7 @@ def read_inputs(
     for name, task in task_configs(config).items():
         prefix = key_prefix(config, name)
         own = (objects or ScriptObjects()).used_by(task)
-        with _together(world):
+        with failing_together_if(world):
             environment = open_task_environment(task, needs, own, prefix)
             stack.callback(environment.close)
         reward, val_reward = _open_rewards(task, needs, environment, own, prefix, world, stack)
@@ -149,18 +149,10 @@ def read_inputs(
                 reading = reading_for(reading, resumed)
             rows = read_rows(prefix + TRAIN, task.data, reading, world, own.records.get(TRAIN))
             training = Split(prefix + TRAIN, rows, reward, reading, use == "training")
-        with _together(world):
+        with failing_together_if(world):
             _show_rows_to_rewards([training, validation] if validation else [training])
         tasks.append(TaskInputs(name, task, prefix, environment, training, validation))
     return tasks
-
-
-def _together(world: "World | None") -> contextlib.AbstractContextManager[None]:
-    if world is None:
-        return contextlib.nullcontext()
-    from megarl.distributed.runtime import failing_together
-
-    return failing_together(world)
 
 
 def _open_rewards(
@@ -178,7 +170,7 @@ def _open_rewards(
     reward = None
     val_reward = None
     validates = needs.engine and bool(config.data.val_files)
-    with _together(world):
+    with failing_together_if(world):
         environment.check()
         # The default reward gives way to that of an environment or an agent.
         is_wanted = not environment.gives_reward or not settings.is_math or settings.add_math

@@ -53,7 +53,7 @@ def read_rows(
         given: a script's records, which are read in place of the files.
     """
     if world is None or world.size == 1:
-        with _failing_together(world):
+        with failing_together_if(world):
             return _read_here(key, data_config, reading, given)
 
     # Ranks can open each other's files if they are on one host and see the same process ids.
@@ -61,13 +61,13 @@ def read_rows(
     reader_rank = world.all_gather(node).index(node)
     rows = None
     address = None
-    with _failing_together(world):
+    with failing_together_if(world):
         if world.rank == reader_rank:
             rows = _read_here(key, data_config, reading, given)
             address = rows.publish()
     address = world.all_gather(address)[reader_rank]
     assert address is not None
-    with _failing_together(world):
+    with failing_together_if(world):
         if rows is None:
             rows = Rows.attach(address, reading)
     if len(set(world.all_gather((len(rows), rows.checksum)))) > 1:
@@ -131,11 +131,11 @@ def make_prompts(
     overlong = data_config.overlong_prompts
     weights = list(data_config.train_weights) if is_training else []
     usable = selection.usable_numbers(rows)
-    with _failing_together(world):
+    with failing_together_if(world):
         own_lengths = count_tokens(rows, usable[_own_share(len(usable), world)], renderer, limit)
     lengths = np.concatenate(_all_gather(own_lengths, world))
 
-    with _failing_together(world):
+    with failing_together_if(world):
         is_refused = lengths == REFUSED
         if is_refused.any():
             refusal = why_refused(rows, usable[is_refused][0], renderer, limit)
@@ -226,7 +226,8 @@ def _listed_rows(items: Iterable[Any], data: DataConfig, reading: Reading, vocab
     return rows
 
 
-def _failing_together(world: "World | None") -> contextlib.AbstractContextManager[None]:
+def failing_together_if(world: "World | None") -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a user's mistake raises on all ranks, if there is a `world`."""
     if world is None:
         return contextlib.nullcontext()
     from megarl.distributed.runtime import failing_together  # which imports torch
