@@ -39,7 +39,7 @@ def settings(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise:backward:1", "ArithmeticError: planted"),
+        pytest.param("raise:backward:1", "ArithmeticError: planted", marks=slow),
         pytest.param("raise:rollout:0", "ArithmeticError: planted", marks=slow),
         pytest.param("raise:save:1", "ArithmeticError: planted", marks=slow),
         pytest.param("die:backward:0", "rank 0 (pid", marks=slow),

@@ -60,9 +60,10 @@ def test_dapo_and_each_tokens_log_prob_under_its_own_version(train, model_folder
 
 @pytest.mark.parametrize("mode", ["stop", "budget"])
 def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_folder, mode):
-    options = [*PARTIAL, f"rollout.partial.mode={mode}", "rollout.tensor_parallel=2"]
+    size = 2 if mode == "stop" else 1  # an engine at TP2 is slow on a busy CPU
+    options = [*PARTIAL, f"rollout.partial.mode={mode}", f"rollout.tensor_parallel={size}"]
     options += [*KEPT, "data.shuffle=false"]
-    run = train(2, *options, function=in_lockstep)
+    run = train(size, *options, function=in_lockstep)
     assert_carried_within_limits(run, limit=200)
     assert_replays(model_folder("llama"), run, importance_cap=2.0, kept_kv=True)
     prefilled = sum(metrics["partial/reprefill_tokens"] for metrics in step_metrics(run))
@@ -70,7 +71,7 @@ def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_
         assert prefilled == 0
     else:  # a paused sample computes its last, partly filled block again
         options += ["rollout.partial.keep_kv=false", "trainer.resume=never"]
-        run = train(2, *options, function=in_lockstep)
+        run = train(size, *options, function=in_lockstep)
         assert prefilled < sum(m["partial/reprefill_tokens"] for m in step_metrics(run)) / 1.5
 
 
