@@ -184,11 +184,6 @@ def load_job(
         yield job
 
 
-def longest_sequence(task: Task) -> int:
-    """Return the most tokens that one of a task's sampled sequences can reach."""
-    return task.sampling.longest_sequence(task.prompts.longest)
-
-
 def _has_images(inputs: list[TaskInputs]) -> bool:
     splits = (split for task in inputs for split in (task.training, task.validation))
     return any(split.rows.has_images for split in splits if split)
@@ -255,7 +250,7 @@ def _add_task(
         grade = job.algorithm.grader(config, prompting.limits.response)
         teacher = None
         if job.needs.teacher:
-            longest = max(map(longest_sequence, tasks))
+            longest = max(each.longest_sequence for each in tasks)
             has_images = _has_images([inputs])
             teacher = load_teacher(
                 config, job.spec, prompting.renderer, longest, has_images, needs_weights

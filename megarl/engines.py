@@ -7,7 +7,7 @@ just one of them.
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megarl.build import Job, longest_sequence
+from megarl.build import Job
 from megarl.config import Config
 from megarl.distributed import device, installation
 from megarl.models import adapters
@@ -33,7 +33,7 @@ def load_of_tasks(job: Job) -> EngineLoad:
     rollout = job.config.rollout
     groups = training_rules(job.config.data.batch_size, rollout.partial).in_flight
     validating = [len(task.prompts) * task.sampling.n for task in job.validation_tasks]
-    longest = max(map(longest_sequence, (*job.tasks, *job.validation_tasks)))
+    longest = max(task.longest_sequence for task in (*job.tasks, *job.validation_tasks))
     return EngineLoad(max([groups * rollout.n, *validating]), longest)
 
 

@@ -274,7 +274,7 @@ class Policy(Trainable):
         """Arrange to restart vLLM with a longer context, if a task's sequences do not fit."""
         self._require_open()
         sampling = task.sampling
-        if engines.longest_sequence(task) <= self._load.longest_sequence:
+        if task.longest_sequence <= self._load.longest_sequence:
             return
         # An engine for the model's whole context could take gigabytes for one KV cache.
         prompt_room = min(max(2 * task.prompts.longest, _MIN_PROMPT_ROOM), prompt_limit)

@@ -73,7 +73,7 @@ def memory_plan(job: Job, ranks: int) -> MemoryPlan:
     engine = None
     if job.needs.engine:
         load = engines.load_of_tasks(job)
-        longest = max(map(engines.longest_sequence, job.tasks))
+        longest = max(task.longest_sequence for task in job.tasks)
         engine = EnginePlan(
             config.rollout.tensor_parallel,
             engines.engine_arguments(job, load)["kv_cache_memory_bytes"],

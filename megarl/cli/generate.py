@@ -37,7 +37,7 @@ def run(config: Config, world: World, output: Path) -> None:
         file = SampleFile(output) if world.rank == 0 else None
         per_round = PROMPTS_PER_REPLICA * (world.size // rollout.tensor_parallel)
         prompts = min(per_round, max(len(task.prompts) for task in job.tasks))
-        load = EngineLoad(prompts * rollout.n, max(map(engines.longest_sequence, job.tasks)))
+        load = EngineLoad(prompts * rollout.n, max(task.longest_sequence for task in job.tasks))
         worker = engines.make_worker(job, engines.start_engine(job, load, from_files=True))
         answered = [_answer_all(job, worker, task, per_round, file) for task in job.tasks]
         if file:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.distributed import get_tp_group
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
@@ -82,7 +81,6 @@ class VllmEngine:
                 "rollout.sleep and actor.offload, and its other arguments rollout.engine_kwargs."
             ) from error
         self.vllm = self.llm.llm_engine
-        self.replica_ranks: list[int] = get_tp_group().ranks
         self._fixed = list(WeightReader(spec).fixed()) if spec.fixed_shapes() else []
         if from_files and not reads_files:
             reader = WeightReader(spec)

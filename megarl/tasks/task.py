@@ -45,3 +45,8 @@ class Task:
     def is_scored(self) -> bool:
         """Tell whether a reward function or the environment gives this task's episodes a score."""
         return self.reward is not None or self.environment.gives_reward
+
+    @property
+    def longest_sequence(self) -> int:
+        """Return the most tokens that one of this task's sampled sequences can reach."""
+        return self.sampling.longest_sequence(self.prompts.longest)

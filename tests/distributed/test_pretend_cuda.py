@@ -55,7 +55,6 @@ class RandomEngine:
     def __init__(self, job):
         self.spec = job.spec
         self.names = job.spec.tensor_shapes().keys()
-        self.replica_ranks = [job.world.rank]
         self.busy = False
         self.is_asleep = False
         self._ready = []
