@@ -101,6 +101,9 @@ class ActorConfig:
     offload: bool | None = None
     """move the trainer's state to host memory during rollout. On CPU it frees only the gradients.
     Unset: on GPU, if the engine sleeps"""
+    optimizer_offload: bool = False
+    """keep the float32 masters and Adam's moments [on the host](gpu.md#memory), also during the
+    update"""
     transformer_engine: bool | None = None
     """Transformer Engine's linear layers, norms and experts, in place of torch's. Unset: if
     installed, on GPU in bfloat16"""
