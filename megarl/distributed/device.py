@@ -86,6 +86,11 @@ def dtype(name: str) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
+def has_triton(tensor: torch.Tensor) -> bool:
+    """Return whether Triton kernels can run on a tensor, which must be on a GPU."""
+    return tensor.is_cuda
+
+
 def has_flash_attention(tensor: torch.Tensor) -> bool:
     """Return whether flash attention can run on a tensor, which must be bfloat16 on a GPU."""
     return tensor.is_cuda and tensor.dtype == torch.bfloat16

@@ -19,6 +19,7 @@ from megarl.distributed.mesh import Mesh, one_to_all
 from megarl.formulas.tokens import RETURNED, LossFields, LossFunction, losses_and_metrics
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
+from megarl.training import kernels
 from megarl.training.experts import ExpertLoad
 from megarl.training.lora import Adapters
 from megarl.training.model import ModelChunk, transformer_config
@@ -185,6 +186,7 @@ class TrainEngine:
             models: the model's chunks, wrapped for data parallel if there is a backward pass.
             loss_fn: None for a forward pass alone.
         """
+        kernels.select(self.config.kernels)
         packed, length = self._micro_batches(batch)
         if self._experts:
             own_tokens = sum(sequence.length - 1 for sequence in batch.shard)

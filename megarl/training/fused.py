@@ -5,6 +5,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from megarl.training import kernels
+from megarl.training.kernels import swiglu as swiglu_kernel
+
+
+def swiglu(both: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tensor:
+    """Return silu(gate) * up * scale, by the fused kernel where that is used.
+
+    Args:
+        both: the gate and then up, [..., 2 * ffn]. The result is [..., ffn].
+        scale: a factor for each row, such as the router's probability, [...].
+    """
+    if kernels.is_used("swiglu", both):
+        return swiglu_kernel.swiglu(both, scale)
+    output: torch.Tensor = SwiGlu.apply(both)
+    return output if scale is None else (output * scale[..., None]).to(output.dtype)
+
 
 class RmsNorm(torch.autograd.Function):
     """Computes x / sqrt(mean(x^2) + eps) * weight over the last dimension."""

@@ -64,8 +64,7 @@ class SwiGlu(torch.nn.Module):
         super().__init__()
 
     def forward(self, both: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = fused.SwiGlu.apply(both)
-        return output
+        return fused.swiglu(both)
 
 
 class GeGlu(SwiGlu):

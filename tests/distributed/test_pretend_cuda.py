@@ -170,14 +170,14 @@ def test_experts_add_no_waits_without_expert_parallel(gpus, model_folder):
 
 
 def refusal_of(world, folder, fault):
-    from megarl.training.fused import SwiGlu
+    from megarl.training.kernels.swiglu import _SwiGlu
 
     engine, _ = cases.build(world, folder, (1, 1), dtype=torch.bfloat16)
     owner, name, wrong = {
         "ids on the host": (MicroBatch, "input_ids", lambda result: result.cpu()),
         "numpy": (MicroBatch, "input_ids", lambda result: result.numpy()),
         "NCCL": (MicroBatch, "input_ids", lambda _: torch.distributed.all_reduce(torch.ones(1))),
-        "backward": (SwiGlu, "backward", lambda result: result + torch.zeros(1)),
+        "backward": (_SwiGlu, "backward", lambda result: result[0] + torch.zeros(1)),
         "offloaded": (engine, "_micro_batches", lambda result: engine.offload(True) or result),
     }[fault]
     right, batch = getattr(owner, name), cases.batch_of(world, engine, SAMPLES)

@@ -88,6 +88,7 @@ def _serve(connection, env, pretend_cuda):
     if pretend_cuda:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # there is nothing to compile for
         with noise.quiet():
+            importlib.import_module("tests.support.triton_interpreter")
             importlib.import_module("tests.support.pretend_cuda").install()
     from megarl.distributed.world import World
 

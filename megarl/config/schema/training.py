@@ -40,6 +40,13 @@ def _two_betas(betas: list[float]) -> list[float]:
 
 
 @dataclass
+class KernelsConfig:
+    swiglu: bool = True
+    """the MLP's activation in one pass. Like each of the [fused kernels](kernels.md), it runs only
+    on a GPU, and `false` puts plain torch in its place"""
+
+
+@dataclass
 class ActorConfig:
     tensor_parallel: PositiveInt = 1
     """with sequence parallel"""
@@ -107,6 +114,7 @@ class ActorConfig:
     transformer_engine: bool | None = None
     """Transformer Engine's linear layers, norms and experts, in place of torch's. Unset: if
     installed, on GPU in bfloat16"""
+    kernels: KernelsConfig = field(default_factory=KernelsConfig)
 
     @property
     def ranks_per_replica(self) -> int:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import varlen
 
+from megarl.distributed import device
 from tests.support.pretend_cuda.kernels import KernelView, flash_attention, gloo_groups
 from tests.support.pretend_cuda.placement import DEVICE, Ambient, PythonView, wait
 
@@ -34,6 +35,7 @@ def install():
     _pretend_gpus()
     _pretend_nccl()
     varlen.varlen_attn = flash_attention
+    device.has_linear_attention_kernel = lambda _: False  # it would look for a real GPU
     run_backward = torch.autograd._engine_run_backward
 
     def backward(*args, **kwargs):
