@@ -1,6 +1,7 @@
 """Computes a rank's experts as grouped matrix products, without Transformer Engine.
 
-Each expert keeps its own parameters, so weight mappings and checkpoints do not depend on this.
+A linear layer of all the experts is one parameter. `weights.py` finds each expert's part of it, so
+weight mappings and checkpoints do not depend on this.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from megarl.compat import megatron_moe
 from megarl.distributed import device
 from megarl.models.spec import ModelSpec
-from megarl.training import fused
+from megarl.training.layers import ACTIVATIONS
 from megarl.utils.errors import UserError
 
 _ROW_ALIGNMENT = 16  # bytes; `F.grouped_mm` refuses other strides
@@ -20,10 +21,6 @@ _ROW_ALIGNMENT = 16  # bytes; `F.grouped_mm` refuses other strides
 def is_used(spec: ModelSpec, dtype: torch.dtype, wanted: bool | None) -> bool:
     """Decide whether a model's experts use grouped GEMM. `wanted` is `actor.grouped_gemm`."""
     if not spec.experts or spec.lora_experts:  # adapters hook into each expert's own layers
-        return False
-    if any(layer.activation != "swiglu" for layer in spec.layer_specs):
-        if wanted:
-            raise UserError("actor.grouped_gemm=true needs plain SwiGLU experts. Leave it unset.")
         return False
     multiple = _ROW_ALIGNMENT // dtype.itemsize
     is_aligned = spec.hidden % multiple == spec.ffn % multiple == 0
@@ -37,18 +34,25 @@ def is_used(spec: ModelSpec, dtype: torch.dtype, wanted: bool | None) -> bool:
     return wanted
 
 
-def install(moe_layer: Any) -> None:
-    """Make one of Megatron's `MoELayer`s compute its experts together, not one by one."""
-    moe_layer.experts = GroupedExperts(moe_layer.experts.local_experts)
+def install(moe_layer: Any, activation: str) -> None:
+    """Make one of Megatron's `MoELayer`s compute its experts together, not one by one.
+
+    The new parameters hold no values until the model's weights are loaded.
+    """
+    moe_layer.experts = GroupedExperts(moe_layer.config, moe_layer.num_local_experts, activation)
     megatron_moe.keep_token_counts_on_device(moe_layer.token_dispatcher)
 
 
 class GroupedExperts(torch.nn.Module):
-    """Computes a rank's SwiGLU experts in two grouped products, on Megatron's own parameters."""
+    """Computes a rank's experts, each a gated MLP, in two grouped matrix products."""
 
-    def __init__(self, local_experts: Any) -> None:
+    def __init__(self, config: Any, experts: int, activation: str) -> None:
         super().__init__()
-        self.local_experts = local_experts
+        hidden = config.hidden_size
+        ffn = config.moe_ffn_hidden_size
+        self.linear_fc1 = _GroupedLinear(config, experts, hidden, 2 * ffn)
+        self.activation = ACTIVATIONS[activation]()
+        self.linear_fc2 = _GroupedLinear(config, experts, ffn, hidden)
 
     def forward(
         self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
@@ -61,40 +65,84 @@ class GroupedExperts(torch.nn.Module):
             probs: the router's weight for each, [tokens].
         """
         counts = tokens_per_expert.to(tokens.device, non_blocking=True)
-        fc1 = [expert.linear_fc1.weight for expert in self.local_experts]
-        fc2 = [expert.linear_fc2.weight for expert in self.local_experts]
-        inner = fused.SwiGlu.apply(_GroupedLinear.apply(tokens, counts, *fc1))
+        ends = counts.cumsum(0, dtype=torch.int32)
+        inner = self.activation(self.linear_fc1(tokens, counts, ends))
         inner = (inner * probs[:, None]).to(inner.dtype)
-        return _GroupedLinear.apply(inner, counts, *fc2), None
+        return self.linear_fc2(inner, counts, ends, bias_scale=probs), None
 
 
-class _GroupedLinear(torch.autograd.Function):
-    """Multiplies each run of `counts[i]` tokens by `weights[i]`: [tokens, in] to [tokens, out].
+class _GroupedLinear(torch.nn.Module):
+    """Holds one linear layer of all a rank's experts.
 
-    The weights are stacked in each pass. Autograd would keep every layer's stack for the backward
-    pass, which is a second copy of all experts.
+    Attributes:
+        weight: [experts, outputs, inputs].
+        bias: [experts, outputs], if the model has biases. Its name exempts it from weight decay.
+    """
+
+    def __init__(self, config: Any, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        weight = torch.empty(
+            experts, outputs, inputs, dtype=config.params_dtype, device=device.current()
+        )
+        self.weight = torch.nn.Parameter(weight)
+        self.bias = None
+        if config.add_bias_linear:
+            self.bias = torch.nn.Parameter(weight.new_empty(experts, outputs))
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        counts: torch.Tensor,
+        ends: torch.Tensor,
+        bias_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Apply each expert's layer to its own run of tokens: [tokens, in] to [tokens, out].
+
+        Args:
+            counts: the length of each run, [experts].
+            ends: their cumulative sum, in int32.
+            bias_scale: a factor on each token's bias, [tokens].
+        """
+        output: torch.Tensor = _GroupedProduct.apply(tokens, self.weight, counts, ends)
+        if self.bias is None:
+            return output
+        # The biases are picked by a product: indexing would sum their gradient by atomic adds.
+        rows = torch.arange(len(tokens), device=tokens.device)[:, None]
+        picks = (ends - counts <= rows) & (rows < ends)  # [tokens, experts], one-hot
+        if bias_scale is not None:
+            picks = picks * bias_scale[:, None]
+        return output.addmm_(picks.to(output.dtype), self.bias)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """Multiplies each run of `counts[i]` tokens by `weight[i]`: [tokens, in] to [tokens, out].
+
+    Unlike `F.grouped_mm` with its own backward pass, it is safe for experts without a token.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: torch.Tensor, counts: torch.Tensor, *weights: torch.Tensor
+        ctx: Any,
+        tokens: torch.Tensor,
+        weight: torch.Tensor,
+        counts: torch.Tensor,
+        ends: torch.Tensor,
     ) -> torch.Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-        ctx.save_for_backward(tokens, counts, ends, *weights)
+        ctx.save_for_backward(tokens, weight, counts, ends)
         if not len(tokens):  # under expert parallel a rank may get none
-            return tokens.new_empty(0, len(weights[0]))
-        return F.grouped_mm(tokens, torch.stack(weights).mT, offs=ends)
+            return tokens.new_empty(0, weight.shape[1])
+        return F.grouped_mm(tokens, weight.mT, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tokens, counts, ends, *weights = ctx.saved_tensors
+        tokens, weight, counts, ends = ctx.saved_tensors
         if not len(tokens):  # Megatron's DDP awaits a gradient for every parameter
-            return torch.empty_like(tokens), None, *map(torch.zeros_like, weights)
+            return torch.empty_like(tokens), torch.zeros_like(weight), None, None
         grad = grads[0].contiguous()
-        grad_tokens = F.grouped_mm(grad, torch.stack(weights), offs=ends)
-        if not ctx.needs_input_grad[2]:  # frozen under LoRA
-            return grad_tokens, None, *[None] * len(weights)
-        grad_weights = F.grouped_mm(grad.T, tokens, offs=ends)  # [experts, out, in]
+        grad_tokens = F.grouped_mm(grad, weight, offs=ends)
+        if not ctx.needs_input_grad[1]:  # frozen under LoRA
+            return grad_tokens, None, None, None
+        grad_weight = F.grouped_mm(grad.T, tokens, offs=ends)  # [experts, out, in]
         # On Blackwell the kernel leaves the result of an empty group unwritten (pytorch#172439).
-        grad_weights.masked_fill_((counts == 0)[:, None, None], 0)
-        return grad_tokens, None, *grad_weights.unbind()
+        grad_weight.masked_fill_((counts == 0)[:, None, None], 0)
+        return grad_tokens, grad_weight, None, None

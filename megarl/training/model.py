@@ -107,6 +107,9 @@ class ModelChunk(GPTModel):
         dtype = config.params_dtype
         with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
         is_grouped = grouped_gemm.is_used(spec, dtype, actor.grouped_gemm)
+        # Transformer Engine's grouped experts are used only for plain SwiGLU, without biases.
+        is_plain = all(layer.activation == "swiglu" for layer in spec.layer_specs)
+        te_groups = is_grouped and with_te and is_plain and not config.add_bias_linear
         stage = chunk * actor.pipeline_parallel + parallel_state.get_pipeline_model_parallel_rank()
         sizes = spec.stage_sizes(actor.stages)
         indices = range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
@@ -114,7 +117,7 @@ class ModelChunk(GPTModel):
         vocabulary_rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
-            block_spec(spec, config, indices, with_te, with_te and is_grouped),
+            block_spec(spec, config, indices, with_te, te_groups),
             vocab_size=vocabulary_rows * tp.size(),
             max_sequence_length=spec.context,
             pre_process=stage == 0,
@@ -125,14 +128,13 @@ class ModelChunk(GPTModel):
         )
         self.spec = spec
         self.stage = stage
-        self.has_te_grouped_experts = with_te and is_grouped
         start = tp.rank() * vocabulary_rows
         self.vocabulary = Vocabulary(start, min(vocabulary_rows, spec.vocab - start), tp)
 
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
         for index, layer in zip(indices, self.decoder.layers, strict=True):
-            self._complete_layer(layer, index, groups_experts=is_grouped and not with_te)
+            self._complete_layer(layer, index, groups_experts=is_grouped and not te_groups)
         if spec.tower and self.pre_process:
             self.tower = vision.build_tower(spec, config)
         self.to(device.current())
@@ -156,8 +158,8 @@ class ModelChunk(GPTModel):
         shape_residuals(layer, spec.layer_specs[index])
         if spec.layer_specs[index].expert:
             if groups_experts:
-                grouped_gemm.install(layer.mlp)
-            if self.config.add_bias_linear:
+                grouped_gemm.install(layer.mlp, spec.layer_specs[index].activation)
+            elif self.config.add_bias_linear:
                 megatron_moe.allow_expert_biases(layer.mlp.experts)
         if spec.tower and index < spec.tower.extra_levels:
             vision.add_extra_level(layer, spec.hidden)

@@ -19,7 +19,7 @@ from megarl.models.families import HEAD, ShardKind
 from megarl.models.sharding import boxes, saved_shape
 from megarl.training.engine import TrainEngine
 from megarl.training.optimizer import MOMENTS
-from megarl.training.weights import local_weights
+from megarl.training.weights import Place, local_weights
 
 
 def save(engines: Sequence[TrainEngine], folder: Path) -> None:
@@ -55,20 +55,35 @@ def _shards(engine: TrainEngine, with_copies: bool) -> dict[str, list[ShardedTen
     tp = parallel_state.get_tensor_model_parallel_group()
     shards: dict[str, list[ShardedTensor]] = {}
     owner = "critic/" if spec.values else ""
-    for name, parameter, weight in itertools.chain.from_iterable(map(local_weights, engine.chunks)):
+    for name, place, weight in itertools.chain.from_iterable(map(local_weights, engine.chunks)):
         is_tied_copy = name == HEAD.megatron and spec.tied
         is_copy = is_tied_copy or (weight.mapping.shard is ShardKind.WHOLE and tp.rank() > 0)
         if is_copy and not with_copies:
             continue
-        width = math.prod(parameter.shape[1:])
-        for kind, start, flat in _optimizer_parts(engine, parameter):
-            located = boxes(spec, weight, tp.rank(), tp.size(), flat.detach(), start, width)
+        width = math.prod(place.shard().shape[1:])
+        for kind, start, flat in _parts_at(engine, place):
+            located = boxes(spec, weight, tp.rank(), tp.size(), flat, start, width)
             for source, offset, view in located:
                 key = f"{owner}{kind}/{source}"
                 whole = saved_shape(source, weight.shapes[source])
                 shard = ShardedTensor(key, view, view.dtype, tuple(view.shape), whole, offset, None)
                 shards.setdefault(key, []).append(shard)
     return shards
+
+
+def _parts_at(engine: TrainEngine, place: Place) -> Iterator[tuple[str, int, torch.Tensor]]:
+    """Yield this data-parallel rank's slice of one weight's master copy and Adam's moments.
+
+    Each comes with its name, and with where it starts in the weight's flattened shard. In a stack
+    of experts, the rank's slice of the parameter may begin or end within an expert, or miss it.
+    """
+    size = place.shard().numel()
+    first = size * (place.index_in_stack or 0)
+    for kind, start, flat in _optimizer_parts(engine, place.parameter):
+        low = max(start, first)
+        high = min(start + len(flat), first + size)
+        if low < high:
+            yield kind, low - first, flat.detach()[low - start : high - start]
 
 
 def _optimizer_parts(

@@ -1,11 +1,12 @@
 """Loads Hugging Face tensors into Megatron's shards, and gathers the shards back into them."""
 
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,26 @@ from megarl.training.model import ModelChunk
 # any other name has just one.
 Slot = list[Weight]
 
+# Grouped experts have one parameter for all, or with Transformer Engine a numbered one for each.
+_GROUPED = re.compile(r"(.*mlp\.experts)\.(linear_fc\d\.(?:weight|bias))(\d*)")
+_PARAMETERS_OF_AN_EXPERT = 4  # at most: two weights and two biases
+
+
+class Place(NamedTuple):
+    """Says where a rank keeps its shard of one of the model's weights.
+
+    Attributes:
+        index_in_stack: the shard's index, if the parameter stacks a layer's experts.
+    """
+
+    parameter: torch.nn.Parameter
+    index_in_stack: int | None = None
+
+    def shard(self, select: Callable[[torch.Tensor], torch.Tensor] = torch.detach) -> torch.Tensor:
+        """Return a view of the shard, in the parameter or in what `select` makes of it."""
+        whole = select(self.parameter)
+        return whole if self.index_in_stack is None else whole[self.index_in_stack]
+
 
 @torch.no_grad()
 def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
@@ -44,30 +65,47 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
             return reader.read(name, part)
         return adapters.initial(stored_name(spec, name), adapter_shapes[name], seed, start)[part]
 
-    parameter: Any
     for chunk in chunks:
-        for _, parameter, weight in local_weights(chunk):
+        for _, place, weight in local_weights(chunk):
             if weight.mapping is VALUE_HEAD:
-                parameter.zero_()
+                place.shard().zero_()
             else:
-                fill_shard(spec, weight, parameter, tp.rank(), tp.size(), read)
+                fill_shard(spec, weight, place.shard(), tp.rank(), tp.size(), read)
             kind = weight.mapping.shard
             megatron_optimizer.mark(
-                parameter, kind is not ShardKind.WHOLE, kind is ShardKind.EXPERT
+                place.parameter, kind is not ShardKind.WHOLE, kind is ShardKind.EXPERT
             )
         if spec.lora_start:
             keep_starting_adapters(chunk)
 
 
-def local_weights(model: ModelChunk) -> Iterator[tuple[str, torch.nn.Parameter, Weight]]:
-    """Yield each parameter of a pipeline stage: its name, its shard and the whole's description."""
+def local_weights(model: ModelChunk) -> Iterator[tuple[str, Place, Weight]]:
+    """Yield each weight of a pipeline stage: its name, its shard's place, and its description."""
     slots = _slots(model)
     if model.spec.tied:  # the last stage has a copy of the embedding
         slots[model.stage, HEAD.megatron] = [model.spec.weight(EMBEDDING)]
     ep_rank = parallel_state.get_expert_model_parallel_rank()
-    for name, parameter in model.named_parameters():
+    for name, place in _places(model):
         slot = slots[model.stage, name]
-        yield name, parameter, slot[ep_rank % len(slot)]
+        yield name, place, slot[ep_rank % len(slot)]
+
+
+def _places(model: ModelChunk) -> Iterator[tuple[str, Place]]:
+    """Yield the place of each shard of a pipeline stage, under its name in the weight mappings.
+
+    The mappings name each expert's weights as Megatron does when the experts are not grouped.
+    """
+    for name, parameter in model.named_parameters():
+        grouped = _GROUPED.fullmatch(name)
+        if not grouped:
+            yield name, Place(parameter)
+            continue
+        experts, within, number = grouped.groups()
+        if number:
+            yield f"{experts}.local_experts.{number}.{within}", Place(parameter)
+        else:
+            for index in range(len(parameter)):
+                yield f"{experts}.local_experts.{index}.{within}", Place(parameter, index)
 
 
 def stream_weights(
@@ -90,24 +128,21 @@ def stream_weights(
     pp = parallel_state.get_pipeline_model_parallel_group()
     spec = chunks[0].spec
     dtype = dtype or chunks[0].config.params_dtype
-    parameters = {
-        (chunk.stage, name): parameter
-        for chunk in chunks
-        for name, parameter in chunk.named_parameters()
-    }
+    places = {(chunk.stage, name): place for chunk in chunks for name, place in _places(chunk)}
+    select = functools.lru_cache(_PARAMETERS_OF_AN_EXPERT)(select)  # once for a stack of experts
     for stage, bucket in _buckets(chunks[0], device.weights_per_bucket()):
         slots = list(bucket.values())
         group = tp if slots[0][0].expert is None else ep
         if group.size() == pp.size() == 1:
             for name, slot in bucket.items():
-                yield from join_shards(spec, slot[0], [select(parameters[stage, name])])
+                yield from join_shards(spec, slot[0], [places[stage, name].shard(select)])
             continue
         shapes = [shard_shape(slot[0], tp.size()) for slot in slots]
         sizes = [math.prod(shape) for shape in shapes]
         owner = stage % pp.size()
         # A new buffer each time, since vLLM holds on to tensors until their layer is whole.
         if owner == pp.rank():
-            flat = torch.cat([select(parameters[stage, name]).flatten() for name in bucket])
+            flat = torch.cat([places[stage, name].shard(select).flatten() for name in bucket])
         else:
             flat = torch.empty(sum(sizes), dtype=dtype, device=device.current())
         # Broadcast before gathering, so that the links between nodes carry each element once.
@@ -150,8 +185,6 @@ def _slots(model: ModelChunk) -> dict[tuple[int, str], Slot]:
         if weight.expert is not None:
             experts_per_rank = spec.experts // config.expert_model_parallel_size
             name = name.format(weight.expert % experts_per_rank)
-            if model.has_te_grouped_experts:  # expert 3 is `linear_fc1.weight3` there
-                name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
         slots.setdefault((stage, name), []).append(weight)
     return slots
 
