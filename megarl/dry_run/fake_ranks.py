@@ -1,0 +1,74 @@
+"""Lets one process act as any rank of a large job. Its collectives return at once."""
+
+import contextlib
+import importlib
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+from megarl.config import ActorConfig
+from megarl.distributed.mesh import Mesh, MeshCoordinate
+from megarl.training import parallel
+
+
+class _LoneMesh(Mesh):
+    """Stands in for the trainer's mesh. It takes each other rank to hold what this one holds."""
+
+    def __init__(self, world: Any, coordinate: MeshCoordinate) -> None:
+        self.world = world
+        self.coordinate = MeshCoordinate(0, is_collector=False, stages=coordinate.stages)
+        self.dp_size = world.dp_size
+
+    def broadcast(self, value: Any = None) -> Any:
+        return value
+
+    def collect(self, result: Any) -> list[Any]:
+        return [result]
+
+
+def join(rank: int, ranks: int, config: ActorConfig) -> Mesh:
+    """Make Megatron's process groups on torch's fake back end, and return the trainer's mesh."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    store = dist.HashStore()
+    dist.init_process_group("cpu:fake,meta:fake", store=store, rank=rank, world_size=ranks)
+    for name in ("reduce_scatter_tensor_coalesced_", "allgather_into_tensor_coalesced_"):
+        torch.library.impl(f"c10d::{name}", "Meta", _finished)  # torch lacks only these
+    world: Any = SimpleNamespace(
+        rank=rank,
+        size=ranks,
+        dp_size=ranks // config.ranks_per_replica,
+        timeout=timedelta(minutes=1),
+        dispatching=contextlib.nullcontext,
+        note_progress=lambda: None,
+    )
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _with_equal_loads
+    with mock.patch.object(parallel, "Mesh", _LoneMesh):
+        return parallel.start_megatron(world, config, seed=0)
+
+
+def _finished(*_: Any) -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+
+
+def expect_hidden_states(shape: list[int]) -> None:
+    """Have the other pipeline stages announce this shape for all that they send."""
+    P2PCommunicator._communicate_shapes = lambda *_: (shape, shape)
+
+
+def _with_equal_loads(dispatcher: Any, point: str, tokens_per_expert: Any = None) -> Any:
+    """Replace the MoE dispatcher's reading of its token counts, by giving each expert as many."""
+    if point != "before_permutation_1":
+        return tokens_per_expert
+    experts = dispatcher.ep_size * dispatcher.num_local_experts
+    each, extra = divmod(dispatcher.num_out_tokens, experts)
+    counts = (each + (torch.arange(experts) < extra)).view(dispatcher.ep_size, -1)
+    dispatcher.input_splits = counts.sum(dim=1).numpy()
+    dispatcher.output_splits = dispatcher.input_splits
+    dispatcher.num_global_tokens_per_local_expert = counts
+    return counts.sum(dim=0)

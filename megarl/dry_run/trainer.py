@@ -1,0 +1,136 @@
+"""Builds one rank's models on the meta device, and takes them through the phases of a step."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from megarl.distributed import prefixes
+from megarl.dry_run import fake_ranks, meta_device
+from megarl.models import adapter_start
+from megarl.models.families import FAMILIES
+from megarl.models.spec import ModelSpec
+from megarl.planning.shape import JobShape, MicroBatchShape
+from megarl.planning.trainer_memory import TrainerMemory
+from megarl.training import routing, weights
+from megarl.training.engine import TrainEngine
+from megarl.training.nucleus import Truncation
+from megarl.types import LAST_STAGE, Batch, SequenceInfo
+
+
+class _NoFiles:
+    """Stands in for the reader of a model's weights, whose values a dry run does not need."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+
+    def fixed(self) -> list[tuple[str, torch.Tensor]]:
+        return [(name, torch.zeros(shape)) for name, shape in self._spec.fixed_shapes().items()]
+
+
+class _Engine(TrainEngine):
+    """Makes one micro-batch of each prompt's answers, so that all micro-batches have one shape."""
+
+    def _split(self, walk: prefixes.Walk) -> list[prefixes.Walk]:
+        parts: list[list[SequenceInfo]] = []
+        for sequence in walk:
+            if not sequence.shared:
+                parts.append([])
+            parts[-1].append(sequence)
+        return list(parts)
+
+
+class DryTrainer:
+    """Holds one rank's part of a job's Megatron models, on the meta device.
+
+    It changes torch and Megatron for good, so a process can make only one.
+    """
+
+    def __init__(self, job: JobShape, pp_rank: int, is_gpu: bool) -> None:
+        self.job = job
+        self.live = meta_device.install(is_gpu)
+        vars(weights).update(fill_shard=lambda *_: None, WeightReader=_NoFiles)
+        vars(routing).update(WeightReader=_NoFiles)
+        vars(adapter_start).update(load=lambda _: {})
+
+        actor = job.config.actor
+        rank = pp_rank * job.ranks // actor.pipeline_parallel
+        self._mesh = fake_ranks.join(rank, job.ranks, actor)
+        self.trained = [self._start(spec) for spec in job.trained]
+        self.frozen = [self._start(spec) for spec in job.frozen]
+
+    def _start(self, spec: ModelSpec) -> TrainEngine:
+        FAMILIES.setdefault(spec.family.model_type, spec.family)  # a script may have added it
+        config = self.job.config
+        settings = replace(config.actor, transformer_engine=False)
+        truncation = Truncation(max(config.rollout.top_k, 0), config.rollout.top_p)
+        return _Engine(self._mesh, spec, settings, self.job.dtype, 1.0, cut=truncation)
+
+    def batch(self, shape: MicroBatchShape, count: int) -> Batch:
+        """Make up a batch of `count` micro-batches of one shape, as this rank would be sent it."""
+        length = shape.prompt + shape.answer
+        sequences = []
+        for index in range(count * shape.answers):
+            shared = shape.prompt if index % shape.answers else 0
+            sequences.append(SequenceInfo(0, index, length, shape.answer, shared))
+        batch = Batch([sequences], 0, count * shape.trained_tokens, len(sequences), walk=sequences)
+        batch.inputs["tokens"] = [torch.full([length], s.index).int() for s in sequences]
+        if LAST_STAGE in self._mesh.coordinate.stages:
+            batch.inputs["loss_mask"] = [torch.arange(length) >= shape.prompt for _ in sequences]
+        return batch
+
+    def forward_backward(self, engine: TrainEngine, batch: Batch) -> None:
+        """Run a model's forward and backward passes over a batch, with a policy gradient's loss."""
+        self._announce(engine, batch)
+        engine.forward_backward(batch, _loss, lambda _: 1.0, is_last=True)
+
+    def memory(self) -> TrainerMemory:
+        """Take two updates and one offload of all models, and return the memory that they needed.
+
+        Adam makes its moments in the first update, so only the second has the full peak.
+        """
+        actor = self.job.config.actor
+        shape, count = self.job.fullest_micro_batches()
+        # No more micro-batches than these are ever between their two passes.
+        rounds = 2 if actor.virtual_pipeline > 1 and count > actor.pipeline_parallel else 1
+        batch = self.batch(shape, rounds * actor.pipeline_parallel)
+        small = self.batch(MicroBatchShape(1, 2, 1), actor.pipeline_parallel)
+        for engine in self.trained:
+            self.forward_backward(engine, small)
+            engine.optim_step(lr=0.0)
+
+        device = self.live.device
+        resident = device.now
+        device.restart()
+        for engine in self.frozen:
+            self._announce(engine, batch)
+            engine.forward(batch, into="logprobs")
+        for engine in self.trained:
+            self.forward_backward(engine, batch)
+            engine.optim_step(lr=0.0)
+        working = device.peak - resident
+
+        always_on_host = self.live.host.now
+        for engine in (*self.trained, *self.frozen):
+            engine.offload(weights=True)
+        chunks = self.trained[0].chunks
+        actor_weights = sum(p.nbytes for chunk in chunks for p in chunk.parameters())
+        return TrainerMemory(
+            weights=actor_weights,
+            state=resident - actor_weights,
+            working=working,
+            always_on_host=always_on_host,
+            offloaded=self.live.host.now - always_on_host,
+        )
+
+    def _announce(self, engine: TrainEngine, batch: Batch) -> None:
+        """Tell the fake pipeline which shape of hidden states its other stages would send."""
+        actor = self.job.config.actor
+        packed, _ = engine._micro_batches(batch)
+        tokens = sum(segment.length for segment in packed[0])
+        own_tokens = tokens // (actor.tensor_parallel * actor.context_parallel)
+        fake_ranks.expect_hidden_states([own_tokens, 1, engine.spec.hidden])
+
+
+def _loss(logprobs: torch.Tensor, _fields: Any) -> torch.Tensor:
+    return -logprobs
