@@ -16,6 +16,7 @@ def use_those_of_a_gpu() -> None:
     vars(device).update(
         has_flash_attention=lambda tensor: tensor.dtype == torch.bfloat16,
         has_fused_norm=lambda _: True,
+        has_triton=lambda _: True,
     )
     vars(F)["rms_norm"] = lambda hidden, _shape, weight, _eps: _FusedNorm.apply(hidden, weight)
 
