@@ -8,6 +8,8 @@ from typing import Any
 UNUSED_IMPORTS = {
     "wandb": "megatron.core.inference.contexts.dynamic_context",
     "scipy.signal": "vllm.multimodal.audio",
+    # transformers would send Qwen3.5 to its Triton kernels, also as a reference on the CPU.
+    "fla": "transformers.integrations.hub_kernels",
 }
 
 
@@ -26,9 +28,9 @@ class _UnusedImports:
 
 
 def skip_unused_imports() -> None:
-    """Keep Megatron and vLLM from importing slow optional packages that megarl does not use.
+    """Keep Megatron, vLLM and transformers from importing optional packages that they need not.
 
-    Call it before importing either. It may be called again.
+    Call it before importing any of them. It may be called again.
     """
     if _UnusedImports not in sys.meta_path:
         sys.meta_path.insert(0, _UnusedImports)
