@@ -108,15 +108,6 @@ def _with_fast_products(linear: Any) -> Any:
     return Linear
 
 
-def _plain_splits(dispatcher: Any, _point: str, tokens_per_expert: Any = None) -> Any:
-    """Convert the MoE dispatcher's split sizes to NumPy arrays without Megatron's CUDA stream."""
-    for name in ("input_splits", "output_splits", "output_splits_tp"):
-        splits = getattr(dispatcher, name)
-        if isinstance(splits, torch.Tensor):
-            setattr(dispatcher, name, splits.numpy())
-    return tokens_per_expert
-
-
 def accumulates_in_place(dtype: torch.dtype) -> bool:
     """Say whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
     return tensor_parallel.layers._grad_accum_fusion_available and (
@@ -139,9 +130,8 @@ def patches() -> list[tuple[Any, str, Any]]:
         (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
         (tensor_parallel.layers, "_grad_accum_fusion_available", True),
         (schedules, "torch", _TorchForSchedules()),
-        # The experts' token counts are on the host already, so no stream has to copy them.
+        # Megatron's dispatcher would make a CUDA stream, which `training/dispatch.py` never uses.
         (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
-        (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _plain_splits),
     ]
     for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
         collective = getattr(param_and_grad_buffer, name)

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from megarl.config import ActorConfig
 from megarl.distributed.mesh import Mesh, MeshCoordinate
 from megarl.training import parallel
+from megarl.training.dispatch import Dispatcher
 
 
 class _LoneMesh(Mesh):
@@ -47,7 +47,7 @@ def join(rank: int, ranks: int, config: ActorConfig) -> Mesh:
         dispatching=contextlib.nullcontext,
         note_progress=lambda: None,
     )
-    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _with_equal_loads
+    Dispatcher.splits_on_host = _with_equal_loads  # type: ignore[method-assign]
     with mock.patch.object(parallel, "Mesh", _LoneMesh):
         return parallel.start_megatron(world, config, seed=0)
 
@@ -61,14 +61,8 @@ def expect_hidden_states(shape: list[int]) -> None:
     P2PCommunicator._communicate_shapes = lambda *_: (shape, shape)
 
 
-def _with_equal_loads(dispatcher: Any, point: str, tokens_per_expert: Any = None) -> Any:
-    """Replace the MoE dispatcher's reading of its token counts, by giving each expert as many."""
-    if point != "before_permutation_1":
-        return tokens_per_expert
-    experts = dispatcher.ep_size * dispatcher.num_local_experts
-    each, extra = divmod(dispatcher.num_out_tokens, experts)
-    counts = (each + (torch.arange(experts) < extra)).view(dispatcher.ep_size, -1)
-    dispatcher.input_splits = counts.sum(dim=1).numpy()
-    dispatcher.output_splits = dispatcher.input_splits
-    dispatcher.num_global_tokens_per_local_expert = counts
-    return counts.sum(dim=0)
+def _with_equal_loads(self: Dispatcher) -> list[list[int]]:
+    """Replace the MoE dispatcher's reading of its token counts, by giving each rank as many."""
+    each, extra = divmod(self.num_out_tokens, self.ep_size)
+    splits = [each + (rank < extra) for rank in range(self.ep_size)]
+    return [splits, splits]

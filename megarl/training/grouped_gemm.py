@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megarl.compat import megatron_moe
 from megarl.distributed import device
 from megarl.models.spec import ModelSpec
+from megarl.training import fused, kernels
+from megarl.training.kernels import expert_gradients
 from megarl.training.layers import ACTIVATIONS
 from megarl.utils.errors import UserError
 
@@ -40,7 +41,6 @@ def install(moe_layer: Any, activation: str) -> None:
     The new parameters hold no values until the model's weights are loaded.
     """
     moe_layer.experts = GroupedExperts(moe_layer.config, moe_layer.num_local_experts, activation)
-    megatron_moe.keep_token_counts_on_device(moe_layer.token_dispatcher)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -51,24 +51,29 @@ class GroupedExperts(torch.nn.Module):
         hidden = config.hidden_size
         ffn = config.moe_ffn_hidden_size
         self.linear_fc1 = _GroupedLinear(config, experts, hidden, 2 * ffn)
-        self.activation = ACTIVATIONS[activation]()
+        self._activation = activation
         self.linear_fc2 = _GroupedLinear(config, experts, ffn, hidden)
 
     def forward(
-        self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
+        self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
         """Return the experts' weighted outputs [tokens, hidden], and None for a bias.
 
         Args:
             tokens: sorted by expert, [tokens, hidden].
-            tokens_per_expert: [local experts].
+            counts: how many each of this rank's experts has, [experts].
             probs: the router's weight for each, [tokens].
         """
-        counts = tokens_per_expert.to(tokens.device, non_blocking=True)
         ends = counts.cumsum(0, dtype=torch.int32)
-        inner = self.activation(self.linear_fc1(tokens, counts, ends))
-        inner = (inner * probs[:, None]).to(inner.dtype)
+        inner = self._activate(self.linear_fc1(tokens, counts, ends), probs)
         return self.linear_fc2(inner, counts, ends, bias_scale=probs), None
+
+    def _activate(self, both: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
+        """Apply the activation and the router's weights: [tokens, 2 * ffn] to [tokens, ffn]."""
+        if self._activation == "swiglu":
+            return fused.swiglu(both, probs)
+        inner: torch.Tensor = ACTIVATIONS[self._activation]()(both)
+        return (inner * probs[:, None]).to(inner.dtype)
 
 
 class _GroupedLinear(torch.nn.Module):
@@ -117,7 +122,8 @@ class _GroupedLinear(torch.nn.Module):
 class _GroupedProduct(torch.autograd.Function):
     """Multiplies each run of `counts[i]` tokens by `weight[i]`: [tokens, in] to [tokens, out].
 
-    Unlike `F.grouped_mm` with its own backward pass, it is safe for experts without a token.
+    Unlike `F.grouped_mm` with its own backward pass, it is safe for experts without a token. It
+    adds the weight's gradient to Megatron's float32 buffer, as Megatron's own fused layers do.
     """
 
     @staticmethod
@@ -128,21 +134,35 @@ class _GroupedProduct(torch.autograd.Function):
         counts: torch.Tensor,
         ends: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.save_for_backward(tokens, weight, counts, ends)
+        ctx.save_for_backward(tokens, counts, ends)
+        ctx.weight = weight  # the parameter itself, for its attributes
         if not len(tokens):  # under expert parallel a rank may get none
             return tokens.new_empty(0, weight.shape[1])
         return F.grouped_mm(tokens, weight.mT, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tokens, weight, counts, ends = ctx.saved_tensors
-        if not len(tokens):  # Megatron's DDP awaits a gradient for every parameter
-            return torch.empty_like(tokens), torch.zeros_like(weight), None, None
+        tokens, counts, ends = ctx.saved_tensors
+        weight = ctx.weight
+        # Megatron's DDP still awaits a gradient for the weight, but then does not read it.
+        weight.grad_added_to_main_grad = True
+        if not len(tokens):
+            return torch.empty_like(tokens), torch.empty_like(weight), None, None
         grad = grads[0].contiguous()
         grad_tokens = F.grouped_mm(grad, weight, offs=ends)
         if not ctx.needs_input_grad[1]:  # frozen under LoRA
             return grad_tokens, None, None, None
         grad_weight = F.grouped_mm(grad.T, tokens, offs=ends)  # [experts, out, in]
-        # On Blackwell the kernel leaves the result of an empty group unwritten (pytorch#172439).
-        grad_weight.masked_fill_((counts == 0)[:, None, None], 0)
+        add_gradients(weight.main_grad, grad_weight, counts)
         return grad_tokens, grad_weight, None, None
+
+
+def add_gradients(totals: torch.Tensor, gradients: torch.Tensor, counts: torch.Tensor) -> None:
+    """Add the gradients [experts, out, in] of those experts whose count of tokens is not 0.
+
+    On Blackwell `F.grouped_mm` leaves the result of an empty group unwritten (pytorch#172439).
+    """
+    if kernels.is_used("expert_gradients", totals):
+        expert_gradients.add_gradients(totals, gradients.contiguous(), counts)
+    else:
+        totals.add_(gradients.masked_fill_((counts == 0)[:, None, None], 0))

@@ -17,7 +17,7 @@ from megarl.config import ActorConfig
 from megarl.distributed import device
 from megarl.models import traces
 from megarl.models.spec import ModelSpec
-from megarl.training import context_parallel, grouped_gemm, vision
+from megarl.training import context_parallel, dispatch, grouped_gemm, vision
 from megarl.training.attention import Packed
 from megarl.training.layer_spec import block_spec, shape_residuals
 from megarl.training.logprobs import Vocabulary, chunk_columns, log_probs_and_entropy
@@ -157,6 +157,7 @@ class ModelChunk(GPTModel):
         spec = self.spec
         shape_residuals(layer, spec.layer_specs[index])
         if spec.layer_specs[index].expert:
+            dispatch.install(layer.mlp)
             if groups_experts:
                 grouped_gemm.install(layer.mlp, spec.layer_specs[index].activation)
             elif self.config.add_bias_linear:

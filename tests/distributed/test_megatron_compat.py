@@ -56,13 +56,8 @@ def test_megatrons_gradient_norm_still_waits_for_the_device():
     )
 
 
-@on_0_16
-def test_megatrons_permutation_still_waits_for_the_device():
-    tokens, probs = torch.randn(9, 4), torch.rand(9, 5)
-    routing_map = torch.zeros(9, 5, dtype=torch.bool).scatter(1, probs.topk(2).indices, True)
-    assert_same_without_read_backs(
-        moe_utils.permute, megatron_gpu.permute, tokens, routing_map, probs=probs, num_out_tokens=18
-    )
+def test_megatron_still_sums_a_tokens_experts_by_atomic_adds():
+    assert "scatter_add_" in inspect.getsource(moe_utils.unpermute)
 
 
 def test_megatrons_checkpoint_strategies_still_take_no_process_group():

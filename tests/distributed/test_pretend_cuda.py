@@ -169,6 +169,14 @@ def test_experts_add_no_waits_without_expert_parallel(gpus, model_folder):
         assert sum(each.values()) <= 3, each
 
 
+def test_expert_parallel_waits_once_in_each_layer(gpus, model_folder, record_property):
+    keys = ["actor.expert_parallel=2"]
+    for each, _ in gpus.run(waits_for_each_micro_batch, model_folder("qwen3_moe"), (1, 1), keys):
+        record_property("waits", each)
+        in_dispatch = sum(count for place, count in each.items() if "dispatch.py" in place)
+        assert in_dispatch == 4 and sum(each.values()) <= 4 + 3, each  # the model has four layers
+
+
 def refusal_of(world, folder, fault):
     from megarl.training.kernels.swiglu import _SwiGlu
 

@@ -44,6 +44,10 @@ class KernelsConfig:
     swiglu: bool = True
     """the MLP's activation in one pass. Like each of the [fused kernels](kernels.md), it runs only
     on a GPU, and `false` puts plain torch in its place"""
+    unpermute: bool = True
+    """the sum over a token's experts in one pass"""
+    expert_gradients: bool = True
+    """adding grouped experts' weight gradients to their float32 sums in one pass"""
 
 
 @dataclass
