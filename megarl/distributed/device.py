@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from megarl.compat import startup, torch_matmul
+from megarl.distributed import pinned
 
 GIB = 2**30
 
@@ -146,8 +147,8 @@ def matmul_rate(dtype: torch.dtype, seconds: float) -> float:
 
 
 def host_bytes(size: int) -> torch.Tensor:
-    """Allocate a host buffer of `size` bytes for offloading, pinned if there is a GPU."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=is_gpu())
+    """Allocate a host buffer of `size` bytes, pinned if there is a GPU. Nothing else pins any."""
+    return pinned.allocate(size) if is_gpu() else torch.empty(size, dtype=torch.uint8)
 
 
 def sleep_frees_memory() -> bool:

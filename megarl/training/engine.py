@@ -99,7 +99,7 @@ class TrainEngine:
     def offload(self, weights: bool) -> None:
         """Offload the trainer's gradients, optimizer state and optionally weights from the GPU."""
         if weights:
-            self._offload.move(p for chunk in self.chunks for p in chunk.parameters())
+            self._offload.move("weights", (p for chunk in self.chunks for p in chunk.parameters()))
         if self.has_optimizer:
             self.optimizer.offload(self._offload)
 

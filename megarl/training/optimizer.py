@@ -127,9 +127,15 @@ class Optimizer:
     def offload(self, offload: Offload) -> None:
         """Move the gradients, the master weights and Adam's moments off the device."""
         buffers = [b for c in self.wrapped for b in (*c.buffers, *c.expert_parallel_buffers)]
-        offload.move((buffer.grad_data for buffer in buffers), keep_values=self.has_gradients)
+        gradients = [buffer.grad_data for buffer in buffers]
+        if self.has_gradients:
+            offload.move("gradients", gradients)
+        else:
+            offload.drop(gradients)
+        state = []
         for part in self.megatron.chained_optimizers:
             if self._model_config.bf16:  # in float32 the masters are the weights themselves
-                offload.move(part.get_parameters())
-            for state in part.optimizer.state.values():
-                offload.move(state[moment] for moment in MOMENTS if moment in state)
+                state += part.get_parameters()
+            for of_master in part.optimizer.state.values():
+                state += [of_master[moment] for moment in MOMENTS if moment in of_master]
+        offload.move("state", state)

@@ -10,7 +10,7 @@ from torch.nn.attention import varlen
 
 from megarl.distributed import device
 from tests.support.pretend_cuda.kernels import KernelView, flash_attention, gloo_groups
-from tests.support.pretend_cuda.placement import DEVICE, Ambient, PythonView, wait
+from tests.support.pretend_cuda.placement import DEVICE, Ambient, PythonView, registered, wait
 
 
 class Stream(mock.MagicMock):
@@ -47,6 +47,16 @@ def install():
     KernelView().__enter__()
 
 
+def _register(address, size, _flags):
+    registered[address] = size
+    return 0
+
+
+def _unregister(address):
+    del registered[address]
+    return 0
+
+
 def _pretend_gpus():
     gpu = types.SimpleNamespace(name="pretend GPU", total_memory=80 * 2**30, major=9, minor=0)
     answers = {
@@ -56,6 +66,7 @@ def _pretend_gpus():
         "get_device_properties": gpu,
         "get_device_capability": (gpu.major, gpu.minor),
         "max_memory_allocated": 0,
+        "cudart": types.SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister),
         "is_current_stream_capturing": False,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         **dict.fromkeys(

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 DEVICE, HOST, PINNED = "device", "host", "pinned"
 waits = Counter()  # by "what at file:line"
+registered = {}  # the sizes of what cudaHostRegister has pinned, by address
 _ATTRIBUTES = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
 _MACHINERY = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
@@ -28,7 +29,10 @@ def wait(what):
 
 def place_of(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "place", HOST)
+        storage = tensor.untyped_storage()
+        if hasattr(storage, "place"):
+            return storage.place
+        return PINNED if registered and storage.data_ptr() in registered else HOST
 
 
 def is_on_device(tensor):
