@@ -17,7 +17,7 @@ LARGEST_CACHED_BLOCK = 2**26
 
 
 def allocate(size: int) -> torch.Tensor:
-    """Return `size` pinned bytes. They may be dropped while the GPU still copies to or from them."""
+    """Return `size` pinned bytes. They may be dropped while a copy to or from them is running."""
     if size <= LARGEST_CACHED_BLOCK:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
     pages = mmap.mmap(-1, size)  # shared pages, which a fork does not copy

@@ -16,7 +16,8 @@ def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
         if parameter in part.model_param_gbuf_map:
             own = part._get_model_param_range_map(parameter)["param"]
             group, index = part.model_param_group_index_map[parameter]
-            whole[own.start : own.end] = part.param_groups[group]["params"][index].grad
+            shard = part.param_groups[group]["params"][index]
+            whole[own.start : own.end] = engine.optimizer.adam.gradient(shard)
         torch.distributed.all_reduce(whole, group=part.data_parallel_group)
         return whole.view(parameter.shape)
 

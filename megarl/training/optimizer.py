@@ -16,10 +16,9 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megarl.compat import megatron_cpu, megatron_optimizer
 from megarl.config import ActorConfig
 from megarl.distributed import device
+from megarl.training.adam import Adam, DeviceAdam, HostAdam
 from megarl.training.offload import Offload
 from megarl.utils.errors import UserError
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -43,7 +42,9 @@ class Optimizer:
             overlap_grad_reduce=self._overlaps,
             bucket_size=device.weights_per_bucket(),
         )
-        adam = OptimizerConfig(
+        on_host = config.optimizer_offload
+        config_class = megatron_optimizer.ConfigWithoutMasters if on_host else OptimizerConfig
+        adam = config_class(
             lr=config.lr,
             adam_beta1=config.adam_betas[0],
             adam_beta2=config.adam_betas[1],
@@ -59,7 +60,9 @@ class Optimizer:
             self.megatron = get_megatron_optimizer(
                 adam, self.wrapped, use_gloo_process_groups=False
             )
-        megatron_optimizer.finish_groups(self.megatron.param_groups, config.weight_decay)
+        groups = self.megatron.param_groups
+        megatron_optimizer.finish_groups(groups, config.weight_decay)
+        self.adam: Adam = HostAdam(groups, self.wrapped) if on_host else DeviceAdam(self.megatron)
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
@@ -113,14 +116,14 @@ class Optimizer:
             norm = float(self.megatron.get_grad_norm())
             if math.isfinite(norm):
                 self._clip(norm)
-                self.megatron.step_with_ready_grads()
+                self.adam.step(self.steps)
                 self.steps += 1
         return norm
 
     def _clip(self, norm: float) -> None:
         if 0 < self._max_norm < norm:
-            parts = self.megatron.chained_optimizers
-            gradients = [parameter.grad for part in parts for parameter in part.get_parameters()]
+            shards = [shard for group in self.megatron.param_groups for shard in group["params"]]
+            gradients = [self.adam.gradient(shard) for shard in shards]
             if gradients:
                 torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
 
@@ -132,10 +135,18 @@ class Optimizer:
             offload.move("gradients", gradients)
         else:
             offload.drop(gradients)
-        state = []
+        offload.move("state", self.adam.on_device())
+
+    def state_of(self, parameter: torch.Tensor) -> Iterator[tuple[str, int, torch.Tensor]]:
+        """Yield this data-parallel rank's slice of a parameter's master weights and Adam's moments.
+
+        Each comes with its name, and with where it starts in the flattened parameter.
+        """
         for part in self.megatron.chained_optimizers:
-            if self._model_config.bf16:  # in float32 the masters are the weights themselves
-                state += part.get_parameters()
-            for of_master in part.optimizer.state.values():
-                state += [of_master[moment] for moment in MOMENTS if moment in of_master]
-        offload.move("state", state)
+            if parameter not in part.model_param_group_index_map:
+                continue
+            number, index = part.model_param_group_index_map[parameter]
+            group = part.param_groups[number]
+            start = part._get_model_param_range_map(parameter)["param"].start
+            state = self.adam.state(part, group, group["params"][index], self.steps)
+            yield from ((name, start, tensor) for name, tensor in state.items())

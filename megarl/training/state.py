@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
@@ -18,7 +17,6 @@ from megarl.compat import megatron_checkpoint, megatron_cpu
 from megarl.models.families import HEAD, ShardKind
 from megarl.models.sharding import boxes, saved_shape
 from megarl.training.engine import TrainEngine
-from megarl.training.optimizer import MOMENTS
 from megarl.training.weights import Place, local_weights
 
 
@@ -39,8 +37,7 @@ def load(engine: TrainEngine, folder: Path) -> None:
     with megatron_cpu.cuda_names():
         strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
         dist_checkpointing.load(shards, str(folder), strategy, validate_access_integrity=False)
-        for optimizer in engine.optimizer.megatron.chained_optimizers:
-            optimizer._copy_main_params_to_model_params()
+        engine.optimizer.adam.copy_masters_to_weights()
         for chunk in engine.optimizer.wrapped:
             chunk.start_param_sync()
 
@@ -79,39 +76,8 @@ def _parts_at(engine: TrainEngine, place: Place) -> Iterator[tuple[str, int, tor
     """
     size = place.shard().numel()
     first = size * (place.index_in_stack or 0)
-    for kind, start, flat in _optimizer_parts(engine, place.parameter):
+    for kind, start, flat in engine.optimizer.state_of(place.parameter):
         low = max(start, first)
         high = min(start + len(flat), first + size)
         if low < high:
             yield kind, low - first, flat.detach()[low - start : high - start]
-
-
-def _optimizer_parts(
-    engine: TrainEngine, parameter: torch.Tensor
-) -> Iterator[tuple[str, int, torch.Tensor]]:
-    """Yield this data-parallel rank's slice of a parameter's master weights and Adam's moments.
-
-    Each comes with its name, and with where it starts in the flattened parameter.
-    """
-    for optimizer in engine.optimizer.megatron.chained_optimizers:
-        if parameter not in optimizer.model_param_group_index_map:
-            continue
-        number, index = optimizer.model_param_group_index_map[parameter]
-        group = optimizer.param_groups[number]
-        master = group["params"][index]
-        start = optimizer._get_model_param_range_map(parameter)["param"].start
-        state = _adam_state(optimizer.optimizer, group, master, engine.optimizer.steps)
-        yield "weight", start, master
-        yield from ((moment, start, state[moment]) for moment in MOMENTS)
-
-
-def _adam_state(adam: Any, group: dict[str, Any], master: torch.Tensor, steps: int) -> Any:
-    """Return Adam's state for a parameter, and make it if Adam has not yet taken a step."""
-    state = adam.state[master]
-    if not state:
-        state.update({moment: torch.zeros_like(master) for moment in MOMENTS})
-        if isinstance(adam, torch.optim.AdamW):
-            state["step"] = torch.tensor(float(steps), device=master.device)
-        else:  # Apex and Transformer Engine count by group
-            group["step"] = steps
-    return state
