@@ -12,7 +12,7 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from megarl.compat import vllm_engine, vllm_models, vllm_routes
+from megarl.compat import vllm_cache, vllm_engine, vllm_models, vllm_routes
 from megarl.distributed import device
 from megarl.models import traces
 from megarl.models.reader import WeightReader
@@ -20,6 +20,7 @@ from megarl.models.spec import ModelSpec
 from megarl.models.storage import NamedTensors
 from megarl.rollout import engine_model
 from megarl.rollout.engine_images import ImagePrompts
+from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.replica import Delta, Request
 from megarl.rollout.weight_loader import load_weights
 from megarl.utils.errors import UserError
@@ -60,6 +61,10 @@ class VllmEngine:
         arguments: those of `vllm.LLM`.
         with_log_probs: whether each sampled token comes with its log-prob.
         from_files: reads the model's weights. Otherwise they are random until `load_weights`.
+
+    Attributes:
+        cache_size: the capacity and layout of its KV cache.
+        cache_use: counts its work, until somebody takes the counts.
     """
 
     def __init__(
@@ -81,6 +86,9 @@ class VllmEngine:
                 "rollout.sleep and actor.offload, and its other arguments rollout.engine_kwargs."
             ) from error
         self.vllm = self.llm.llm_engine
+        self.cache_size = CacheSize(**vllm_cache.layout(self.vllm))
+        self.cache_use = CacheUse()
+        vllm_cache.watch(self.vllm, self.cache_use.record)
         self._fixed = list(WeightReader(spec).fixed()) if spec.fixed_shapes() else []
         if from_files and not reads_files:
             reader = WeightReader(spec)

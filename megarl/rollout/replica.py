@@ -13,6 +13,7 @@ import numpy as np
 
 from megarl.distributed.mesh import Mesh
 from megarl.rollout.cost_model import StepTimeMeter
+from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.stop_strings import Decode, StopStrings
 from megarl.types import PlacedImage
 
@@ -47,6 +48,9 @@ class Delta(NamedTuple):
 
 class Engine(Protocol):
     """An inference engine must offer these methods to a replica. `VllmEngine` describes them."""
+
+    cache_size: CacheSize
+    cache_use: CacheUse
 
     @property
     def busy(self) -> bool: ...

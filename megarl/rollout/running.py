@@ -15,12 +15,14 @@ class OpenTurn:
         engine_id: the id of the engine request that is extending it, if there is one now.
         granted: the tokens that this request may still sample.
         prefill: the length of a continuation's prompt, until its first tokens arrive.
+        computed: likewise, the tokens that the engine has computed for earlier turns in this step.
     """
 
     request: TurnRequest
     engine_id: str | None = None
     granted: int = 0
     prefill: int = 0
+    computed: int = 0
 
 
 class RunningEpisode:

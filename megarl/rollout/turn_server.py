@@ -96,6 +96,9 @@ class TurnServer:
             if turn.prefill:
                 self._counts["reprefill"] += turn.prefill - delta.cached_tokens
                 turn.prefill = 0
+            if turn.computed:
+                self._counts["earlier_turns"] += max(turn.computed - delta.cached_tokens, 0)
+                turn.computed = 0
             if delta.finish is not None:
                 self._forget(turn)
                 ended.append(running)
@@ -159,6 +162,8 @@ class TurnServer:
         is_in_mid_turn = sequence.loss_mask[-1]
         if is_in_mid_turn or (has_tokens and not ran_in_this_step):
             turn.prefill = len(sequence.tokens)
+        elif ran_in_this_step:  # the latest sampled token was never the engine's input
+            turn.computed = len(sequence.tokens) - sequence.loss_mask[::-1].index(1) - 1
 
     def _cancel(self, turn: OpenTurn) -> None:
         if turn.engine_id is None:
@@ -173,6 +178,7 @@ class TurnServer:
         turn.engine_id = None
         turn.granted = 0
         turn.prefill = 0
+        turn.computed = 0
 
 
 def _tokens_wanted(play: Play, request: TurnRequest) -> int:

@@ -10,6 +10,7 @@ from megarl.config import RolloutConfig
 from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all
 from megarl.distributed.world import World
 from megarl.rollout.cost_model import Cost, mean_cost
+from megarl.rollout.kv_cache import CacheSize, CacheUse, cache_metrics
 from megarl.rollout.loop import Outcome, lead
 from megarl.rollout.replica import Command, Engine, Replica
 from megarl.rollout.runner import EpisodeRunner
@@ -43,6 +44,8 @@ class _ReplicaResult:
     score_total: float = 0.0
     dropped: dict[int, list[int]] = field(default_factory=dict)
     cost: Cost | None = None
+    cache_size: CacheSize = field(default_factory=CacheSize)
+    cache_use: CacheUse = field(default_factory=CacheUse)
     halted: bool = False
 
 
@@ -110,13 +113,17 @@ class RolloutWorker:
             return None
         summaries = [summary for result in results for summary in result.summaries]
         dropped = [item for result in results for item in result.dropped.items()]
+        cache_size = min(result.cache_size for result in results)
+        metrics = _metrics(results, runner, scheduler.rules)
+        metrics |= cache_metrics(cache_size, [result.cache_use for result in results])
         return Rollout(
             version,
             sorted(summaries, key=lambda summary: summary.id),
             groups=results[self.mesh.coordinate.dp_rank].groups.value or [],
             has_logprobs=self._has_logprobs,
-            metrics=_metrics(results, runner, scheduler.rules),
+            metrics=metrics,
             engine_cost=mean_cost(result.cost for result in results),
+            engine_cache=cache_size if math.isfinite(cache_size.tokens) else (),
             dropped=dict(sorted(dropped)),
             skipped=results[0].counts["skipped"],
         )
@@ -137,6 +144,8 @@ class RolloutWorker:
             self._abort_kept_requests()
         self._last_runner = runner
         earlier_reward_s = runner.reward_seconds
+        engine = self.replica.engine
+        engine.cache_use.take()  # what came before is not this rollout's
         outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt)
 
         # A request that is queued or preempted has no KV cache to keep, and starts on a fresh one.
@@ -150,6 +159,9 @@ class RolloutWorker:
             return _ReplicaResult(halted=True)
         result = self._take_batch(scheduler, runner, outcome, version)
         result.reward_s = runner.reward_seconds - earlier_reward_s
+        result.cache_size = engine.cache_size
+        result.cache_use = engine.cache_use.take()
+        result.cache_use.recomputed_tokens += runner.counts["earlier_turns"]
         return result
 
     def _abort_kept_requests(self) -> None:

@@ -21,6 +21,7 @@ class Rollout:
     has_logprobs: bool = True  # false if the engine computed none
     metrics: Metrics = field(default_factory=dict)
     engine_cost: tuple[float, ...] = ()  # the fitted time of an engine step; the replicas' mean
+    engine_cache: tuple[Any, ...] = ()  # the `CacheSize` of the replica with the least KV cache
     # Of each group that the filter dropped, the length of its prompt and then of its answers.
     dropped: dict[int, list[int]] = field(default_factory=dict)
     skipped: int = 0  # prompts that were passed over

@@ -14,6 +14,7 @@ import torch
 
 from megarl import engines
 from megarl.distributed import device
+from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.replica import Delta
 from megarl.training.packing import MicroBatch
 from tests.distributed import trainer_cases as cases
@@ -62,6 +63,8 @@ class RandomEngine:
         self.names = job.spec.tensor_shapes().keys()
         self.busy = False
         self.is_asleep = False
+        self.cache_size = CacheSize()
+        self.cache_use = CacheUse()
         self._ready = []
 
     def load_weights(self, tensors):

@@ -8,6 +8,7 @@ from megarl.algorithms import find_algorithm
 from megarl.config import load_config
 from megarl.data.store import Row
 from megarl.envs.registry import open_environment
+from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.replica import Delta
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import training_rules
@@ -39,6 +40,8 @@ class ScriptedEngine:
     running: dict = field(default_factory=dict)
     log: list = field(default_factory=list)
     produced: int = 0
+    cache_size: CacheSize = field(default_factory=CacheSize)
+    cache_use: CacheUse = field(default_factory=CacheUse)
 
     @property
     def busy(self):
