@@ -88,7 +88,7 @@ class Job:
     @property
     def actor_spec(self) -> ModelSpec:
         """The description of the model as it is trained, with its LoRA adapters."""
-        return _with_adapters(self.spec, self.config)
+        return with_adapters(self.spec, self.config)
 
     @property
     def rewards(self) -> list[Reward]:
@@ -156,7 +156,7 @@ def load_job(
         with failing_together(world):
             config.model.lora = adapter_start.settled(config.model.lora)
             spec = _find_model(config, inputs, needs_weights, stack)
-            check_model(config, _with_adapters(spec, config), spec, needs, needs_weights, world)
+            check_model(config, with_adapters(spec, config), spec, needs, needs_weights, world)
             promptings = []
             for each in inputs:
                 with naming_task(config, each.name):
@@ -201,7 +201,8 @@ def _find_model(
     return vision.settled(spec, config.model, lambda: _has_images(inputs), may_get_images)
 
 
-def _with_adapters(spec: ModelSpec, config: Config) -> ModelSpec:
+def with_adapters(spec: ModelSpec, config: Config) -> ModelSpec:
+    """Describe a model as the run trains it: with any LoRA adapters, and any frozen tower."""
     lora = config.model.lora
     return replace(
         spec.with_adapters(lora.rank, lora.alpha),

@@ -8,13 +8,17 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarl.build import Job
-from megarl.config import Config
 from megarl.distributed import device, installation
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
+from megarl.planning import budget, trainer_memory
+from megarl.planning.shape import JobShape, engine_sleeps, models_of
+from megarl.rewards.reward import Reward
 from megarl.rollout import arguments
+from megarl.rollout.memory import GpuShare
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
+from megarl.utils.errors import SharedUserError
 
 if TYPE_CHECKING:
     from megarl.rollout.engine import VllmEngine
@@ -37,18 +41,22 @@ def load_of_tasks(job: Job) -> EngineLoad:
     return EngineLoad(max([groups * rollout.n, *validating]), longest)
 
 
-def engine_sleeps(config: Config) -> bool:
-    """Decide whether the engine gives up its memory while the trainer works."""
-    if config.rollout.sleep is not None:
-        return config.rollout.sleep
-    return device.sleep_frees_memory() and not config.rollout.partial.keep_kv
+def shape_of(job: Job, ranks: int, longest_sequence: int = 0) -> JobShape:
+    """Describe a loaded job by the sizes that decide its memory.
 
-
-def trainer_offloads(config: Config) -> bool:
-    """Decide whether the trainer's models wait in host memory while the engine works."""
-    if config.actor.offload is not None:
-        return config.actor.offload
-    return engine_sleeps(config) and device.sleep_frees_memory()
+    Args:
+        longest_sequence: in tokens. It is needed only if the job has no tasks that tell it.
+    """
+    teachers = [task.teacher for task in job.tasks if task.teacher]
+    trained, frozen = models_of(job.actor_spec, job.spec, job.needs, teachers)
+    longest_prompt = max((task.prompts.longest for task in job.tasks), default=1)
+    if job.needs.engine:
+        longest = max((task.longest_sequence for task in job.tasks), default=longest_sequence)
+        prompt = min(longest_prompt, longest - 1)
+    else:  # a row is a whole conversation
+        longest = max(longest_prompt, 2)
+        prompt = 1
+    return JobShape(job.config, ranks, trained, frozen, job.needs.engine, prompt, longest)
 
 
 def start_trainer(job: Job, spec: ModelSpec) -> "TrainEngine":
@@ -68,7 +76,9 @@ def start_trainer(job: Job, spec: ModelSpec) -> "TrainEngine":
     )
 
 
-def engine_arguments(job: Job, load: EngineLoad, sleeps: bool = False) -> dict[str, Any]:
+def engine_arguments(
+    job: Job, load: EngineLoad, sleeps: bool = False, share: GpuShare | None = None
+) -> dict[str, Any]:
     """Return the keyword arguments with which vLLM is started for this job."""
     config = job.config
     timeout_s = math.ceil(config.trainer.timeout_s)
@@ -82,7 +92,7 @@ def engine_arguments(job: Job, load: EngineLoad, sleeps: bool = False) -> dict[s
         max_length=load.longest_sequence,
         requests=load.requests,
         sleeps=sleeps,
-        offloads=trainer_offloads(config),
+        share=share,
         replicas=max(job.world.size // config.rollout.tensor_parallel, 1),
         replays_routes=config.actor.routing_replay,
     )
@@ -99,9 +109,11 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
 
     rollout = job.config.rollout
     if job.world.rank % rollout.tensor_parallel == 0:
-        _load_reward_models_on_gpu(job)
+        for reward in _reward_models_on_gpu(job):
+            reward.start_all()  # first, since vLLM sizes its KV cache by the memory that is free
     sleeps = engine_sleeps(job.config) and not from_files
-    settings = engine_arguments(job, load, sleeps)
+    share = _share_beside_trainer(job, load) if device.is_gpu() and not from_files else None
+    settings = engine_arguments(job, load, sleeps, share)
     if not (from_files and job.config.model.lora.adapter):
         return VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files)
     engine = VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files=False)
@@ -116,10 +128,29 @@ def make_worker(job: Job, engine: "VllmEngine") -> RolloutWorker:
     return RolloutWorker(mesh, engine, rollout, job.prompting.renderer.decode)
 
 
-def _load_reward_models_on_gpu(job: Job) -> None:
-    """Load reward models first, since vLLM sizes its KV cache by the memory that it finds free."""
+def _share_beside_trainer(job: Job, load: EngineLoad) -> GpuShare:
+    """Return the engine's share of each GPU, and refuse a layout that leaves it too little."""
+    shape = shape_of(job, job.world.size, load.longest_sequence)
+    gpu_bytes = min(job.world.all_gather(device.describe()[1])) * device.GIB
+    stages = trainer_memory.estimated(shape)
+    taken = device.used_bytes_outside_torch() if _reward_models_on_gpu(job) else 0
+    share = budget.engine_share(shape, stages, gpu_bytes, max(job.world.all_gather(taken)))
+    rollout = job.config.rollout
+    is_sized_by_user = rollout.kv_cache_gb or "gpu_memory_utilization" in rollout.engine_kwargs
+    if not is_sized_by_user and share.fraction * gpu_bytes <= shape.engine_sizes.weights:
+        raise SharedUserError(
+            f"the engine's weights take {shape.engine_sizes.weights / device.GIB:.0f} GiB of each "
+            f"GPU, and it can have only {max(share.fraction, 0) * gpu_bytes / device.GIB:.0f}. "
+            "Raise rollout.tensor_parallel, or let `megarl plan` find a layout that fits."
+        )
+    return share
+
+
+def _reward_models_on_gpu(job: Job) -> list[Reward]:
+    rewards = []
     for task in job.inputs:
         settings = task.config.reward
         for split in filter(None, (task.training, task.validation)):
             if split.reward and settings.model and settings.device == "cuda":
-                split.reward.start_all()
+                rewards.append(split.reward)
+    return rewards

@@ -23,6 +23,7 @@ from megarl.models import adapter_export, export
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.observability.timer import PhaseTimer
+from megarl.planning.shape import engine_sleeps, trainer_offloads
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker
 from megarl.tasks.task import Task
@@ -81,9 +82,7 @@ class Policy(Trainable):
             raise UserError("another Policy with a different parallel layout is open. Close it.")
         actor = engines.start_trainer(job, job.actor_spec)
         actor.reads_routes = True
-        self._sync = WeightSync(
-            actor, engines.engine_sleeps(config), engines.trainer_offloads(config)
-        )
+        self._sync = WeightSync(actor, engine_sleeps(config), trainer_offloads(config))
         samplings = [task.sampling for task in job.tasks] or [job.prompting.sampling]
         response_limit = max(sampling.response_limit for sampling in samplings)
         super().__init__(actor, self._to_trainer, config.algorithm.aggregation, response_limit)

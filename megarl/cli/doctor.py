@@ -9,7 +9,6 @@ from megarl.config import Config
 from megarl.config.checks import ineffective_keys
 from megarl.diagnostics import doctor
 from megarl.diagnostics.doctor import Finding
-from megarl.diagnostics.memory import EnginePlan, MemoryPlan
 from megarl.distributed import device
 from megarl.distributed.world import World
 from megarl.models.files import find_model
@@ -51,47 +50,11 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
         for reward in job.rewards:
             task = next(t for t in (*job.tasks, *job.validation_tasks) if t.reward is reward)
             show(doctor.reward(reward, task))
-        show(doctor.memory_estimate(memory_plan(job, ranks), gib))
+        if world.rank == 0:
+            show(doctor.memory(engines.shape_of(job, ranks), gib))
         if parity:
             show(_parity(job))
     stop_if_failed()
-
-
-def memory_plan(job: Job, ranks: int) -> MemoryPlan:
-    """Collect what decides a job's memory: its models, its layouts and its longest sequences."""
-    config = job.config
-    trained = [job.actor_spec]
-    if job.needs.critic:
-        trained.append(job.spec.with_value_head())
-    frozen = list(
-        {task.teacher.folder: task.teacher for task in job.tasks if task.teacher}.values()
-    )
-    if job.needs.reference and not config.model.lora.rank:  # with LoRA the policy is its own
-        frozen.append(job.spec)
-    prompt_tokens = max(task.prompts.longest for task in job.tasks)
-    longest = prompt_tokens
-    engine = None
-    if job.needs.engine:
-        load = engines.load_of_tasks(job)
-        longest = max(task.longest_sequence for task in job.tasks)
-        engine = EnginePlan(
-            config.rollout.tensor_parallel,
-            engines.engine_arguments(job, load)["kv_cache_memory_bytes"],
-            engines.engine_sleeps(config),
-            engines.trainer_offloads(config),
-        )
-    return MemoryPlan(
-        config.actor,
-        ranks,
-        job.dtype.itemsize,
-        trained=trained,
-        frozen=frozen,
-        engine=engine,
-        groups=config.actor.mini_batch_size or config.data.batch_size,
-        prompt_tokens=prompt_tokens,
-        answers=config.rollout.n if engine else 0,
-        longest=longest,
-    )
 
 
 def _parity(job: Job) -> Iterable[Finding]:

@@ -14,7 +14,7 @@ from megarl.cli.parser import PARTIAL_BACKENDS, PLAIN_BACKENDS, make_parser
 from megarl.compat import libraries, noise
 from megarl.config import Config, key_prefix, load_config, task_configs, to_yaml
 from megarl.config.checks import check_keys, check_rollout, check_training, ineffective_keys
-from megarl.config.loading import print_note, user_functions
+from megarl.config.loading import named_keys, print_note, user_functions
 from megarl.data.readers import find_sources
 from megarl.utils.errors import UserError, exit_before_start, exit_now
 from megarl.utils.user_code import locate
@@ -119,6 +119,19 @@ def _doctor(arguments: argparse.Namespace, overrides: list[str]) -> None:
         doctor.run(config, world, ranks, arguments.gpu_memory, arguments.parity)
 
 
+def _plan(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = load_config(arguments.config, overrides)
+    if not config.model.path:
+        raise UserError("model.path is not set. Give a Hugging Face name or a folder.")
+    if libraries.world_size() > 1:
+        raise UserError("plan runs in one process. Give the job's size as --ranks.")
+    from megarl.cli import plan
+
+    ranks_per_node = min(arguments.ranks_per_node, arguments.ranks)
+    cluster = plan.Cluster(arguments.ranks, arguments.gpu_memory, ranks_per_node)
+    plan.run(config, named_keys(overrides), cluster, arguments.json)
+
+
 def _selftest(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = load_config(arguments.config, overrides)
     from megarl.cli import selftest
@@ -197,6 +210,7 @@ _COMMANDS = {
     "generate": _generate,
     "data": _data,
     "doctor": _doctor,
+    "plan": _plan,
     "selftest": _selftest,
     "report": _report,
     "export": _export,

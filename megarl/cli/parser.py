@@ -50,6 +50,13 @@ def make_parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--parity", action="store_true", help="compare trainer, engine and transformers by layer"
     )
+    plan = configured(commands, "plan", "list the parallel layouts that fit some GPUs")
+    plan.add_argument("--ranks", type=_positive, required=True, help="the number of GPUs")
+    plan.add_argument(
+        "--gpu-memory", type=_positive, required=True, metavar="GIB", help="of each GPU"
+    )
+    plan.add_argument("--ranks-per-node", type=_positive, default=8, help="GPUs on NVLink (8)")
+    plan.add_argument("--json", action="store_true", help="print all layouts as a JSON list")
     selftest = configured(commands, "selftest", "prove the installation on the devices at hand")
     selftest.add_argument("--family", help="check this model_type alone, such as qwen3_5_text")
     report = commands.add_parser("report", help="write an HTML page about some runs")

@@ -26,6 +26,7 @@ __all__ = [
     "FIELDS",
     "flatten",
     "load_config",
+    "named_keys",
     "print_note",
     "recipes",
     "user_functions",
@@ -84,6 +85,11 @@ def load_config(
     if _names_math_beside_episodes(config, given, arguments):
         config.reward.add_math = True
     return config
+
+
+def named_keys(overrides: Sequence[str]) -> set[str]:
+    """Return megarl's names of the keys that some valid `key=value` arguments set directly."""
+    return {verl.renamed(key) for key in read_arguments(overrides, lambda _: None, [])}
 
 
 def _preset(name: Any) -> Settings:

@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 from megarl.build import Job
 from megarl.compat.libraries import vllm_build
-from megarl.diagnostics import memory
 from megarl.distributed import device, installation
+from megarl.dry_run.processes import confirmed
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
+from megarl.planning import trainer_memory
+from megarl.planning.budget import budget_of
+from megarl.planning.shape import JobShape
 from megarl.rewards.reward import Reward
 from megarl.rewards.transcript import Transcript
 from megarl.tasks.math import as_answer
@@ -116,29 +119,35 @@ def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
         yield Finding("warn", f"{text}. If answers should state the label, check both.")
 
 
-def memory_estimate(plan: memory.MemoryPlan, device_gib: float) -> Iterator[Finding]:
-    """Estimate each pipeline stage's memory by phase, and compare the peak with the device's."""
-    ranks = plan.ranks
-    stages = plan.actor.pipeline_parallel
+def memory(job: JobShape, device_gib: float) -> Iterator[Finding]:
+    """List each pipeline stage's memory by phase, and compare the peak with the device's."""
+    budget = budget_of(job, trainer_memory.estimated(job), device_gib * device.GIB)
+    (budget,) = confirmed([budget])
+    ranks_per_stage = job.ranks // len(budget.stages)
     lines = []
-    peaks = []
-    for stage in range(stages):
-        first = stage * ranks // stages
-        last = (stage + 1) * ranks // stages - 1
+    for number, stage in enumerate(budget.stages):
+        first = number * ranks_per_stage
+        last = first + ranks_per_stage - 1
         who = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        phases = memory.by_phase(plan, stage, device_gib * device.GIB)
-        for phase, parts in phases.items():
-            listed = ", ".join(
-                f"{name} {size / device.GIB:.2f}" for name, size in parts.items() if size
-            )
-            lines.append(f"{who}, {phase}: {sum(parts.values()) / device.GIB:.2f} GiB ({listed})")
-        peaks.append(max(sum(parts.values()) for parts in phases.values()) / device.GIB)
-    # On CPU all ranks share the machine's memory.
-    needed = max(peaks) if device.is_gpu() else sum(peaks) * ranks / stages
+        for phase, parts in budget.phases(stage).items():
+            sizes = [f"{name} {size / device.GIB:.2f}" for name, size in parts.items() if size]
+            total = sum(parts.values()) / device.GIB
+            lines.append(f"{who}, {phase}: {total:.2f} GiB ({'; '.join(sizes)})")
+    if device.is_gpu():
+        lines.append(f"each rank pins up to {budget.pinned / device.GIB:.2f} GiB of host memory")
+
+    peaks = [budget.peak_of(stage) / device.GIB for stage in budget.stages]
+    # On a CPU all ranks share the machine's memory.
+    needed = max(peaks) if device.is_gpu() else sum(peaks) * ranks_per_stage
     text = f"memory: about {max(peaks):.2f} GiB on the fullest rank"
     text += f", so {needed:.1f} of the device's {device_gib:.0f} GiB"
     verdict = "ok"
-    if needed > device_gib:
+    if not budget.holds_a_sequence:
+        verdict = "FAIL"
+        text += f". That leaves the KV cache no room for a sequence of {job.longest} tokens"
+    elif round(needed, 2) > device_gib:
         verdict = "FAIL" if needed > 1.25 * device_gib else "warn"
+    if verdict != "ok":
         text += ". Raise TP or PP, lower actor.max_tokens_per_microbatch, or set actor.recompute."
+        text += " `megarl plan` lists the layouts that fit some GPUs."
     yield Finding(verdict, "\n".join([text, *lines]))

@@ -176,6 +176,11 @@ def used_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def used_bytes_outside_torch() -> int:
+    """Return the bytes of this rank's GPU that other processes, CUDA and NCCL have taken."""
+    return used_bytes() - torch.cuda.memory_reserved()
+
+
 def peak_memory_gib() -> float:
     """Return the most GiB that torch has held on this GPU, or on a CPU that this process has."""
     if is_gpu():
@@ -222,15 +227,3 @@ def subprocess_environment(local_ranks: range) -> dict[str, str]:
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
     }
-
-
-def engine_share(sleeps: bool, offloads: bool) -> float:
-    """Return the fraction of a GPU's memory for vLLM's weights, activations and KV cache.
-
-    Args:
-        sleeps: the engine gives up its memory while the trainer works.
-        offloads: the trainer moves to host memory while the engine works.
-    """
-    if not sleeps:
-        return 0.3
-    return 0.8 if offloads else 0.5

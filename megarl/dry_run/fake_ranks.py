@@ -53,7 +53,7 @@ def join(rank: int, ranks: int, config: ActorConfig) -> Mesh:
 
 
 def _finished(*_: Any) -> Any:
-    return torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def expect_hidden_states(shape: list[int]) -> None:

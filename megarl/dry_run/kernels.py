@@ -41,8 +41,6 @@ def cpu_attention(
 ) -> torch.Tensor:
     """Call the CPU's flash attention. On meta tensors torch would store all attention weights."""
     options.pop("enable_gqa")  # the kernel needs no telling
-    output: torch.Tensor
-    output, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, **options
-    )
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output: torch.Tensor = kernel(query, key, value, **options)[0]
     return output

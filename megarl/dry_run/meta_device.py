@@ -62,7 +62,7 @@ def install(is_gpu: bool) -> LiveBytes:
     if is_gpu:
         kernels.use_those_of_a_gpu()
     else:
-        F.scaled_dot_product_attention = kernels.cpu_attention
+        vars(F)["scaled_dot_product_attention"] = kernels.cpu_attention
     _count_resized_storages(live)
     for mode in (_MetaAsCuda(), _OnesForTheHost(), live):
         mode.__enter__()

@@ -85,18 +85,17 @@ class DryTrainer:
         engine.forward_backward(batch, _loss, lambda _: 1.0, is_last=True)
 
     def memory(self) -> TrainerMemory:
-        """Take two updates and one offload of all models, and return the memory that they needed.
+        """Take one update and one offload of all models, and return the memory that they needed.
 
-        Adam makes its moments in the first update, so only the second has the full peak.
+        An optimizer step comes before that, in which Adam makes its moments.
         """
         actor = self.job.config.actor
         shape, count = self.job.fullest_micro_batches()
         # No more micro-batches than these are ever between their two passes.
         rounds = 2 if actor.virtual_pipeline > 1 and count > actor.pipeline_parallel else 1
         batch = self.batch(shape, rounds * actor.pipeline_parallel)
-        small = self.batch(MicroBatchShape(1, 2, 1), actor.pipeline_parallel)
         for engine in self.trained:
-            self.forward_backward(engine, small)
+            engine.optimizer.has_gradients = True
             engine.optim_step(lr=0.0)
 
         device = self.live.device

@@ -78,6 +78,9 @@ class ModelSpec:
     tower: Tower | None = None  # None for a run on text, also if the files have one
     freezes_tower: bool = False
 
+    def __hash__(self) -> int:
+        return hash(self.folder)  # transformers' config has no hash
+
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
         """Read a Hugging Face folder's config.json, and refuse what the trainer cannot compute."""
@@ -250,17 +253,14 @@ class ModelSpec:
         return {f"model.layers.{index}.{name}": (self.experts,) for index in self.expert_layers}
 
     @cached_property
-    def _weights_per_token(self) -> int:
-        """Count the elements of the decoder layers' matrices that one token is multiplied by."""
+    def matrix_elements(self) -> list[tuple[int, int]]:
+        """Count the elements of each layer's matrices: outside its routed experts, and in one."""
 
         def elements(mappings: tuple[ParamMapping, ...]) -> int:
             shapes = [s for mapping in mappings for s in self.weight(mapping).shapes.values()]
             return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
 
-        return sum(
-            elements(layer.mappings) + self.experts_per_token * elements(layer.expert)
-            for layer in self.layer_specs
-        )
+        return [(elements(layer.mappings), elements(layer.expert)) for layer in self.layer_specs]
 
     def forward_flops(self, tokens: int, attended_pairs: int, logit_tokens: int) -> int:
         """Return the FLOPs of a forward pass's matrix products. A backward pass has twice as many.
@@ -269,7 +269,8 @@ class ModelSpec:
             attended_pairs: the number of query-key pairs.
             logit_tokens: the tokens that reach the LM head.
         """
-        layers = 2 * tokens * self._weights_per_token
+        chosen = self.experts_per_token
+        layers = 2 * tokens * sum(dense + chosen * expert for dense, expert in self.matrix_elements)
         mixing = sum(mixer.flops(self, tokens, attended_pairs) for mixer in self.mixers)
         head = 2 * logit_tokens * self.hidden * (self.values or self.vocab)
         return layers + mixing + head

@@ -22,7 +22,7 @@ SHORTEST_COLLECTIVE = 1e-5
 
 
 def collective_seconds(size: float, ranks: int, nodes: int) -> float:
-    """Model an all-gather, a reduce-scatter or an all-to-all. An all-reduce takes twice as long.
+    """Model an all-gather or a reduce-scatter. An all-reduce takes twice as long.
 
     Args:
         size: the bytes of the larger of a rank's input and output.
@@ -33,3 +33,9 @@ def collective_seconds(size: float, ranks: int, nodes: int) -> float:
     # A ring uses the network links of all of a node's ranks.
     link = NVLINK if nodes == 1 else min(NETWORK * ranks / nodes, NVLINK)
     return size * (ranks - 1) / ranks / link + SHORTEST_COLLECTIVE
+
+
+def all_to_all_seconds(size: float, ranks: int, nodes: int) -> float:
+    """Model an all-to-all, in which all that a rank sends to other nodes passes its own link."""
+    across_nodes = size * (nodes - 1) / nodes / NETWORK
+    return max(collective_seconds(size, ranks, nodes=1), across_nodes)

@@ -1,7 +1,9 @@
 """Describes a job by its sizes alone: its models, its layout and the lengths of its sequences."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ from megarl.algorithms.base import Needs
 from megarl.config import Config
 from megarl.distributed import device
 from megarl.models.spec import ModelSpec
+from megarl.rollout.memory import EngineSizes
+from megarl.rollout.scheduler import training_rules
 
 
 class MicroBatchShape(NamedTuple):
@@ -63,6 +67,21 @@ class JobShape:
         return device.dtype(self.config.model.dtype)
 
     @property
+    def optimizer_bytes(self) -> int:
+        """Return the bytes for one parameter: Adam's two moments, and any float32 master."""
+        return 8 if self.dtype == torch.float32 else 12
+
+    @cached_property
+    def engine_sizes(self) -> EngineSizes:
+        return EngineSizes(self.actor, self.config.rollout, self.dtype)
+
+    @property
+    def requests(self) -> int:
+        """Return how many requests a training rollout has in flight, over all replicas."""
+        rollout = self.config.rollout
+        return training_rules(self.config.data.batch_size, rollout.partial).in_flight * rollout.n
+
+    @property
     def dp_size(self) -> int:
         return self.ranks // self.config.actor.ranks_per_replica
 
@@ -111,6 +130,32 @@ class JobShape:
                 layers += range(first, first + size)
             first += size
         return layers
+
+    def kinds_of_layers(self, spec: ModelSpec, pp_rank: int) -> Counter[int]:
+        """Count a pipeline rank's layers of each kind, under the index of the first of the kind."""
+        first_alike = _first_alike(spec)
+        return Counter(first_alike[index] for index in self.layers_of(spec, pp_rank))
+
+
+@lru_cache(maxsize=8)
+def _first_alike(spec: ModelSpec) -> list[int]:
+    """Return for each decoder layer the index of the first that has the same weights and mixer."""
+    kinds = [(layer.mappings, layer.expert, type(layer.mixer)) for layer in spec.layer_specs]
+    return [kinds.index(kind) for kind in kinds]
+
+
+def engine_sleeps(config: Config) -> bool:
+    """Decide whether the engine gives up its memory while the trainer works."""
+    if config.rollout.sleep is not None:
+        return config.rollout.sleep
+    return device.sleep_frees_memory() and not config.rollout.partial.keep_kv
+
+
+def trainer_offloads(config: Config) -> bool:
+    """Decide whether the trainer's models wait in host memory while the engine works."""
+    if config.actor.offload is not None:
+        return config.actor.offload
+    return engine_sleeps(config) and device.sleep_frees_memory()
 
 
 def models_of(

@@ -10,14 +10,12 @@ from megarl.distributed import device
 from megarl.models.spec import ModelSpec
 from megarl.models.towers import Tower
 from megarl.rollout import engine_kwargs
-from megarl.utils.errors import UserError
+from megarl.rollout.memory import LARGEST_SHARE, EngineSizes, GpuShare
 
-_SPARE_TOKENS = 64  # for partly filled KV blocks and vLLM's null block
-_CPU_CACHE_BYTES = 2 * device.GIB
 # Bounds on a GPU's decode batch. The lower is vLLM's smallest default, and leaves room for
 # requests that the config does not foresee. The upper bounds the memory of the logits.
 _MIN_SEQUENCES = 256
-_MAX_SEQUENCES = 2048
+MAX_SEQUENCES = 2048
 
 
 def engine_arguments(
@@ -27,7 +25,7 @@ def engine_arguments(
     max_length: int,
     requests: int,
     sleeps: bool = False,
-    offloads: bool = False,
+    share: GpuShare | None = None,
     replicas: int = 1,
     replays_routes: bool = False,
 ) -> dict[str, Any]:
@@ -37,12 +35,13 @@ def engine_arguments(
         max_length: the most tokens of a request, with its prompt.
         requests: how many are in flight at once, over all `replicas`.
         sleeps: whether the engine gives up the GPU while the trainer works.
-        offloads: whether the trainer gives up the GPU while the engine works.
+        share: how much of a GPU the engine may fill, if a trainer needs the rest.
         replays_routes: whether the trainer needs the experts that the engine chose.
     """
     engine_kwargs.check_engine_kwargs(config)
     dtype = spec.family.engine_dtype or dtype
-    cache_bytes = _cache_bytes(spec, config, dtype, max_length, requests)
+    sizes = EngineSizes(spec, config, dtype)
+    cache_bytes = sizes.fixed_cache(max_length, requests)
     arguments = {
         "model": str(spec.folder),
         "dtype": dtype,
@@ -65,11 +64,16 @@ def engine_arguments(
     if device.is_gpu():
         # A group's requests all go to one replica.
         per_replica = max(math.ceil(requests / replicas / n) * n for n in (config.n, config.val_n))
-        arguments |= _gpu_arguments(spec, config, max_length, per_replica)
+        share = share or GpuShare(LARGEST_SHARE, device.describe()[1] * device.GIB)
+        fraction = config.engine_kwargs.get("gpu_memory_utilization", share.fraction)
+        cache = cache_bytes or sizes.cache_in(share._replace(fraction=fraction))
+        # vLLM refuses to start unless each sequence of a full batch has room for its state.
+        most = int(cache // sizes.per_state) if sizes.per_state else MAX_SEQUENCES
+        sequences = min(max(per_replica, _MIN_SEQUENCES), MAX_SEQUENCES, max(most, 1))
+        arguments |= _gpu_arguments(spec, config, max_length, sequences)
         arguments["enable_sleep_mode"] = sleeps
         # With a cache of a given size, vLLM uses the share only to refuse a GPU with less free.
-        share = 0.01 if cache_bytes else device.engine_share(sleeps, offloads)
-        arguments["gpu_memory_utilization"] = share
+        arguments["gpu_memory_utilization"] = 0.01 if cache_bytes else fraction
         if replays_routes:
             arguments["enable_return_routed_experts"] = True
     else:
@@ -77,31 +81,6 @@ def engine_arguments(
     for mixer in spec.mixers:
         arguments = engine_kwargs.merged(arguments, mixer.engine_arguments(device.is_gpu()))
     return engine_kwargs.apply(config.engine_kwargs, arguments)
-
-
-def _cache_bytes(
-    spec: ModelSpec, config: RolloutConfig, dtype: torch.dtype, max_length: int, requests: int
-) -> int | None:
-    """Return the size of one rank's KV cache. With None, vLLM fills its share of the GPU."""
-    ranks = config.tensor_parallel
-    tokens = max_length + _SPARE_TOKENS
-    if getattr(spec.hf_config, "sliding_window", None):  # a window spans a further block
-        tokens += _SPARE_TOKENS
-    width = sum(mixer.cache_width(spec, ranks, device.is_gpu()) for mixer in spec.mixers)
-    request_bytes = tokens * width * dtype.itemsize
-    # vLLM pads recurrent states and KV blocks to one size, which takes up to three times as much.
-    state_bytes = max(mixer.state_size(spec) for mixer in spec.mixers) * torch.float32.itemsize
-    request_bytes += 3 * spec.layers * state_bytes // ranks
-
-    if config.kv_cache_gb is None:
-        needed = max(request_bytes, min(request_bytes * requests, _CPU_CACHE_BYTES))
-        return None if device.is_gpu() else needed
-    if config.kv_cache_gb * device.GIB < request_bytes:
-        raise UserError(
-            f"rollout.kv_cache_gb={config.kv_cache_gb:g} cannot hold one sequence of {max_length} "
-            f"tokens, which takes {request_bytes / device.GIB:.2g}"
-        )
-    return int(config.kv_cache_gb * device.GIB)
 
 
 def _tower_arguments(tower: Tower) -> dict[str, Any]:
@@ -128,17 +107,15 @@ def _cpu_arguments(config: RolloutConfig, max_length: int) -> dict[str, Any]:
 
 
 def _gpu_arguments(
-    spec: ModelSpec, config: RolloutConfig, max_length: int, requests: int
+    spec: ModelSpec, config: RolloutConfig, max_length: int, sequences: int
 ) -> dict[str, Any]:
-    """Return vLLM's batch limits and kernels for a replica on GPUs with `requests` in flight.
+    """Return vLLM's batch limits and kernels for a replica on GPUs, with a batch of `sequences`.
 
     Each limit follows those that the user has set in `rollout.engine_kwargs`.
     """
     given = config.engine_kwargs
-    sequences = given.get("max_num_seqs")
-    if not sequences:
-        most = min(given.get("max_num_batched_tokens", math.inf), _MAX_SEQUENCES)
-        sequences = min(max(requests, _MIN_SEQUENCES), most)
+    sequences = min(sequences, given.get("max_num_batched_tokens", sequences))
+    sequences = given.get("max_num_seqs") or sequences
     # A full decode batch leaves most of a step's tokens to prefill.
     tokens = min(max(8 * sequences, 8192), sequences * max_length)
     if given.get("enable_chunked_prefill") is False:

@@ -59,6 +59,11 @@ def knows(key: str) -> bool:
     return _entry(key) is not None
 
 
+def renamed(key: str) -> str:
+    """Return megarl's name for a key of verl's that differs only in name. Any other is kept."""
+    return RENAMED.get(_canonical(key), key)
+
+
 def is_section(key: str) -> bool:
     """Tell whether a dotted name is a section of verl's config, for which Hydra accepts a dict."""
     start = _canonical(f"{key}.")

@@ -13,7 +13,9 @@ from megarl.distributed import device
 from megarl.models.files import find_model
 from megarl.rollout import engine_kwargs
 from megarl.rollout.arguments import engine_arguments
+from megarl.rollout.memory import GpuShare
 from megarl.utils.errors import UserError
+from tests.support.published import write_config
 
 
 def arguments_of(world, folder, kwargs=(), keys=(), gpu=True, requests=4, **options):
@@ -41,12 +43,23 @@ def test_the_size_of_the_cache(arguments):
     assert "cannot hold one sequence" in arguments(keys=["rollout.kv_cache_gb=1e-6"])
 
 
-@pytest.mark.parametrize(
-    ("sleeps", "offloads", "share"), [(True, True, 0.8), (True, False, 0.5), (False, True, 0.3)]
-)
-def test_the_engine_leaves_room_for_what_stays_on_the_gpu(arguments, sleeps, offloads, share):
-    given = arguments(sleeps=sleeps, offloads=offloads)
-    assert (given["gpu_memory_utilization"], given["enable_sleep_mode"]) == (share, sleeps)
+def test_the_engine_takes_its_share_of_the_gpu(arguments):
+    assert arguments()["gpu_memory_utilization"] == 0.8
+    given = arguments(sleeps=True, share=GpuShare(0.45, 80 * 2**30))
+    assert (given["gpu_memory_utilization"], given["enable_sleep_mode"]) == (0.45, True)
+
+
+def test_a_hybrids_batch_is_no_larger_than_its_cache_holds_states(tmp_path):
+    """vLLM would refuse to start. At TP4 a block of Qwen3.5-35B's takes 5 MiB."""
+    write_config("Qwen/Qwen3.5-35B-A3B", tmp_path)
+
+    def sequences(*keys, **options):
+        keys = ["rollout.tensor_parallel=4", *keys]
+        return arguments_of(None, tmp_path, keys=keys, requests=8192, **options)["max_num_seqs"]
+
+    assert sequences("rollout.kv_cache_gb=50") == 2048
+    assert sequences("rollout.kv_cache_gb=5") == 256  # with four blocks each
+    assert sequences(share=GpuShare(0.5, 80 * 2**30)) == 1016  # beside 16 GiB of weights
 
 
 def as_vllm_reads_them(world, arguments):

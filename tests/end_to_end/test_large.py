@@ -1,19 +1,14 @@
 """Whole runs with experts, context parallel, interleaved stages and LoRA."""
 
-import math
-
 import peft
 import pytest
 import torch
-import transformers
 
 from megarl.cli import export
-from megarl.models.families import FAMILIES
-from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 from tests.end_to_end.test_newcomer import doctor
 from tests.support import oracle
-from tests.support.models import load_model, make_tokenizer
+from tests.support.models import load_model
 from tests.support.runs import assert_replays, dumps, step_metrics, write_prompts
 
 TOKENS = torch.arange(3, 60)[None]
@@ -109,55 +104,3 @@ def test_what_does_not_combine_is_refused(ranks, model_folder, tmp_path, name, k
         f"data.train_files={write_prompts(tmp_path / 'd.jsonl')}",
     ]
     assert message in ranks(1).run(doctor, [*keys, *key.split()], ranks=6)[0]
-
-
-def shape(family, layers, hidden, ffn, heads, kv_heads, vocab, **more):
-    return transformers.AutoConfig.for_model(
-        family,
-        num_hidden_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=ffn,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocab,
-        max_position_embeddings=32768,
-        architectures=[FAMILIES[family].architecture],
-        **more,
-    )
-
-
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-DELTA_NETS = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
-SMALL_DELTA_NETS = DELTA_NETS | {"linear_num_value_heads": 16, "tie_word_embeddings": True}
-PUBLISHED = {  # GPUs, billions of parameters, and the shape
-    "dapo_qwen3.5_2b": (
-        8,
-        1.9,
-        shape("qwen3_5_text", 24, 2048, 6144, 8, 2, 248320, **SMALL_DELTA_NETS),
-    ),
-    "dapo_qwen3.5_35b_a3b": (
-        32,
-        34.7,
-        shape("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, **DELTA_NETS),
-    ),
-    "dapo_glm4.5_air": (64, 106.9, shape("glm4_moe", 46, 4096, 10944, 96, 8, 151552, head_dim=128)),
-    "dapo_qwen2.5_7b": (8, 7.6, shape("qwen2", 28, 3584, 18944, 28, 4, 152064)),
-    "dapo_qwen2.5_32b": (32, 32.8, shape("qwen2", 64, 5120, 27648, 40, 8, 152064)),
-    "dapo_qwen3_30b_a3b": (
-        32,
-        30.5,
-        shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128, **EXPERTS),
-    ),
-}
-
-
-@pytest.mark.parametrize("recipe", PUBLISHED)
-def test_a_recipe_fits_its_models_shape_on_gpus_of_80_gib(ranks, tmp_path, recipe):
-    gpus, billions, config = PUBLISHED[recipe]
-    config.save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
-    parameters = sum(map(math.prod, ModelSpec.read(tmp_path).tensor_shapes().values()))
-    assert round(parameters / 1e9, 1) == billions
-    keys = [f"model.path={tmp_path}", f"data.train_files={write_prompts(tmp_path / 'd.jsonl')}"]
-    (output,) = ranks(1).run(doctor, keys, ranks=gpus, gpu_gib=80, recipe=recipe)
-    assert "ok    memory" in output and "error" not in output

@@ -3,7 +3,6 @@
 python -m tests.perf.activation_memory
 """
 
-import itertools
 import tempfile
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from tests.distributed import trainer_cases as cases
 from tests.support.batches import random_samples
 from tests.support.models import write_model
+from tests.support.peak_memory import most_allocated
 from tests.support.worlds import Ranks
 
 TOKENS = 8192
@@ -25,9 +25,7 @@ def peak_of_an_update(world, folder):
         batch = cases.batch_of(world, engine, random_samples([[length]], [9]))
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
             cases.take_step(engine, batch, lr=0.0)
-    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(changes))
+    return most_allocated(trace)
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ class Clock(TorchDispatchMode):
         ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(named["process_group"]))
         size = max(tensor.nbytes for tensor in tensors) * (2 if name == "allreduce_" else 1)
         nodes = len({rank // 8 for rank in ranks})
-        kind = "all-to-all" if "alltoall" in name else "other collectives"
-        self.seconds[kind] += rates.collective_seconds(size, len(ranks), nodes)
+        if "alltoall" in name:
+            self.seconds["all-to-all"] += rates.all_to_all_seconds(size, len(ranks), nodes)
+        else:
+            self.seconds["other collectives"] += rates.collective_seconds(size, len(ranks), nodes)
 
     def cost(self, name, args, kwargs, inputs, outputs):
         """Return the kernel's kind, or None for a pass over memory, and its seconds."""
