@@ -58,7 +58,7 @@ def devices(is_planned: bool) -> Iterator[Finding]:
         if vllm_build() == "cpu":
             yield Finding("warn", "vLLM is built for another device. Install the gpu extra.")
         return
-    for check in (installation.check_gpus_are_usable, installation.check_vllm_build):
+    for check in installation.CHECKS:
         try:
             check()
         except UserError as error:

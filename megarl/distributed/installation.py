@@ -1,9 +1,11 @@
-"""Refuses a job that would run on an unexpected device, and names the fix."""
+"""Refuses a job whose installation does not fit the node, and names the fix."""
 
 import glob
 import os
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -89,6 +91,51 @@ def check_vllm_build() -> None:
             "this job runs on the CPU, but vLLM is built for GPUs. Run it where a GPU is visible, "
             f"or switch builds. {_reinstall('cpu')}"
         )
+
+
+def check_c_compiler() -> None:
+    """Raise UserError if the job runs on GPUs, and Triton cannot build the helper that it needs.
+
+    Triton launches kernels through a Python extension in C, which it compiles at its first use.
+    """
+    if not device.is_gpu():
+        return
+    problems = []
+    named = os.environ.get("CC")
+    if named is not None and not shutil.which(named):
+        problems.append(f"CC is {named!r}, which is not a program: correct it or unset it")
+    if named is None and not (shutil.which("gcc") or shutil.which("clang")):
+        problems.append("there is no C compiler: install gcc, or set CC to one")
+    header = _python_header()
+    if not header.exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        problems.append(f"{header} is missing: install Python's headers, on Debian {package}")
+    if problems and not _triton_starts():
+        raise UserError(
+            "Triton, which runs the GPU kernels of vLLM and the trainer, compiles a helper in C "
+            f"on this node. But {'. And '.join(problems)}."
+        )
+
+
+CHECKS = (check_gpus_are_usable, check_vllm_build, check_c_compiler)
+
+
+def _python_header() -> Path:
+    """Return the path at which Triton expects Python.h."""
+    scheme = sysconfig.get_default_scheme()
+    if scheme == "posix_local":  # Debian's, whose own folder has no headers
+        scheme = "posix_prefix"
+    return Path(sysconfig.get_path("include", scheme), "Python.h")
+
+
+def _triton_starts() -> bool:
+    """Say whether Triton can start all the same, as it can with the helper in its cache."""
+    try:
+        from triton.runtime import driver
+
+        return bool(driver.active)
+    except Exception:  # a failed build raises many kinds
+        return False
 
 
 def _reinstall(target: str) -> str:

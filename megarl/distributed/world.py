@@ -79,6 +79,7 @@ class World:
         """
         if computes:
             installation.check_gpus_are_usable()
+            installation.check_c_compiler()
         if computes and generates:
             installation.check_vllm_build()
         backend = self._claim_device()
