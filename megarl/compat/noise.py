@@ -52,6 +52,10 @@ _LOGS = {
     "vllm.model_executor.model_loader.reload.layerwise": (
         r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention): Failed to load weights",
     ),
+    # Latent attention derives these two from a weight that it does receive.
+    "vllm.model_executor.model_loader.reload.inplace": (
+        r"Following weights were not loaded from checkpoint: \{('[\w.]+\.W_U(V|K_T)'(, )?)+\}",
+    ),
     # Pages of engine state, ahead of an error that is raised anyway.
     "vllm.logging_utils.dump_input": (r"Dumping ",),
     # Left by an earlier engine in this process.

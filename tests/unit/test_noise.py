@@ -50,6 +50,16 @@ def test_only_named_messages_are_hidden_and_only_inside(monkeypatch, caplog, ver
         assert len(seen) == len(caplog.messages) == shown + 2
 
 
+def test_weights_that_were_not_loaded_are_hidden_only_if_all_are_derived(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
+    derived = {f"model.layers.0.self_attn.mla_attn.{name}" for name in ("W_UV", "W_UK_T")}
+    with noise.quiet():
+        for names in (derived, derived | {"lm_head.weight"}):
+            logger.warning("Following weights were not loaded from checkpoint: %s", names)
+    assert len(caplog.messages) == 1 and "lm_head.weight" in caplog.messages[0]
+
+
 def test_an_unknown_warning_is_not_repeated_at_every_call():
     with warnings.catch_warnings(record=True, action="default") as seen:
         for _ in range(3):
