@@ -102,6 +102,11 @@ class DeltaNet(RecurrentMixer):
         # The chunked scan keeps about 30 float32 numbers for each of its values.
         return 30 * 4 * spec.size("linear_value_width")
 
+    def engine_arguments(self, on_gpu: bool) -> dict[str, Any]:
+        # On an H100 vLLM would take FlashInfer's kernel for prefill, which is built at run time.
+        prefill = {"gdn_prefill_backend": "triton"} if on_gpu else {}
+        return super().engine_arguments(on_gpu) | prefill
+
 
 class GatedAttention(Mixer):
     """Describes attention whose output passes a sigmoid gate."""
