@@ -7,7 +7,7 @@ import json
 import pytest
 
 from megarl.config import load_config
-from tests.support.families import FAMILIES, TOWERS
+from tests.support.families import FAMILIES, TOWERS, WITH_EXPERTS
 from tests.support.runs import arguments, forget_parallel_state, step_metrics
 
 slow = pytest.mark.slow
@@ -78,4 +78,5 @@ def test_the_selftest_takes_a_family(ranks, tmp_path, name):
     ]
     ranks(2).run(output_of, "selftest", keys, (), name)
     report = json.loads((tmp_path / "selftest.json").read_text())
-    assert report["passed"] and [name in check["name"] for check in report["checks"]] == [True] * 2
+    assert report["passed"] and all(name in check["name"] for check in report["checks"])
+    assert len(report["checks"]) == (3 if name in WITH_EXPERTS else 2)

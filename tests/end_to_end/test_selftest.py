@@ -3,11 +3,13 @@
 import contextlib
 import io
 import json
+import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from megarl.config import load_config
+from megarl.config import ActorConfig, load_config
 from megarl.utils.errors import UserError
 from megarl.weight_sync import WeightSync
 from tests.support.runs import forget_parallel_state
@@ -27,10 +29,11 @@ def test_it_passes_on_two_ranks(ranks, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["selftest.json"]
     report = json.loads((tmp_path / "selftest.json").read_text())
     assert report["passed"] and {"torch", "megatron-core"} < report["versions"].keys()
-    assert output.count("\nok    ") == len(report["checks"]) == 13
+    assert output.count("\nok    ") == len(report["checks"]) == 15
     assert "selftest does not use actor.lr" in output
     for part in ("TP2 x PP1", "PP2", "interleaved", "CP2", "EP2", "engine TP2", "resume", "stop"):
         assert part in output
+    assert "routing replay (qwen3_moe, engine TP2)" in output and "LoRA" in output
 
 
 def swapped_gate_and_up():
@@ -47,6 +50,40 @@ def swapped_gate_and_up():
 
 def stale_engine():
     return mock.patch.object(WeightSync, "weights_changed")
+
+
+def shifted_routes():
+    from megarl.rollout.engine import VllmEngine
+
+    def shifted(engine, routes):
+        return np.roll(original(engine, routes), 1, axis=0)
+
+    original = VllmEngine._of_expert_layers
+    return mock.patch.object(VllmEngine, "_of_expert_layers", shifted)
+
+
+def record_with(world, fault, check, folder):
+    from megarl.diagnostics.selftest import runner
+    from megarl.diagnostics.selftest.suite import Suite
+
+    forget_parallel_state()
+    with runner.random_models(world, folder, ActorConfig(), 1, ["qwen3", "qwen3_moe"]) as models:
+        (found,) = [c for c in Suite({}, 1, models).checks() if c.name.startswith(check)]
+        with fault():
+            return runner.line_of(runner.run_check(found, world))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "check", "measure", "key"),
+    [
+        (shifted_routes, "routing replay", "routers that disagree", "actor.routing_replay=false"),
+        (stale_engine, "LoRA", "after it", "model.lora.rank=0"),
+    ],
+)
+def test_a_failure_names_the_key_that_avoids_it(ranks, tmp_path, fault, check, measure, key):
+    (line,) = ranks(1).run(record_with, fault, check, tmp_path)
+    assert re.search(rf"^FAIL.*{measure} \S+ \(must be at most", line) and key in line
 
 
 def two_checks_with(world, fault, keys):

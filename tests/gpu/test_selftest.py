@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 
 def lines_of(world, folder, with_engine):
-    with runner.random_models(world, folder, ActorConfig(), engine_tp=1) as models:
+    with runner.random_models(world, folder, ActorConfig(), 1, ["qwen3", "qwen3_moe"]) as models:
         checks = [
             c for c in Suite({}, world.size, models).checks() if c.needs_engine == with_engine
         ]

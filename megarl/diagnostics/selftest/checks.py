@@ -22,8 +22,9 @@ from megarl.run import train
 from megarl.types import Metrics, Sequence
 
 PROMPTS = [f"Prompt number {number}, " + "and some more words " * 2 for number in range(8)]
-LR = 3e-3  # one step of it moves the log-probs far beyond any rounding
 _PHASES = ("update_weights", "gen", "update_actor")
+_ENGINE_GAPS = (1e-3, 0.05)  # of log-probs, in float32 and in bfloat16
+_ROUTING_STATS = ("routed_tokens", "router_disagreement", "routed_differently")
 _CYCLES = 5
 _MIB = 2**20
 
@@ -105,13 +106,18 @@ def _engine_gap(policy: Policy, sequences: list[Sequence]) -> float:
 
 def _update(policy: Policy, sequences: list[Sequence]) -> None:
     policy.forward_backward(sequences, lambda logprobs, _: -logprobs)
-    policy.optim_step(LR)
+    policy.optim_step()
+
+
+def _engine_limit(config: Config, policy: Policy, float32: float, bfloat16: float) -> float:
+    is_bfloat16_only = policy.spec.family.engine_dtype is not None
+    return bfloat16 if is_bfloat16_only else _limit(config, float32, bfloat16)
 
 
 def engine(config: Config, world: World) -> list[Measure]:
     """Check that vLLM samples with the trainer's log-probs, before and after an update."""
     with _policy(config, world) as policy:
-        limit = 0.05 if policy.engine.spec.family.engine_dtype else _limit(config, 1e-3, 0.05)
+        limit = _engine_limit(config, policy, *_ENGINE_GAPS)
         first = _sample(policy)
         before = _engine_gap(policy, first)
         _update(policy, first)
@@ -121,6 +127,27 @@ def engine(config: Config, world: World) -> list[Measure]:
         Measure("before the update", before, limit),
         Measure("after it", after, limit),
         Measure("moved by it", moved, 3 * limit, is_floor=True),
+    ]
+
+
+def routing_replay(config: Config, world: World) -> list[Measure]:
+    """Check that the engine's choice of experts reaches the trainer for each token and layer.
+
+    Routes that were shifted or stale would mostly differ from the choice of the trainer's routers.
+    """
+    with _policy(config, world) as policy:
+        limit = _engine_limit(config, policy, *_ENGINE_GAPS)
+        most_disagreement = _engine_limit(config, policy, 0.01, 0.15)
+        sequences = _sample(policy)
+        gap = _engine_gap(policy, sequences)
+        _update(policy, sequences)
+        stats = policy.take_stats()
+    share = {name: stats[name].mean if name in stats else 0.0 for name in _ROUTING_STATS}
+    return [
+        Measure("log-probs", gap, limit),
+        Measure("share of tokens with routes", share["routed_tokens"], 1, is_floor=True),
+        Measure("routers that disagree", share["router_disagreement"], most_disagreement),
+        Measure("routed differently", share["routed_differently"], 0),
     ]
 
 

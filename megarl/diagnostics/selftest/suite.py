@@ -30,7 +30,7 @@ READ_KEYS = (
 )
 _SMALL = {
     "actor.grad_clip": 0.0,
-    "actor.lr": checks.LR,
+    "actor.lr": 3e-3,  # one step of it moves the log-probs far beyond any rounding
     "actor.max_tokens_per_microbatch": 64,
     "rollout.max_response_length": 24,
     "rollout.max_total_length": 192,
@@ -41,6 +41,8 @@ _A_RUN = {
     "reward.workers": 1,
     "trainer.steps": 4,
 }
+_LORA_LR = 1e-2  # a first step moves only the adapters' second matrices
+_ENGINE_TP = "rollout.tensor_parallel"
 _ASYNC_OFF = "rollout.engine_kwargs.async_scheduling=false"
 
 
@@ -71,9 +73,13 @@ class Suite:
         yield from self._gradients()
         if self.family:
             yield from self._engines()
+            if has_experts(self.family):
+                yield self._routing_replay()
             return
         yield self._resume()
         yield from self._engines()
+        yield self._routing_replay()
+        yield self._lora()
         yield self._memory()
         yield self._partial_rollout()
 
@@ -103,6 +109,15 @@ class Suite:
         if self.ranks % 4 == 0:
             layouts.append(("qwen3", {tp: 2, pp: 2}))
         return layouts
+
+    def _split_layout(self) -> dict[str, int]:
+        """Return a layout that splits the dense model over ranks, if any is checked."""
+        dense = [keys for family, keys in self._layouts() if family == "qwen3"]
+        return dense[1] if len(dense) > 1 else dense[0]  # the first is plain data parallel
+
+    def _widest_engine(self) -> int:
+        size: int = self.given.get(_ENGINE_TP, 2 if self.ranks % 2 == 0 else 1)
+        return size
 
     def _allows(self, family: str, layout: dict[str, int]) -> bool:
         if "actor.context_parallel" in layout:
@@ -136,25 +151,39 @@ class Suite:
             folder = {"trainer.output_dir": str(self.folder / name)}
             return self._config("qwen3", _A_RUN | folder | keys, algorithm="sft")
 
-        dense = [keys for family, keys in self._layouts() if family == "qwen3"]
-        layout = dense[1] if len(dense) > 1 else dense[0]  # the first is plain data parallel
-        first = run_in("resumed", layout | {"trainer.steps": 2})
+        first = run_in("resumed", self._split_layout() | {"trainer.steps": 2})
         check = functools.partial(checks.resume, run_in("whole", {}), first, run_in("resumed", {}))
         return Check("a save and a resume", check, ["trainer.save_every=0 trainer.resume=never"])
 
     def _engines(self) -> Iterator[Check]:
-        key = "rollout.tensor_parallel"
-        wide = self.given.get(key, 2 if self.ranks % 2 == 0 else 1)
-        narrow = self.given.get(key, 1)
+        wide = self._widest_engine()
+        narrow = self.given.get(_ENGINE_TP, 1)
         dense = self.family or "qwen3"
         for family, size in dict.fromkeys(
             [(dense, narrow), (dense, wide), (self.family or "qwen3_moe", wide)]
         ):
-            ways = [f"{key}=1"] if size > 1 else []
+            ways = [f"{_ENGINE_TP}=1"] if size > 1 else []
             if device.is_gpu():
                 ways += ["rollout.cuda_graphs=false", _ASYNC_OFF, "rollout.sleep=false"]
-            check = functools.partial(checks.engine, self._config(family, {key: size}))
+            check = functools.partial(checks.engine, self._config(family, {_ENGINE_TP: size}))
             yield Check(f"engine against trainer ({family}, engine TP{size})", check, ways, True)
+
+    def _routing_replay(self) -> Check:
+        family = self.family or "qwen3_moe"
+        size = self._widest_engine()
+        config = self._config(family, {_ENGINE_TP: size, "actor.routing_replay": True})
+        ways = [f"{_ENGINE_TP}=1"] if size > 1 else []
+        ways.append("actor.routing_replay=false")
+        check = functools.partial(checks.routing_replay, config)
+        return Check(f"routing replay ({family}, engine TP{size})", check, ways, True)
+
+    def _lora(self) -> Check:
+        keys = {"model.lora.rank": 8, "actor.lr": _LORA_LR}
+        config = self._config("qwen3", self._split_layout() | keys)
+        ways = [*_ways_around_layout(config.actor), "model.lora.rank=0"]
+        where = trainer_layout(config.actor, self.ranks, 0)
+        check = functools.partial(checks.engine, config)
+        return Check(f"LoRA, merged for the engine (qwen3, {where})", check, ways, True)
 
     def _memory(self) -> Check:
         keys = {key: self.given.get(key, True) for key in ("rollout.sleep", "actor.offload")}
