@@ -26,14 +26,16 @@ def _send(connection, value):
 
 
 class Ranks:
-    def __init__(self, size, pretend_cuda=False):
+    def __init__(self, size, pretend_cuda=False, pretend_h100=False):
         self.pretend_cuda = pretend_cuda
+        self.pretend_h100 = pretend_h100
         self.size, self.processes, self.connections = size, [], []
 
     def _start(self):
         port = free_port()
         # A GPU, real or pretend, must be set up before the libraries are imported.
-        forks = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and not self.pretend_cuda
+        pretends = self.pretend_cuda, self.pretend_h100
+        forks = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and not any(pretends)
         context = multiprocessing.get_context("forkserver" if forks else "spawn")
         multiprocessing.set_forkserver_preload(["tests.support.preloaded"])
         for rank in range(self.size):
@@ -46,7 +48,7 @@ class Ranks:
                 "MASTER_PORT": str(port),
                 "OMP_NUM_THREADS": "1",
             }
-            process = context.Process(target=_serve, args=(theirs, env, self.pretend_cuda))
+            process = context.Process(target=_serve, args=(theirs, env, *pretends))
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -78,7 +80,7 @@ class Ranks:
         self.processes, self.connections = [], []
 
 
-def _serve(connection, env, pretend_cuda):
+def _serve(connection, env, pretend_cuda, pretend_h100):
     os.environ.update(env)
     os.chdir(ROOT)
     multiprocessing.set_start_method(None, force=True)  # as in a process that a user starts
@@ -90,6 +92,9 @@ def _serve(connection, env, pretend_cuda):
         with noise.quiet():
             importlib.import_module("tests.support.triton_interpreter")
             importlib.import_module("tests.support.pretend_cuda").install()
+    if pretend_h100:
+        with noise.quiet():
+            importlib.import_module("tests.support.pretend_h100").install()
     from megarl.distributed.world import World
 
     world = World(timeout_s=240)
