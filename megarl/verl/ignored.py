@@ -22,6 +22,7 @@ IGNORED = {
         "actor_rollout_ref.ref.*",
         *under("critic.", "megatron.* fsdp.* model.fsdp_config.* ulysses_* nccl_timeout"),
         *under("critic.model.", "enable_gradient_checkpointing lora*"),
+        "critic.optim.override_optimizer_config.*offload*",
         *under("distillation.teacher_models.*.", "inference.* num_replicas"),
     ],
     "a reward model runs whole in each of the reward.workers": under(

@@ -157,6 +157,8 @@ OFFLOADS = (
     ),
     FSDP + "offload_policy",
 )
+HOST_OPTIMIZER = OPTIM + "override_optimizer_config.optimizer_cpu_offload"
+HOST_FRACTION = OPTIM + "override_optimizer_config.optimizer_offload_fraction"
 ULYSSES = (ACTOR + "ulysses_sequence_parallel_size", FSDP + "ulysses_sequence_parallel_size")
 # The critic shares these with the actor. Each has the actor's key, and its default in verl.
 SHARED_BY_CRITIC = {
@@ -179,6 +181,8 @@ def under(section: str, names: str) -> list[str]:
 JOINT = (
     *DTYPES,
     *OFFLOADS,
+    HOST_OPTIMIZER,
+    HOST_FRACTION,
     *ULYSSES,
     *SHARED_BY_CRITIC,
     *under(ACTOR, "use_kl_loss kl_loss_coef kl_loss_type policy_loss.loss_mode tis_imp_ratio_cap"),

@@ -15,6 +15,8 @@ from megarl.verl.keys import (
     CORRECTION,
     DISTILL,
     FSDP,
+    HOST_FRACTION,
+    HOST_OPTIMIZER,
     MEGATRON,
     MODEL,
     OPTIM,
@@ -28,6 +30,7 @@ from tests.support.worlds import ROOT
 
 EXAMPLE_KEYS = ROOT.parent / "shared" / "verl-keys.txt"
 COMMANDS = ROOT.parent / "shared" / "verl" / "commands.jsonl"
+ON_HOST = f"{HOST_OPTIMIZER}=True"
 DISTILLING = (
     f"distillation.enabled=True {DISTILL}loss_mode=k1 {DISTILL}use_policy_gradient=True "
     f"{DISTILL}use_task_rewards=False"
@@ -178,6 +181,8 @@ def translated(arguments):
             },
         ),
         (f"{MEGATRON}optimizer_offload=True {ROLLOUT}do_sample=True", {"actor.offload": True}),
+        (f"{ON_HOST} {HOST_FRACTION}=1", {"actor.optimizer_offload": True}),
+        (f"{ON_HOST} {HOST_FRACTION}=0", {}),
         (
             "trainer.logger=['console','tensorboard'] trainer.project_name=007 "
             "trainer.experiment_name=e",
@@ -193,10 +198,18 @@ def test_a_key_is_translated(arguments, expected):
     assert translated(arguments) == (expected, "")
 
 
+def test_a_fraction_of_the_optimizer_on_the_host_becomes_all_of_it():
+    changes, notes = translated(f"{ON_HOST} {HOST_FRACTION}=0.5")
+    assert changes == {"actor.optimizer_offload": True}
+    assert notes.startswith(f"ignored {HOST_FRACTION}") and "all of the state" in notes
+
+
 @pytest.mark.parametrize(
     "argument",
     [
         "trainer.nnodes=4",
+        f"{HOST_FRACTION}=1",  # without optimizer_cpu_offload
+        "critic.optim.override_optimizer_config.optimizer_cpu_offload=True",
         f"{ACTOR}kl_loss_coef=0.1",  # without use_kl_loss
         f"{TRANSFORMER}moe_aux_loss_coeff=0.01",  # without a balancing type
         "reward_model.model.path=rm",  # without reward_model.enable

@@ -23,6 +23,7 @@ RULES = (
     training.optimizer,
     training.expert_balancing,
     training.memory,
+    training.host_optimizer,
     training.dtype,
     training.partial_rollout,
     training.duration,

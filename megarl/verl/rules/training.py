@@ -6,6 +6,8 @@ from megarl.utils.errors import UserError
 from megarl.verl.keys import (
     DEFAULTS,
     DTYPES,
+    HOST_FRACTION,
+    HOST_OPTIMIZER,
     MODEL,
     OFFLOADS,
     OPTIM,
@@ -95,6 +97,16 @@ def memory(verl: VerlKeys, so_far: Settings) -> Settings:
     if ulysses > 1:
         settings["actor.context_parallel"] = ulysses
     return settings
+
+
+def host_optimizer(verl: VerlKeys, so_far: Settings) -> Settings:
+    """Translate Megatron's keys that keep the optimizer's state on the host during the update."""
+    if HOST_OPTIMIZER not in verl.values:
+        return {}
+    fraction = verl.get(HOST_FRACTION, 1.0) if verl.get(HOST_OPTIMIZER, False) else 0
+    if 0 < fraction < 1:
+        verl.ignore(HOST_FRACTION, "actor.optimizer_offload keeps all of the state on the host")
+    return {"actor.optimizer_offload": fraction > 0}
 
 
 def dtype(verl: VerlKeys, so_far: Settings) -> Settings:
