@@ -217,6 +217,7 @@ class Policy(Trainable):
         """Load a further model, such as a critic or a teacher, at the policy's layout."""
         self._to_trainer()
         engine = engines.start_trainer(self._job, replace(spec, freezes_tower=True))
+        engine.route_spec = self._sync.actor.route_spec  # the policy may read its batches
         self._sync.add_model(engine)
         return Trainable(engine, self._to_trainer, self._aggregation, self.response_limit)
 

@@ -88,6 +88,7 @@ class Trainable:
             skipped=skipped,
             with_fields=with_fields,
             whole_episodes=whole_episodes,
+            route_spec=engine.route_spec,
             replays_routes=engine.config.routing_replay,
             counts_shared=engine.config.counts_shared,
             image_token=engine.spec.tower.token if engine.spec.tower else None,

@@ -3,14 +3,16 @@
 Every rank knows each sequence's owner, data-parallel rank and length, so no sizes are exchanged.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from megarl.distributed.mesh import Mesh, MeshCoordinate
 from megarl.distributed.world import World
-from megarl.types import Batch, FieldSpec, SequenceInfo
+from megarl.types import Batch, FieldSpec, RouteSpec, SequenceInfo
 
 Tensors = list[torch.Tensor]
 
@@ -66,7 +68,7 @@ def send_to_trainers(
     if is_reader:
         for sequence in batch.shard:
             tokens = sequence.trained if spec.trained_only else sequence.length
-            sizes[sequence.owner_rank].append(tokens * spec.width)
+            sizes[sequence.owner_rank].append(tokens)
 
     arrived = [iter(tensors) for tensors in all_to_all(world, outgoing, sizes, spec.dtype)]
     if not is_reader:
@@ -75,7 +77,40 @@ def send_to_trainers(
 
 
 def _reads(coordinate: MeshCoordinate, spec: FieldSpec) -> bool:
-    return spec.stages is None or any(stage in spec.stages for stage in coordinate.stages)
+    return any(stage in spec.stages for stage in coordinate.stages)
+
+
+def send_routes(
+    mesh: Mesh, batch: Batch, spec: RouteSpec, own: Mapping[int, np.ndarray], dtype: torch.dtype
+) -> Tensors:
+    """Send each rank of the pipeline the engine's experts in its own layers, for `Batch.routes`.
+
+    Args:
+        own: [routed, layers with experts, chosen], by the sequence's index.
+        dtype: an integer type that holds all ranks' values.
+    """
+    world = mesh.world
+
+    @functools.cache  # the tensor- and context-parallel ranks of a stage get the same
+    def for_stage(dp_rank: int, pipeline_rank: int) -> Tensors:
+        shard = batch.shards[dp_rank]
+        routes = [own[sequence.index] for sequence in shard if sequence.owner_rank == world.rank]
+        parts = (np.take(array, spec.columns[pipeline_rank], axis=1) for array in routes)
+        return [torch.from_numpy(part).to(dtype).flatten() for part in parts]
+
+    outgoing = [for_stage(other.dp_rank, other.pipeline_rank) for other in mesh.coordinates]
+    layers = len(spec.columns[mesh.coordinate.pipeline_rank])
+    sizes: list[list[int]] = [[] for _ in range(world.size)]
+    for sequence in batch.shard:
+        sizes[sequence.owner_rank].append(sequence.routed * layers * spec.chosen)
+
+    arrived = [iter(tensors) for tensors in all_to_all(world, outgoing, sizes, dtype)]
+    if not layers:
+        return []
+    return [
+        next(arrived[sequence.owner_rank]).view(sequence.routed, layers, spec.chosen)
+        for sequence in batch.shard
+    ]
 
 
 def return_to_owners(mesh: Mesh, batch: Batch, name: str) -> dict[int, torch.Tensor]:

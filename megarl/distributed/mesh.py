@@ -25,6 +25,7 @@ class MeshCoordinate:
     dp_rank: int
     is_collector: bool  # it speaks for its DP rank
     stages: tuple[str, ...] = ()  # FIRST_STAGE, LAST_STAGE: they decide which fields it is sent
+    pipeline_rank: int = 0  # it decides which layers' routes it is sent
 
 
 class Mesh:

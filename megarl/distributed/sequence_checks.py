@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megarl.types import LOSS_INPUT, MODEL_INPUTS, Sequence
+from megarl.types import LOSS_INPUT, MODEL_INPUTS, RouteSpec, Sequence
 from megarl.utils.errors import UserError
 
 
@@ -43,6 +43,19 @@ def tokens_and_mask(
     if mask[:1].any():
         raise UserError("loss_mask is set on the first token, which no earlier token predicts")
     return tokens.to(MODEL_INPUTS["tokens"].dtype), mask.bool()
+
+
+def known_routes(sequence: Sequence, spec: RouteSpec) -> np.ndarray:
+    """Return the engine's experts for a sequence's first tokens, [routed, layers, chosen]."""
+    shape = (sum(map(len, spec.columns)), spec.chosen)
+    if sequence.routes is None or not len(sequence.routes):
+        return np.empty((0, *shape), np.int16)
+    if sequence.routes.shape[1:] != shape:
+        raise UserError(
+            f"its routes have the shape {sequence.routes.shape}, but the model chooses "
+            f"{spec.chosen} experts in each of {shape[0]} layers"
+        )
+    return sequence.routes[: len(sequence.tokens)]
 
 
 def field_at_trained_tokens(name: str, value: Any, mask: torch.Tensor) -> torch.Tensor:

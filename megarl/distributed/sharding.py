@@ -1,6 +1,5 @@
 """Turns the sequences that the ranks hold, however unevenly, into a balanced `Batch`."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,23 +8,24 @@ import numpy as np
 import torch
 
 from megarl.distributed.balance import dp_shards
-from megarl.distributed.exchange import send_to_trainers
+from megarl.distributed.exchange import send_routes, send_to_trainers
 from megarl.distributed.images import send_sources
 from megarl.distributed.mesh import Mesh
 from megarl.distributed.prefixes import Walk, depth_first, token_identities
 from megarl.distributed.sequence_checks import (
     check_images,
     field_at_trained_tokens,
+    known_routes,
     tokens_and_mask,
 )
 from megarl.types import (
     LAST_STAGE,
     LOSS_INPUT,
     MODEL_INPUTS,
-    ROUTES,
     Batch,
     EpisodeId,
     FieldSpec,
+    RouteSpec,
     Sequence,
     SequenceInfo,
 )
@@ -45,7 +45,7 @@ class _RankMetadata:
     sequences: list[SequenceInfo] = field(default_factory=list)
     field_names: set[frozenset[str]] = field(default_factory=set)
     skipped: list[tuple[EpisodeId | None, int]] = field(default_factory=list)  # trained tokens
-    route_width: int = 0  # experts for each token, over all layers
+    routes_fit_bytes: bool = True  # no expert is above 255, or unknown
     identities_differ: bool = False  # from the token ids, because of images or replayed routes
     mistake: str | None = None
 
@@ -63,6 +63,7 @@ class _OwnSequences:
         context: int,
         image_token: int | None,
         with_fields: bool,
+        route_spec: RouteSpec | None,
         replays_routes: bool,
     ) -> None:
         self.rank = rank
@@ -70,6 +71,7 @@ class _OwnSequences:
         self.context = context
         self.image_token = image_token
         self.with_fields = with_fields
+        self.route_spec = route_spec
         self.replays_routes = replays_routes
 
         self.count = 0
@@ -103,9 +105,10 @@ class _OwnSequences:
             self.inputs["tokens"][index] = tokens
             self.inputs["loss_mask"][index] = mask
 
-            if sequence.routes is not None:
-                self.routes[index] = sequence.routes
-                self.metadata.route_width = math.prod(sequence.routes.shape[1:])
+            if self.route_spec:
+                routes = self.routes[index] = known_routes(sequence, self.route_spec)
+                if routes.min(initial=0) < 0 or routes.max(initial=0) > 255:
+                    self.metadata.routes_fit_bytes = False
             self.identities[index] = token_identities(sequence, tokens.numpy(), self.replays_routes)
             if not np.array_equal(self.identities[index], tokens.numpy()):
                 self.metadata.identities_differ = True
@@ -118,6 +121,7 @@ class _OwnSequences:
                 trained=trained,
                 episode_id=sequence.episode_id,
                 images=tuple(replace(image, source="") for image in sequence.images),
+                routed=len(self.routes.get(index, ())),
             )
         self.count += 1
         return trained
@@ -140,20 +144,6 @@ class _OwnSequences:
             for index in kept:
                 self.infos[index] = replace(self.infos[index], stays_with=together)
 
-    def flat_routes(self, width: int) -> dict[int, torch.Tensor]:
-        """Return the experts that the engine chose for each sequence, flat, [length * width].
-
-        Tokens that the engine has not read, such as the last one, get -1.
-        """
-        flat = {}
-        for index, info in self.infos.items():
-            size = info.length * width
-            flat[index] = torch.full([size], -1, dtype=ROUTES.dtype)
-            if index in self.routes:
-                known = self.routes[index].reshape(-1)[:size]
-                flat[index].numpy()[: len(known)] = known
-        return flat
-
 
 def shard_sequences(
     mesh: Mesh,
@@ -163,6 +153,7 @@ def shard_sequences(
     skipped: Iterable[Sequence] = (),
     with_fields: bool = True,
     whole_episodes: bool = False,
+    route_spec: RouteSpec | None = None,
     replays_routes: bool = False,
     counts_shared: bool = True,
     image_token: int | None = None,
@@ -177,12 +168,15 @@ def shard_sequences(
         skipped: sequences that count in the loss's denominators, but are not computed.
         with_fields: whether to send the loss's inputs too.
         whole_episodes: keeps the sequences of each episode in one micro-batch, as one sequence.
+        route_spec: says which layers' routes each rank gets. Without it none are sent.
         replays_routes: sequences then share a token only if the engine gave it the same experts.
         counts_shared: balances the ranks as if shared prefixes were computed once.
         image_token: the id of the model's image placeholder, if it has one.
     """
     rank = mesh.world.rank
-    own = _OwnSequences(rank, vocabulary, context, image_token, with_fields, replays_routes)
+    own = _OwnSequences(
+        rank, vocabulary, context, image_token, with_fields, route_spec, replays_routes
+    )
     own.metadata.skipped = [(sequence.episode_id, sum(sequence.loss_mask)) for sequence in skipped]
     for item in sequences:
         try:
@@ -233,21 +227,22 @@ def _balanced_batch(mesh: Mesh, gathered: list[_RankMetadata], counts_shared: bo
 def _send_tensors(
     mesh: Mesh, batch: Batch, own: _OwnSequences, gathered: list[_RankMetadata]
 ) -> None:
-    """Fill a batch's `inputs` and `fields` on the pipeline stages that read them."""
+    """Fill a batch's `inputs`, `fields` and `routes` on the pipeline stages that read them."""
     transfers = []
     for name, spec in MODEL_INPUTS.items():
         transfers.append((batch.inputs, name, spec, own.inputs[name]))
     for name in _common_field_names(gathered):
         transfers.append((batch.fields, name, LOSS_INPUT, own.fields[name]))
-    route_width = max(metadata.route_width for metadata in gathered)
-    if route_width:
-        spec = replace(ROUTES, width=route_width)
-        transfers.append((batch.inputs, "routes", spec, own.flat_routes(route_width)))
 
     for destination, name, spec, tensors in transfers:
         received = send_to_trainers(mesh, batch, spec, tensors)
         if received is not None:
             destination[name] = received
+
+    if own.route_spec and any(info.routed for shard in batch.shards for info in shard):
+        fit_bytes = all(metadata.routes_fit_bytes for metadata in gathered)
+        dtype = torch.uint8 if fit_bytes else torch.int16
+        batch.routes = send_routes(mesh, batch, own.route_spec, own.routes, dtype)
 
 
 def _common_field_names(gathered: list[_RankMetadata]) -> list[str]:

@@ -23,7 +23,7 @@ class Packed(PackedSeqParams):
 
     Attributes:
         ropes: the cosines and sines of each RoPE, [tokens, 1, rotated dims].
-        routes: the engine's experts, or -1, [tokens, layers with experts, experts per token].
+        routes: the engine's experts, or -1, [tokens, this rank's layers with experts, chosen].
     """
 
     layout: Layout = field(kw_only=True)

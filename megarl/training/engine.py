@@ -27,7 +27,7 @@ from megarl.training.nucleus import Truncation
 from megarl.training.offload import Offload
 from megarl.training.optimizer import Optimizer
 from megarl.training.packing import MicroBatch, Segment, padded, tree_segments
-from megarl.training.routing import Routers
+from megarl.training.routing import Routers, route_spec
 from megarl.training.weights import load_weights, stream_weights
 from megarl.types import Batch, SequenceInfo
 from megarl.utils.errors import UserError
@@ -65,6 +65,7 @@ class TrainEngine:
         self.config = config
         self.temperature = temperature
         self.reads_routes = False  # only the policy may follow the rollout's choice of experts
+        self.route_spec = route_spec(spec, config) if spec.experts else None  # for its batches
         self.skipped_in_a_row = 0
 
         self.megatron = transformer_config(spec, dtype, config)

@@ -200,9 +200,7 @@ class ModelChunk(GPTModel):
             angles = positions[:, None] * frequencies
             ropes.append(((angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)))
 
-        routes = None
-        if with_routes:
-            routes = micro.routes(len(spec.expert_layers), spec.experts_per_token)
+        routes = micro.routes() if with_routes else None
 
         own = context_parallel.own_slice(len(positions))
         ids = micro.input_ids()[None, own] if self.pre_process else None

@@ -15,7 +15,7 @@ import torch
 
 from megarl.distributed.device import host_bytes
 from megarl.distributed.prefixes import Walk, fork
-from megarl.types import LOSS_INPUT, ROUTES, Batch, SequenceInfo
+from megarl.types import LOSS_INPUT, Batch, SequenceInfo
 
 _ALIGNMENT = 16  # in bytes: kernels want tensors to start at a multiple
 
@@ -207,15 +207,15 @@ class MicroBatch:
                 parts.append(tokens[segment.row][segment.start : segment.stop])
         return upload([torch.cat(parts).long()], self.device)[0]
 
-    def routes(self, layers: int, count: int) -> torch.Tensor | None:
-        """Return the experts that the engine chose, [tokens, layers, count]; -1 is unknown."""
-        routes = self.batch.inputs.get("routes")
+    def routes(self) -> torch.Tensor | None:
+        """Return the engine's experts in this rank's layers, [tokens, layers, chosen], or -1."""
+        routes = self.batch.routes
         if not routes:
             return None
-        packed = torch.full((self.layout.offsets[-1], layers, count), -1, dtype=ROUTES.dtype)
+        packed = torch.full((self.layout.offsets[-1], *routes[0].shape[1:]), -1, dtype=torch.int16)
         for segment, offset in zip(self.layout.segments, self.layout.offsets, strict=False):
             if segment.row is not None:
-                known = routes[segment.row].view(-1, layers, count)[segment.start : segment.stop]
+                known = routes[segment.row][segment.start : segment.stop]
                 packed[offset : offset + len(known)] = known
         return upload([packed.flatten()], self.device)[0].view(packed.shape)
 

@@ -50,6 +50,7 @@ def start_megatron(world: World, config: ActorConfig, seed: int) -> Mesh:
         parallel_state.get_data_parallel_rank(),
         is_collector=LAST_STAGE in stages and is_first_of_stage,
         stages=tuple(stages),
+        pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
     )
     mesh = Mesh(world, coordinate)
     _current = (wanted, mesh)

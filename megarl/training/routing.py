@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megarl.config import ActorConfig
 from megarl.distributed import device
 from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
+from megarl.types import RouteSpec
 from megarl.utils.statistics import Stats, stats_of
 
 
@@ -22,6 +24,16 @@ def own_part(of_row: torch.Tensor) -> torch.Tensor:
     """Return this rank's slice of a packed row [tokens, ...] under tensor and context parallel."""
     group = parallel_state.get_tensor_and_context_parallel_group()
     return of_row.chunk(group.size())[int(group.rank())]
+
+
+def route_spec(spec: ModelSpec, config: ActorConfig) -> RouteSpec:
+    """Return which layers' routes each rank of the pipeline reads. Stages go round the ranks."""
+    sizes = spec.stage_sizes(config.stages)
+    stage_of_layer = [stage for stage, size in enumerate(sizes) for _ in range(size)]
+    columns: list[list[int]] = [[] for _ in range(config.pipeline_parallel)]
+    for column, index in enumerate(spec.expert_layers):
+        columns[stage_of_layer[index] % config.pipeline_parallel].append(column)
+    return RouteSpec(columns, spec.experts_per_token)
 
 
 class Routers:
@@ -47,8 +59,11 @@ class Routers:
         self._column = 0
         self._is_real = torch.empty(0)
         self._engines_choice: torch.Tensor | None = None
+
+        self._own_columns: list[int] = []  # the only ones whose routes this rank is sent
         for layer in layers:
             if layer.layer_number in self._column_of:
+                self._own_columns.append(self._column_of[layer.layer_number])
                 layer.register_forward_pre_hook(self._enter, with_kwargs=True)
                 layer.mlp.router.routing = self._route
 
@@ -58,7 +73,8 @@ class Routers:
         self._is_real = own_part(packed.layout.is_real)
         self._engines_choice = None
         if packed.routes is not None:
-            self._engines_choice = own_part(packed.routes[:, self._column]).long()
+            of_layer = packed.routes[:, self._own_columns.index(self._column)]
+            self._engines_choice = own_part(of_layer).long()
 
     def _route(self, logits: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each token's weight for each expert and which are chosen, [tokens, experts]."""

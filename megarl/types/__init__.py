@@ -10,9 +10,9 @@ from megarl.types.batches import (
     LAST_STAGE,
     LOSS_INPUT,
     MODEL_INPUTS,
-    ROUTES,
     Batch,
     FieldSpec,
+    RouteSpec,
     SequenceInfo,
 )
 from megarl.types.episodes import (
@@ -34,7 +34,6 @@ __all__ = [
     "LOSS_INPUT",
     "MODEL_INPUTS",
     "NOT_SAMPLED",
-    "ROUTES",
     "Batch",
     "CarriedGroup",
     "Episode",
@@ -45,6 +44,7 @@ __all__ = [
     "Metrics",
     "PlacedImage",
     "Rollout",
+    "RouteSpec",
     "Score",
     "Sequence",
     "SequenceInfo",

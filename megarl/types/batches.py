@@ -16,9 +16,8 @@ class FieldSpec:
     """Says how one kind of per-token data is sent to the trainer, and which stages read it."""
 
     dtype: torch.dtype
-    stages: tuple[str, ...] | None  # None is all pipeline stages
+    stages: tuple[str, ...]
     trained_only: bool  # it has a value for each trained token, not for each token
-    width: int = 1  # values for each of those tokens
 
 
 # Attributes of a Sequence that the model itself reads.
@@ -26,9 +25,21 @@ MODEL_INPUTS = {
     "tokens": FieldSpec(torch.int32, (FIRST_STAGE, LAST_STAGE), trained_only=False),
     "loss_mask": FieldSpec(torch.bool, (LAST_STAGE,), trained_only=False),
 }
-ROUTES = FieldSpec(torch.int16, None, trained_only=False)
 # Every entry of Sequence.fields. Values at masked tokens never travel, so no NaN passes a mask.
 LOSS_INPUT = FieldSpec(torch.float32, (LAST_STAGE,), trained_only=True)
+
+
+@dataclass(frozen=True)
+class RouteSpec:
+    """Says which part of `Sequence.routes` each rank of the pipeline reads.
+
+    Attributes:
+        columns: for each rank of the pipeline, its layers' places among all layers with experts.
+        chosen: the number of experts that a token takes in a layer.
+    """
+
+    columns: list[list[int]]
+    chosen: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ class SequenceInfo:
     episode_id: EpisodeId | None = None
     stays_with: SequenceList | None = None
     images: tuple[PlacedImage, ...] = ()  # without their sources
+    routed: int = 0  # the number of first tokens for which the engine's experts are sent
 
     @property
     def episode(self) -> EpisodeId:
@@ -82,6 +94,8 @@ class Batch:
         inputs: the model's inputs by name: a tensor [length] for each sequence of `shard`. Only
             the pipeline stages that read an input have it.
         fields: the loss's inputs by name: a tensor [trained] for each sequence, on the last stage.
+        routes: the engine's experts for each sequence, [routed, this rank's layers with experts,
+            chosen]. It is empty if no sequence has any, or this rank has no such layer.
         walk: this rank's shard in the depth-first order of its prefix tree.
         image_sources: where to read each image, by its digest, on the first stage.
         image_features: the output of frozen vision towers, by the model's folder and the image's
@@ -95,6 +109,7 @@ class Batch:
     episode_tokens: dict[EpisodeId, int] = field(default_factory=dict)
     inputs: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     fields: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    routes: list[torch.Tensor] = field(default_factory=list)
     walk: list[SequenceInfo] = field(default_factory=list)
     image_sources: dict[str, str] = field(default_factory=dict)
     image_features: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
