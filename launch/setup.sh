@@ -25,7 +25,7 @@ else
   device=cpu reason="nvidia-smi lists no GPU"
 fi
 [[ $device == cpu || $device == gpu ]] || fail "MEGARL_DEVICE must be cpu or gpu, not $device"
-stamp="$device $PWD $(cat requirements/*pu.txt pyproject.toml launch/setup.sh | cksum)"
+stamp="$device $PWD $(cat requirements/*pu.* pyproject.toml launch/setup.sh | cksum)"
 [[ $(cat "$venv/megarl-stamp" 2>/dev/null) == "$stamp" ]] && exit 0
 
 if [[ $vllm_build != "$device" ]]; then
@@ -71,9 +71,14 @@ fi
 site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 rm -f "$site/cpu_torchvision.pth"
 if [[ $device == gpu ]]; then
-  packages=(-r requirements/gpu.txt)
-  [[ $vllm_build == gpu ]] || packages+=(vllm==0.32.0)
-  pip install "${packages[@]}"
+  # A vLLM that this script did not install may be built for another CUDA, so its own pins decide.
+  ours=$(cat "$venv/megarl-vllm" 2>/dev/null) || ours=
+  if [[ $vllm_build == gpu && $(query "installed_version('vllm')") != "$ours" ]]; then
+    pip install -r requirements/gpu.in
+  else
+    sed -n 's/^vllm==//p' requirements/gpu.txt > "$venv/megarl-vllm" # first, in case pip is stopped
+    pip install --no-deps -r requirements/gpu.txt
+  fi
   ! is_cpu_build torch ||
     fail "pip chose torch's CPU build. Take the CPU index out of pip's settings (pip config list), then run this again."
 else
