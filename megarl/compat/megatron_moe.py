@@ -1,5 +1,6 @@
 """Patches Megatron's mixture-of-experts layer."""
 
+import functools
 from typing import Any
 
 from megatron.core.transformer.moe import moe_utils
@@ -8,6 +9,12 @@ from megatron.core.transformer.moe import moe_utils
 def define_router_gemm() -> None:
     """Define a name that Megatron 0.16's router reads, but has only with Transformer Engine."""
     vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def submodules_of(moe_spec: Any) -> Any:
+    """Return the parts of a `MoELayer`'s spec, which is a partial function in Megatron 0.21."""
+    is_partial = isinstance(moe_spec, functools.partial)
+    return moe_spec.keywords["submodules"] if is_partial else moe_spec.submodules
 
 
 def allow_expert_biases(experts: Any) -> None:

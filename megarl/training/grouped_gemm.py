@@ -13,6 +13,7 @@ from megarl.distributed import device
 from megarl.models.spec import ModelSpec
 from megarl.training import fused, kernels
 from megarl.training.kernels import expert_gradients
+from megarl.training.kernels.clamped_swiglu import clamped_swiglu
 from megarl.training.layers import ACTIVATIONS
 from megarl.utils.errors import UserError
 
@@ -35,18 +36,28 @@ def is_used(spec: ModelSpec, dtype: torch.dtype, wanted: bool | None) -> bool:
     return wanted
 
 
-def install(moe_layer: Any, activation: str) -> None:
-    """Make one of Megatron's `MoELayer`s compute its experts together, not one by one.
+def activate(activation: str, both: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
+    """Apply the experts' activation and the router's weights: [tokens, 2 * ffn] to [tokens, ffn].
 
-    The new parameters hold no values until the model's weights are loaded.
+    Args:
+        activation: its name in a `LayerSpec`.
+        probs: [tokens].
     """
-    moe_layer.experts = GroupedExperts(moe_layer.config, moe_layer.num_local_experts, activation)
+    if activation == "swiglu":
+        return fused.swiglu(both, probs)
+    if activation == "clamped_swiglu" and kernels.is_used("swiglu", both):
+        return clamped_swiglu(both, probs)
+    inner: torch.Tensor = ACTIVATIONS[activation]()(both)
+    return (inner * probs[:, None]).to(inner.dtype)
 
 
 class GroupedExperts(torch.nn.Module):
-    """Computes a rank's experts, each a gated MLP, in two grouped matrix products."""
+    """Computes a rank's experts, each a gated MLP, in two grouped matrix products.
 
-    def __init__(self, config: Any, experts: int, activation: str) -> None:
+    Megatron's `MoELayer` builds it in place of its own experts, and says how many this rank has.
+    """
+
+    def __init__(self, experts: int, config: Any, activation: str, **_: Any) -> None:
         super().__init__()
         hidden = config.hidden_size
         ffn = config.moe_ffn_hidden_size
@@ -65,15 +76,8 @@ class GroupedExperts(torch.nn.Module):
             probs: the router's weight for each, [tokens].
         """
         ends = counts.cumsum(0, dtype=torch.int32)
-        inner = self._activate(self.linear_fc1(tokens, counts, ends), probs)
+        inner = activate(self._activation, self.linear_fc1(tokens, counts, ends), probs)
         return self.linear_fc2(inner, counts, ends, bias_scale=probs), None
-
-    def _activate(self, both: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
-        """Apply the activation and the router's weights: [tokens, 2 * ffn] to [tokens, ffn]."""
-        if self._activation == "swiglu":
-            return fused.swiglu(both, probs)
-        inner: torch.Tensor = ACTIVATIONS[self._activation]()(both)
-        return (inner * probs[:, None]).to(inner.dtype)
 
 
 class _GroupedLinear(torch.nn.Module):

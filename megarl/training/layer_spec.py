@@ -15,6 +15,7 @@ from megarl.compat import megatron_moe
 from megarl.models.families import LayerSpec
 from megarl.models.spec import ModelSpec
 from megarl.training.attention import PackedAttention
+from megarl.training.grouped_gemm import GroupedExperts
 from megarl.training.layers import ACTIVATIONS, RMSNorm
 
 
@@ -48,13 +49,13 @@ class _TransformerEngine(_Torch):
 
 
 def block_spec(
-    spec: ModelSpec, config: TransformerConfig, indices: range, with_te: bool, te_grouped: bool
+    spec: ModelSpec, config: TransformerConfig, indices: range, with_te: bool, is_grouped: bool
 ) -> Any:
     """Return Megatron's spec of a pipeline stage that holds the layers with these indices.
 
     Args:
         with_te: takes the linear layers and norms from Transformer Engine.
-        te_grouped: takes its grouped GEMM too, in the layers with experts.
+        is_grouped: computes a layer's experts in grouped matrix products.
     """
     if spec.experts:
         megatron_moe.define_router_gemm()
@@ -64,7 +65,7 @@ def block_spec(
     for index in indices:
         layer = spec.layer_specs[index]
         backend = provider(layer.activation)
-        layers.append(_layer_spec(spec, config, layer, backend, norm, te_grouped))
+        layers.append(_layer_spec(spec, config, layer, backend, norm, is_grouped))
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
 
 
@@ -74,7 +75,7 @@ def _layer_spec(
     layer: LayerSpec,
     backend: _Torch,
     norm: type,
-    te_grouped: bool,
+    is_grouped: bool,
 ) -> Any:
     """Start from Megatron's spec of a Llama layer, and put in the modules that this layer has."""
     result = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
@@ -83,9 +84,14 @@ def _layer_spec(
     modules.input_layernorm = input_norm
     modules.pre_mlp_layernorm = input_norm
     experts = spec.experts if layer.expert else None
+    is_plain = layer.activation == "swiglu" and not config.add_bias_linear
+    te_grouped = is_grouped and is_plain and isinstance(backend, _TransformerEngine)
     modules.mlp = gpt_layer_specs.get_mlp_module_spec_for_backend(
         backend, experts, moe_grouped_gemm=te_grouped, use_te_activation_func=True
     )
+    if experts and is_grouped and not te_grouped:
+        grouped = ModuleSpec(GroupedExperts, {"activation": layer.activation})
+        megatron_moe.submodules_of(modules.mlp).experts = grouped
 
     mixer = layer.mixer.module
     if mixer is None:

@@ -107,9 +107,6 @@ class ModelChunk(GPTModel):
         dtype = config.params_dtype
         with_te = actor.transformer_engine is not False and device.has_transformer_engine(dtype)
         is_grouped = grouped_gemm.is_used(spec, dtype, actor.grouped_gemm)
-        # Transformer Engine's grouped experts are used only for plain SwiGLU, without biases.
-        is_plain = all(layer.activation == "swiglu" for layer in spec.layer_specs)
-        te_groups = is_grouped and with_te and is_plain and not config.add_bias_linear
         stage = chunk * actor.pipeline_parallel + parallel_state.get_pipeline_model_parallel_rank()
         sizes = spec.stage_sizes(actor.stages)
         indices = range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
@@ -117,7 +114,7 @@ class ModelChunk(GPTModel):
         vocabulary_rows = math.ceil(spec.vocab / tp.size())
         super().__init__(
             config,
-            block_spec(spec, config, indices, with_te, te_groups),
+            block_spec(spec, config, indices, with_te, is_grouped),
             vocab_size=vocabulary_rows * tp.size(),
             max_sequence_length=spec.context,
             pre_process=stage == 0,
@@ -134,7 +131,7 @@ class ModelChunk(GPTModel):
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)
         for index, layer in zip(indices, self.decoder.layers, strict=True):
-            self._complete_layer(layer, index, groups_experts=is_grouped and not te_groups)
+            self._complete_layer(layer, index, is_grouped)
         if spec.tower and self.pre_process:
             self.tower = vision.build_tower(spec, config)
         self.to(device.current())
@@ -152,15 +149,13 @@ class ModelChunk(GPTModel):
         if spec.tower and spec.tower.has_three_axes:
             self._rope_axes = spec.family.rope_axes(spec.hf_config).to(device.current())
 
-    def _complete_layer(self, layer: Any, index: int, groups_experts: bool) -> None:
+    def _complete_layer(self, layer: Any, index: int, is_grouped: bool) -> None:
         """Add the model's residual scaling, expert options and image inputs to a built layer."""
         spec = self.spec
         shape_residuals(layer, spec.layer_specs[index])
         if spec.layer_specs[index].expert:
             dispatch.install(layer.mlp)
-            if groups_experts:
-                grouped_gemm.install(layer.mlp, spec.layer_specs[index].activation)
-            elif self.config.add_bias_linear:
+            if self.config.add_bias_linear and not is_grouped:
                 megatron_moe.allow_expert_biases(layer.mlp.experts)
         if spec.tower and index < spec.tower.extra_levels:
             vision.add_extra_level(layer, spec.hidden)
