@@ -29,7 +29,8 @@ class Permutation(NamedTuple):
     @classmethod
     def by_expert(cls, experts: Tensor) -> "Permutation":
         """Return the stable order by expert, given the experts of each token, [tokens, copies]."""
-        order = experts.flatten().argsort(stable=True)
+        # A GPU sorts by radix, so its time grows with the keys' width.
+        order = experts.flatten().to(torch.int16).argsort(stable=True)
         rows = torch.arange(len(order), device=order.device)
         places = torch.empty_like(order).scatter_(0, order, rows)
         return cls(order // experts.shape[1], places.view(experts.shape))
@@ -68,7 +69,7 @@ class _Unpermute(torch.autograd.Function):
         if kernels.is_used("unpermute", rows):
             tokens: Tensor = fused.sum_rows(rows.contiguous(), places)
             return tokens
-        gathered = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+        gathered: Tensor = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
         return gathered.sum(dim=1, dtype=torch.float32).to(rows.dtype)
 
     @staticmethod
@@ -88,6 +89,10 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
     stay on the device. The host waits once, for the all-to-all's sizes, and without expert parallel
     not at all.
     """
+
+    # The all-to-all's sizes: tensors on the device from `preprocess`, and then lists.
+    input_splits: Any
+    output_splits: Any
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
