@@ -11,6 +11,7 @@ from megarl.config import PartialConfig
 from megarl.rollout.baselines import RemoteEngine, generate_blocking
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.engine import VllmEngine
+from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.replica import Request
 from megarl.rollout.scheduler import SchedulerRules, training_rules
 from megarl.rollout.simulation import Simulation, lengths_of
@@ -50,8 +51,9 @@ class RolloutBench:
         self.batch_size = job.config.data.batch_size
         self.tp = self.rollout.tensor_parallel
         self.is_leader = self.world.rank % self.tp == 0
-        self.lengths: list[list[int]] = []  # these two come from the plain step loop alone
+        self.lengths: list[list[int]] = []  # these three come from the plain step loop alone
         self.cost: Cost | None = None
+        self.cache = CacheSize()
         self.timings: dict[str, list[tuple[float, int]]] = {}
         self.chosen: dict[str, float] = {}  # the latest oversample of a back end under `auto`
 
@@ -105,6 +107,7 @@ class RolloutBench:
             if name == "loop":
                 self.lengths += lengths_of(rollout.summaries)
                 self.cost = Cost(*rollout.engine_cost)
+                self.cache = CacheSize(*rollout.engine_cache)
             if stream.tuner:
                 self.chosen[name] = rollout.metrics["partial/oversample"]
             return sum(episode.sampled for episode in rollout.episodes.values())
@@ -158,7 +161,9 @@ class RolloutBench:
                 continue
             rules = self._rules(name)
             keep_kv = name == "keep_kv"
-            simulation = Simulation(rules, replicas, self.lengths, self.cost, keep_kv)
+            simulation = Simulation(
+                rules, replicas, self.lengths, self.cost, keep_kv, cache=self.cache
+            )
             rates[name] = simulation.outcome(self.steps)[0]
         return {name: rate / rates["loop"] for name, rate in rates.items() if name != "loop"}
 

@@ -74,7 +74,8 @@ class SampleLog:
             return
         if rollout.engine_cost:  # for the report's advice on partial rollout
             line = {"step": step, "replicas": self.replicas, "cost": rollout.engine_cost}
-            self.folder.append(ROLLOUTS, [line | {"lengths": lengths_of(rollout.summaries)}])
+            line |= {"cache": rollout.engine_cache, "lengths": lengths_of(rollout.summaries)}
+            self.folder.append(ROLLOUTS, [line])
         if step in (1, self.steps) or step % math.ceil(self.steps / _STEPS_WITH_EXAMPLES) == 0:
             self._add_examples(step, rollout)
 

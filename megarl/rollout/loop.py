@@ -7,10 +7,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from megarl.rollout.admission import Admission
+from megarl.rollout.dealer import Dealer
 from megarl.rollout.replica import Command, Replica
 from megarl.rollout.runner import EpisodeRunner
-from megarl.rollout.scheduler import Event, Plan, State
+from megarl.rollout.scheduler import Event, State
 from megarl.rollout.status_sync import GroupStatusSync
+from megarl.rollout.survival import LengthHistory
 from megarl.rollout.task_scheduler import TaskScheduler
 
 STEPS_PER_COMMAND = 4  # where a command costs a broadcast, or a round makes leaders wait
@@ -32,6 +35,7 @@ def lead(
     version: int,
     lockstep: bool,
     wants_halt: Callable[[], bool],
+    history: LengthHistory,
 ) -> Outcome:
     """Decode until the scheduler stops the rollout. The first rank of each replica calls this.
 
@@ -40,33 +44,32 @@ def lead(
     decides nothing.
     """
     status_sync = GroupStatusSync(replica.mesh.collectors)
+    admission = Admission(runner, replica, history)
+    dealer = Dealer(scheduler, runner, admission, replica.mesh)
     outcome = Outcome()
     steps = STEPS_PER_COMMAND if lockstep or replica.mesh.has_peers else 1
-    plan = scheduler.begin(version)
+    plan = scheduler.begin(version, rooms=[0] * scheduler.replicas)
     runner.begin(version, _episodes_per_step(scheduler, runner))
+    dealer.start(plan)
+    if scheduler.waiting:  # so that new groups need not miss the first engine step
+        status_sync.start([], False, scheduler.spans, dealer.room())
+        plan = dealer.deal(status_sync.wait().rooms)
     while not plan.stop:
-        for group in plan.start:
-            entry = scheduler.entry(group)
-            if entry.replica == replica.mesh.coordinate.dp_rank:
-                runner.start(group, entry.capped)
-        plan = Plan()
-
-        command = Command(runner.take_cancelled(), add=runner.take_requests(), steps=steps)
+        command = Command(runner.take_cancelled(), add=admission.take_requests(), steps=steps)
         runner.absorb(replica.command(command))
         is_idle = not runner.is_decoding
         wait_s = _IDLE_WAIT_S if is_idle else 0
         runner.collect(None if lockstep else wait_s)
 
         if not status_sync.in_progress:
-            status_sync.start(runner.take_events(), wants_halt(), scheduler.spans)
+            status_sync.start(runner.take_events(), wants_halt(), scheduler.spans, dealer.room())
         if lockstep or is_idle or status_sync.is_complete:
             result = status_sync.wait()
             scheduler.record(result.events)
             outcome.dropped |= _remove_dropped(runner, result.events)
             if result.halt:
                 break
-            if result.events:
-                plan = scheduler.plan()
+            plan = dealer.deal(result.rooms, has_news=bool(result.events))
 
     # Unfinished episodes get their tokens now, while these still count as this policy version's.
     runner.absorb(replica.command(Command(runner.take_cancelled(), drain=True)))

@@ -80,12 +80,16 @@ class Replica:
     """Drives one rank's engine, and gathers each request's tokens until it ends.
 
     Draining the engine at a rollout's end returns the tokens of unfinished requests too.
+
+    Attributes:
+        steps: the number of engine steps that it has taken.
     """
 
     def __init__(self, engine: Engine, mesh: Mesh, decode: Decode) -> None:
         self.engine = engine
         self.mesh = mesh
         self.meter = StepTimeMeter()
+        self.steps = 0
         self._decode = decode
         self._stops: dict[str, StopStrings] = {}  # by request id
         # By request id: its tokens so far, their log-probs, and its prompt's cached tokens.
@@ -104,6 +108,11 @@ class Replica:
     def running(self) -> set[str]:
         """Return the ids of the requests that got a token in the latest engine step."""
         return {delta.id for delta in self._latest}
+
+    def gathered_tokens(self, request_id: str) -> int:
+        """Count the tokens of an unfinished request that no command has returned yet."""
+        so_far = self._gathered.get(request_id)
+        return len(so_far[0]) if so_far else 0
 
     def follow(self) -> None:
         """Carry out the commands that the engine replica's first rank broadcasts, until `stop`."""
@@ -138,6 +147,7 @@ class Replica:
             if self.engine.busy:
                 start = time.perf_counter()
                 deltas += self._gather(self.engine.step(), start)
+                self.steps += 1
         if command.drain:
             start = time.perf_counter()
             deltas += self._gather(self.engine.drain(), start)

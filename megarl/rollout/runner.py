@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from queue import Empty, SimpleQueue
 
@@ -21,7 +21,7 @@ from megarl.rollout.scores import Scoring, failures_metric
 from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
 from megarl.tasks.task import Task
-from megarl.types import DEFAULT_TASK, NOT_SAMPLED, EpisodeId, Group
+from megarl.types import DEFAULT_TASK, NOT_SAMPLED, Episode, EpisodeId, Group
 
 _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
@@ -40,13 +40,14 @@ class EpisodeRunner:
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()
         self._rows = TaskRows(tasks, self.counts)
-        self._turns = TurnServer(self.counts, budget_steps, keep_kv)
+        self.turns = TurnServer(self.counts, budget_steps, keep_kv)
         self._running: dict[EpisodeId, RunningEpisode] = {}
         self._with_workers: dict[EpisodeId, RunningEpisode] = {}  # those that await users' code
         self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes to act on, from any thread
         self._scoring = Scoring(self._arrived.put)
         self._active: dict[int, bool] = {}  # unreported groups, and whether the budget caps them
         self._events: list[Event] = []
+        self._lengths: defaultdict[str, list[int]] = defaultdict(list)
         self._restarted = 0
         self._ticked = time.monotonic()
 
@@ -58,13 +59,14 @@ class EpisodeRunner:
         Args:
             episodes_per_step: how many episodes each task has in a step on this replica.
         """
-        self._turns.version = version
+        self.turns.version = version
         for task, tally in zip(self.tasks, self._rows.tallies, strict=True):
             tally.episodes_per_step = episodes_per_step[task.name]
         # A group that finished too late for the last rollout is reported again when it is started.
         self._events = []
         self._active = {}
         self._scoring.given = []
+        self._lengths.clear()
         self.counts.clear()
         self.counts[RESTARTED] = self._restarted
         self._restarted = 0
@@ -91,24 +93,38 @@ class EpisodeRunner:
         self._report_if_idle(group_id)
 
     def take_requests(self) -> list[Request]:
-        return self._turns.take_requests()
+        return self.turns.take_requests()
 
     def take_cancelled(self) -> list[str]:
         """Return the ids of engine requests whose tokens nobody wants any more."""
-        return self._turns.take_cancelled()
+        return self.turns.take_cancelled()
 
     def take_events(self) -> list[Event]:
         events = self._events
         self._events = []
         return events
 
+    def take_lengths(self) -> dict[str, list[int]]:
+        """Return, by task, the sampled tokens of the episodes that ended since the last call."""
+        lengths = dict(self._lengths)
+        self._lengths.clear()
+        return lengths
+
     @property
     def is_decoding(self) -> bool:
-        return self._turns.is_decoding
+        return self.turns.is_decoding
+
+    @property
+    def unfinished_episodes(self) -> int:
+        return len(self._running)
+
+    def between_turns(self) -> list[RunningEpisode]:
+        """Return the episodes that await their environment, and may then ask for another turn."""
+        return [each for _, each in sorted(self._with_workers.items()) if not each.turns]
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
         """Append the engine's new tokens to their episodes, as requests or the rollout end."""
-        ended = self._turns.absorb(deltas)
+        ended = self.turns.absorb(deltas)
         for running in ended:
             if running.wait:
                 self._advance(running)
@@ -138,7 +154,7 @@ class EpisodeRunner:
 
         The episodes keep every token that they have.
         """
-        return self._turns.release(kept)
+        return self.turns.release(kept)
 
     def state_of(self, group_id: int) -> State:
         """Tell whether a group is unfinished, ready to train, or dropped by dynamic sampling."""
@@ -189,6 +205,40 @@ class EpisodeRunner:
             running.close()
         self._running.clear()
         self._with_workers.clear()
+
+    # Moving a group to another replica.
+
+    def can_move(self, group_id: int) -> bool:
+        """Tell whether a group's tokens are all that it has here, so that it can go on elsewhere.
+
+        It then has no request in the engine, no call of users' code, and no state in a worker.
+        """
+        if self._rows.task(group_id).environment.most_open_episodes:
+            return False
+        for index in range(len(self.groups[group_id].episodes)):
+            running = self._running.get((group_id, index))
+            if (group_id, index) in self._scoring.pending:
+                return False
+            if running and (running.awaits_worker or self.turns.is_in_engine(running)):
+                return False
+        return True
+
+    def give_away(self, group_id: int) -> list[Episode]:
+        """Forget a group that `can_move`, and return its episodes for another replica."""
+        del self._active[group_id]
+        episodes = self.groups.pop(group_id).episodes
+        for index, episode in enumerate(episodes):
+            running = self._running.pop((group_id, index), None)
+            if running:
+                self.turns.cancel_all(running)
+                running.close()
+                episode.cache_version = NOT_SAMPLED  # any KV blocks stay behind
+        return episodes
+
+    def take_over(self, group_id: int, episodes: list[Episode]) -> None:
+        """Hold a group that another replica has given away. It goes on when it is started."""
+        self.groups[group_id] = Group(group_id, episodes)
+        self.counts["moved"] += 1
 
     # Checkpoints.
 
@@ -266,7 +316,7 @@ class EpisodeRunner:
                 running.go_on()
                 if not running.awaits_turn:
                     break
-            self._turns.serve(running, may_sample, capped)
+            self.turns.serve(running, may_sample, capped)
             go_on = running.awaits_turn and running.can_go_on
             if not go_on:
                 break
@@ -276,8 +326,9 @@ class EpisodeRunner:
         else:
             self._with_workers.pop(id, None)
         if running.wait is None:
-            self._turns.cancel_all(running)
+            self.turns.cancel_all(running)
             del self._running[id]
+            self._lengths[running.play.task.name].append(running.play.sampled)
             self._scoring.ask(running.source, self.groups[id[0]], id[1])
 
     def _receive(self, id: EpisodeId) -> None:

@@ -6,6 +6,9 @@ signal of partial rollout. A run has one scheduler for each task, which task_sch
 
 A group is due at the last policy version at which it may be trained. The scheduler never admits, or
 leaves behind, more groups than the coming steps can train by the time they are due.
+
+A group is admitted only when some replica has room for it. Until then it is waiting: it has no
+record, belongs to no replica, and does not age.
 """
 
 import copy
@@ -142,10 +145,21 @@ class RolloutScheduler:
         """A range of group ids that covers all started groups not yet trained or dropped."""
         return range(next(iter(self.entries), self.cursor), self.cursor, self.stride)
 
-    def begin(self, version: int) -> Plan:
+    @property
+    def waiting(self) -> int:
+        """The number of new groups that the rules would admit now, if replicas had room."""
+        rules = self.rules
+        accepted = self._count(rules.max_age, State.ACCEPTED)
+        if accepted >= rules.batch_size:
+            return 0  # only due groups are awaited, and new ones would slow them
+        occupied = len(self.entries) - min(accepted, rules.refills)
+        capacity = rules.batch_size + rules.room_in(rules.max_age)
+        return max(min(rules.in_flight - occupied, capacity - len(self.entries)), 0)
+
+    def begin(self, version: int, rooms: list[int] | None = None) -> Plan:
         """Begin a rollout, and return the groups to start. Unfinished ones resume first."""
         carried = self.open_step(version, [0] * self.replicas)
-        plan = self.plan()
+        plan = self.plan(rooms)
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def open_step(self, version: int, loads: list[int]) -> list[int]:
@@ -178,17 +192,32 @@ class RolloutScheduler:
             else:
                 self._change(self.entries[group], state)
 
+    def move(self, group: int, replica: int) -> None:
+        """Record that an unfinished group goes on at another replica."""
+        entry = self.entries[group]
+        self._update_counts(entry, -1)
+        entry.replica = replica
+        self._update_counts(entry, 1)
+
     def should_stop(self) -> bool:
         """Tell whether rollout can stop: a batch is ready, and no group would get too stale."""
         return all(self._count(steps, State.ACCEPTED) >= need for steps, need in self._needs())
 
-    def plan(self) -> Plan:
-        """Decide whether the rollout stops, or else which groups the engine replicas start next."""
+    def plan(self, rooms: list[int] | None = None, most: int | None = None) -> Plan:
+        """Decide whether the rollout stops, or else which groups the engine replicas start next.
+
+        Args:
+            rooms: how many more groups each replica can take, or None for any number. The groups
+                that are admitted are subtracted in place.
+            most: a limit on the new groups, where tasks share the rooms.
+        """
         if self.should_stop():
             return Plan(stop=True)
         if self.rules.max_dropped is not None and self.dropped_this_step > self.rules.max_dropped:
             raise self._starved()
-        return Plan(start=self._admit() + self._lift_caps())
+        count = self.waiting if most is None else min(self.waiting, most)
+        admitted = self._admit(count, [count] * self.replicas if rooms is None else rooms)
+        return Plan(start=admitted + self._lift_caps())
 
     def take_batch(self) -> list[int]:
         """End the rollout, and return the oldest finished groups to train. The rest carry over."""
@@ -227,25 +256,21 @@ class RolloutScheduler:
             yield steps, min(self._count(steps, *State) - rules.room_in(steps), rules.batch_size)
         yield rules.max_age, rules.batch_size
 
-    def _admit(self) -> list[int]:
-        """Fill each free in-flight slot with a new group, on the least loaded engine replica."""
-        rules = self.rules
-        accepted = self._count(rules.max_age, State.ACCEPTED)
-        if accepted >= rules.batch_size:
-            return []  # only due groups are awaited, and new ones would slow them
-        occupied = len(self.entries) - min(accepted, rules.refills)
-        capacity = rules.batch_size + rules.room_in(rules.max_age)
-        count = min(rules.in_flight - occupied, capacity - len(self.entries))
-        if count <= 0:
+    def _admit(self, count: int, rooms: list[int]) -> list[int]:
+        """Admit up to `count` new groups, each on the least loaded engine replica that has room."""
+        if count == 0 or max(rooms) <= 0:
             return []
-        loads = list(zip(self._loads, range(self.replicas), strict=True))
+        count = min(count, sum(room for room in rooms if room > 0))
+        loads = [(load, replica) for replica, load in enumerate(self._loads) if rooms[replica] > 0]
         heapq.heapify(loads)
         wanted = itertools.filterfalse(self.skips, itertools.count(self.cursor, self.stride))
         admitted = list(itertools.islice(wanted, count))
         for group in admitted:
-            load, replica = loads[0]
-            heapq.heapreplace(loads, (load + 1, replica))
-            self.entries[group] = Entry(self.version, replica, capped=rules.budgeted)
+            load, replica = heapq.heappop(loads)
+            rooms[replica] -= 1
+            if rooms[replica]:
+                heapq.heappush(loads, (load + 1, replica))
+            self.entries[group] = Entry(self.version, replica, capped=self.rules.budgeted)
             self._update_counts(self.entries[group], 1)
         cursor = admitted[-1] + self.stride
         self.skipped_this_step += (cursor - self.cursor) // self.stride - count
@@ -257,6 +282,8 @@ class RolloutScheduler:
         lifted = []
         for steps, need in self._needs():
             short = need - self._count(steps, State.ACCEPTED, State.RUNNING)
+            if steps >= self.rules.max_age:  # a waiting group may yet fill that place
+                short -= self.waiting
             paused = (i for i, entry in self.entries.items() if entry.state is State.PAUSED)
             # Older groups are due sooner, so the first paused ones are among those in question.
             for group in list(itertools.islice(paused, max(short, 0))):

@@ -1,21 +1,22 @@
 """Simulates rollouts with the real scheduler, and engines that only keep time.
 
-One scheduler stands for the copies on all engine replicas. Rewards and tools take no time.
+One scheduler stands for the copies on all engine replicas. Rewards and tools take no time, and no
+group moves to another replica.
 """
 
-import heapq
 import time
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from megarl.rollout import status_sync
 from megarl.rollout.cost_model import Cost
+from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.scheduler import Event, Plan, RolloutScheduler, SchedulerRules, State
+from megarl.rollout.simulated_engine import SimulatedEngine
 from megarl.types import EpisodeSummary, by_group
 
 Lengths = Sequence[Sequence[int]]  # for each group its prompt, and then its answers
-_BLOCK = 32  # tokens; a group's samples share whole blocks of their prompt
+AMPLE_CACHE = CacheSize(block=32)
 
 
 def lengths_of(summaries: Sequence[EpisodeSummary]) -> list[list[int]]:
@@ -41,69 +42,6 @@ class Step:
     stop_latency_s: float = 0.0  # from the last needed answer to the last engine's stop
 
 
-class _Engine:
-    """This simulated engine only keeps time. A tick is one decode step, which takes `cost`."""
-
-    def __init__(self, cost: Cost) -> None:
-        self.cost = cost
-        self.clock = 0.0
-        self.tick = 0
-        self.context = 0
-        self.prefill = 0
-        self.running: list[tuple[int, int, int, int]] = []  # last tick, group, index, length
-        self.open = Counter[int]()
-        self.finished: list[tuple[int, float]] = []
-
-    def start(
-        self, group: int, prompt: int, done: Sequence[int], until: Sequence[int], kept: bool
-    ) -> None:
-        """Queue a group's answers in a simulated engine, to grow from lengths `done` to `until`.
-
-        If their KV cache was `kept`, answers that have begun need no prefill.
-        """
-        count = 0
-        for index, (so_far, answer) in enumerate(zip(done, until, strict=True)):
-            if so_far < answer:
-                if not (kept and so_far):
-                    shared = (prompt - 1) // _BLOCK * _BLOCK if count else 0
-                    self.prefill += prompt - shared + so_far
-                self.context += prompt + so_far
-                count += 1
-                last = self.tick + answer - so_far
-                heapq.heappush(self.running, (last, group, index, prompt + answer))
-        self.open[group] = count
-        if not count:  # it ended after the last round began
-            self.finished.append((group, self.clock))
-
-    def run(self, ticks: int) -> None:
-        """Advance the simulated clock by `ticks` decode steps, or until no answer is running.
-
-        The batch stays the same until an answer ends, so those steps are added up at once.
-        """
-        cost = self.cost
-        running = self.running
-        end = self.tick + ticks
-        self.clock += cost.prefill_token * self.prefill
-        self.prefill = 0
-        while running and self.tick < end:
-            count = len(running)
-            ticks = min(end, running[0][0]) - self.tick
-            self.clock += ticks * cost.decode(count, self.context + count * (ticks - 1) / 2)
-            self.tick += ticks
-            self.context += ticks * count
-            while running and running[0][0] == self.tick:
-                _, group, _, length = heapq.heappop(running)
-                self.context -= length
-                self.open[group] -= 1
-                if not self.open[group]:
-                    self.finished.append((group, self.clock))
-
-    def run_until_a_group_ends(self) -> None:
-        """Advance the simulated clock until all answers of some group have ended."""
-        while not self.finished:
-            self.run(self.running[0][0] - self.tick)
-
-
 @dataclass
 class Simulation:
     """A simulation predicts a run's rollouts from its answers' lengths and its engine's speed."""
@@ -117,22 +55,27 @@ class Simulation:
     stride: int = 1  # engine steps between two status messages; more are simulated faster
     constant: Container[int] = ()  # the places in `lengths` of groups that the filter drops
     step_budget: int = 0  # tokens of a sample in one step, if the rules are `budgeted`
+    cache: CacheSize = AMPLE_CACHE  # of each replica
 
     def steps(self, count: int) -> Iterator[Step]:
         """Simulate the rollouts of the first `count` training steps, and yield each."""
         scheduler = RolloutScheduler(self.rules, self.replicas)
         done: dict[int, list[int]] = {}  # the tokens of each sample
+        longest = max(group[0] + max(group[1:]) for group in self.lengths)
+        largest_group = (max(map(len, self.lengths)) - 1) * float(self.cache.footprint(longest))
         for version in range(count):
             scheduler.rules = self.rules
             stale = {group: sum(done[group]) for group in done}
-            engines = [_Engine(self.cost) for _ in range(self.replicas)]
+            engines = [
+                SimulatedEngine(self.cost, self.cache, largest_group) for _ in range(self.replicas)
+            ]
             step = self._roll_out(scheduler, version, engines, done)
             step.groups = scheduler.take_batch()
             step.tokens = sum(sum(self.of(group)[1:]) for group in step.groups)
             step.stale_tokens = sum(stale.get(group, 0) for group in step.groups)
             for engine in engines:
-                for last, group, index, _ in engine.running:
-                    done[group][index] -= last - engine.tick
+                for group, index, missing in engine.unfinished():
+                    done[group][index] -= missing
             done = {group: done[group] for group in scheduler.entries}
             yield step
 
@@ -144,7 +87,7 @@ class Simulation:
         self,
         scheduler: RolloutScheduler,
         version: int,
-        engines: list[_Engine],
+        engines: list[SimulatedEngine],
         done: dict[int, list[int]],
     ) -> Step:
         """Simulate one step's rollout, until the scheduler gives the stop signal.
@@ -154,7 +97,7 @@ class Simulation:
         """
         step = Step()
         start = time.perf_counter()
-        plan = scheduler.begin(version)
+        plan = scheduler.begin(version, _rooms(engines))
         step.control_s = time.perf_counter() - start
         while not plan.stop:
             for group in plan.start:
@@ -169,17 +112,19 @@ class Simulation:
                 # A group that goes on in the step in which it paused is in the prefix cache.
                 engine.start(group, prompt, so_far, until, self.keep_kv or group in engine.open)
                 done[group] = until
-            if self.replicas == 1:  # it has no one to wait for
-                engines[0].run_until_a_group_ends()
+            if scheduler.waiting and any(_rooms(engines)):
+                plan = scheduler.plan(_rooms(engines))
+            elif self.replicas == 1:  # it has no one to wait for
+                engines[0].run_until_a_group_ends(or_there_is_room=scheduler.waiting > 0)
                 scheduler.record(self._events(engines, done, step))
-                plan = scheduler.plan()
+                plan = scheduler.plan(_rooms(engines))
             else:
                 plan = self._exchange_status(scheduler, engines, done, step)
         step.seconds = max(engine.clock for engine in engines)
         return step
 
     def _events(
-        self, engines: list[_Engine], done: dict[int, list[int]], step: Step
+        self, engines: list[SimulatedEngine], done: dict[int, list[int]], step: Step
     ) -> list[Event]:
         events = []
         for engine in engines:
@@ -197,7 +142,7 @@ class Simulation:
     def _exchange_status(
         self,
         scheduler: RolloutScheduler,
-        engines: list[_Engine],
+        engines: list[SimulatedEngine],
         done: dict[int, list[int]],
         step: Step,
     ) -> Plan:
@@ -208,7 +153,8 @@ class Simulation:
         for engine in engines:
             engine.run(self.stride)
         last_end = max((at for engine in engines for _, at in engine.finished), default=0)
-        message = status_sync.encode(self._events(engines, done, step), False, [scheduler.span])
+        events = self._events(engines, done, step)
+        message = status_sync.encode(events, False, [scheduler.span], _rooms(engines))
         received_at = max(e.clock for e in engines) + 2 * (self.replicas - 1) * self.hop_s
         for engine in engines:
             while engine.running and engine.clock < received_at:
@@ -216,9 +162,9 @@ class Simulation:
             engine.clock = max(engine.clock, received_at)
 
         start = time.perf_counter()
-        events = status_sync.decode(message, [scheduler.span]).events
-        scheduler.record(events)
-        plan = scheduler.plan() if events else Plan()
+        result = status_sync.decode(message, [scheduler.span])
+        scheduler.record(result.events)
+        plan = scheduler.plan(list(result.rooms)) if result.events else Plan()
         step.control_s += time.perf_counter() - start
         step.status_rounds += 1
         step.status_bytes += 2 * message.nbytes * (self.replicas - 1) // self.replicas
@@ -234,3 +180,7 @@ class Simulation:
         tokens = sum(s.tokens for s in steps)
         seconds = sum(s.seconds for s in steps)
         return tokens / max(seconds, 1e-9), sum(s.stale_tokens for s in steps) / max(tokens, 1)
+
+
+def _rooms(engines: list[SimulatedEngine]) -> list[int]:
+    return [engine.room() for engine in engines]

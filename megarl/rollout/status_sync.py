@@ -5,8 +5,9 @@ other which groups have changed state, by one asynchronous all-reduce that runs 
 Each feeds the result to its own copy of the scheduler, so all see `should_stop` after the same
 round.
 
-A leader's message has one byte that asks to end the run, and two bits for each group in flight,
-which only that group's leader sets.
+A leader's message has one byte that asks to end the run, two bits for each group in flight, which
+only that group's leader sets, and two bytes for each replica, in which its leader says how many
+more groups it has room for.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ import torch.distributed as dist
 from megarl.rollout.scheduler import Event, State
 
 _GROUPS_PER_BYTE = 4
+_ROOM = np.dtype("<i2")
+MOST_ROOM = int(np.iinfo(_ROOM).max)
 
 
 @dataclass(frozen=True)
@@ -27,32 +30,42 @@ class Result:
 
     events: list[Event]
     halt: bool  # some rank has been asked to end the run
+    rooms: tuple[int, ...] = ()  # of each replica, in groups; negative if it has some to give away
 
 
-def encode(events: Sequence[Event], halt: bool, spans: Sequence[range]) -> np.ndarray:
+def encode(
+    events: Sequence[Event], halt: bool, spans: Sequence[range], rooms: Sequence[int] = ()
+) -> np.ndarray:
     """Encode which rollout groups were accepted, dropped or paused, at two bits for each group.
 
-    `spans` has, for each task, a range of ids that covers its groups in flight.
+    `spans` has, for each task, a range of ids that covers its groups in flight. In `rooms` a leader
+    leaves all replicas but its own at 0.
     """
-    message = np.zeros(2 + sum(map(len, spans)) // _GROUPS_PER_BYTE, np.uint8)
+    message = np.zeros(_bytes_before_rooms(spans), np.uint8)
     message[0] = halt
     for group, state in events:
         task = group % len(spans)
         index = sum(map(len, spans[:task])) + spans[task].index(group)
         byte, place = divmod(index, _GROUPS_PER_BYTE)
         message[1 + byte] |= state << 2 * place
-    return message
+    return np.concatenate([message, np.array(rooms, _ROOM).view(np.uint8)])
 
 
 def decode(message: np.ndarray, spans: Sequence[range]) -> Result:
     """Unpack all engine replicas' group state changes, task by task and oldest group first."""
     events = []
-    for byte in np.flatnonzero(message[1:]).tolist():
+    end = _bytes_before_rooms(spans)
+    for byte in np.flatnonzero(message[1:end]).tolist():
         for place in range(_GROUPS_PER_BYTE):
             state = int(message[1 + byte]) >> 2 * place & 3
             if state:
                 events.append((_group_at(_GROUPS_PER_BYTE * byte + place, spans), State(state)))
-    return Result(events, halt=bool(message[0]))
+    rooms = np.frombuffer(message[end:].tobytes(), _ROOM)
+    return Result(events, halt=bool(message[0]), rooms=tuple(rooms.tolist()))
+
+
+def _bytes_before_rooms(spans: Sequence[range]) -> int:
+    return 2 + sum(map(len, spans)) // _GROUPS_PER_BYTE
 
 
 def _group_at(index: int, spans: Sequence[range]) -> int:
@@ -79,12 +92,14 @@ class GroupStatusSync:
         """Whether all engine replicas have sent their status, so that `wait` would not block."""
         return self._work is None or self._work.is_completed()
 
-    def start(self, events: Sequence[Event], halt: bool, spans: Sequence[range]) -> None:
+    def start(self, events: Sequence[Event], halt: bool, spans: Sequence[range], room: int) -> None:
         """Start the asynchronous all-reduce that tells all engine replicas of this one's groups.
 
         `spans` has each task's range of group ids in flight, and is the same on all replicas.
         """
-        self._message = encode(events, halt, spans)
+        rooms = [0] * self._leaders.size()
+        rooms[self._leaders.rank()] = max(min(room, MOST_ROOM), -MOST_ROOM)
+        self._message = encode(events, halt, spans, rooms)
         self._spans = spans
         self.in_progress = True
         if self._leaders.size() > 1:  # gloo's thread would take turns with the engine for nothing

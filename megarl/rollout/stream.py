@@ -14,6 +14,7 @@ from megarl.rollout.prompt_history import PromptHistory
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import Entry, SchedulerRules, State
 from megarl.rollout.simulation import lengths_of
+from megarl.rollout.survival import LengthHistory
 from megarl.rollout.task_scheduler import TaskScheduler
 from megarl.rollout.tuner import OversampleTuner, TunerState
 from megarl.rollout.worker import RolloutWorker, never
@@ -49,6 +50,7 @@ class RolloutStream:
         self._keeps_requests = partial.keep_kv and not rules.budgeted
         self.scheduler = TaskScheduler(rules, worker.mesh.dp_size, weights)
         self.tuner = self._make_tuner(rules, partial) if partial.is_auto else None
+        self.lengths: LengthHistory = {task.name: [] for task in tasks}
         self.histories: list[PromptHistory] = []
         for task, scheduler in zip(tasks, self.scheduler.tasks, strict=True):
             if len(tasks) > 1:
@@ -70,7 +72,7 @@ class RolloutStream:
         if self.worker.lockstep and not has_turns:
             before = (self.scheduler.copy(), pickle.dumps(self.runner.groups))
         rollout = self.worker.run(
-            self.scheduler, self.runner, version, wants_halt, self._keeps_requests
+            self.scheduler, self.runner, self.lengths, version, wants_halt, self._keeps_requests
         )
         if rollout:
             self._learn_from(rollout)
@@ -91,7 +93,10 @@ class RolloutStream:
         for index, (task, own) in enumerate(zip(self.runner.tasks, scheduler.tasks, strict=True)):
             streaks = self.histories[index].state() if self.histories else None
             position = own.cursor // own.stride
-            progress.append(TaskProgress(task.name, position, own.trained, own.dropped, streaks))
+            lengths = self.lengths[task.name]
+            progress.append(
+                TaskProgress(task.name, position, own.trained, own.dropped, streaks, lengths)
+            )
         carried = [
             CarriedGroup(group, entry.start_version, entry.state is State.ACCEPTED, entry.replica)
             for group, entry in scheduler.entries.items()
@@ -117,6 +122,7 @@ class RolloutStream:
             scheduler.cursor = group_id(index, progress.cursor, len(state.tasks))
             scheduler.trained = progress.trained
             scheduler.dropped = progress.dropped
+            self.lengths[runner.tasks[index].name] = progress.lengths
             if self.histories and progress.streaks:
                 self.histories[index].restore(progress.streaks)
         with failing_together(mesh.world):
@@ -151,6 +157,7 @@ class RolloutStream:
                 dropped=list(rollout.dropped.values()),
                 stale_tokens=sum(summary.stale for summary in rollout.summaries),
                 cost=Cost(*rollout.engine_cost),
+                cache=rollout.engine_cache,
             )
         for index, history in enumerate(self.histories):
             tasks = len(self.histories)

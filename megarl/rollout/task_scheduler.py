@@ -5,6 +5,7 @@ the groups that the filter drops are replaced by others of the same task.
 """
 
 import copy
+import heapq
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -59,12 +60,17 @@ class TaskScheduler:
         """For each task, a range of ids over its started groups not yet trained or dropped."""
         return [task.span for task in self.tasks]
 
-    def begin(self, version: int) -> Plan:
+    @property
+    def waiting(self) -> int:
+        """The number of new groups that would be admitted now, if replicas had room."""
+        return sum(task.waiting for task in self.tasks)
+
+    def begin(self, version: int, rooms: Sequence[int] | None = None) -> Plan:
         """Begin a rollout, and return the groups to start. Unfinished ones resume first."""
         self._divide_rules(version)
         loads = [0] * self.replicas
         carried = [group for task in self.tasks for group in task.open_step(version, loads)]
-        plan = self.plan()
+        plan = self.plan(rooms)
         return plan if plan.stop else Plan(start=carried + plan.start)
 
     def record(self, events: Iterable[Event]) -> None:
@@ -72,9 +78,19 @@ class TaskScheduler:
         for event in events:
             self.task_of(event[0]).record([event])
 
-    def plan(self) -> Plan:
-        """Stop the rollout once every task has its share of the batch, or start more groups."""
-        plans = [task.plan() for task in self.tasks]
+    def move(self, group: int, replica: int) -> None:
+        """Record that an unfinished group goes on at another replica."""
+        self.task_of(group).move(group, replica)
+
+    def plan(self, rooms: Sequence[int] | None = None) -> Plan:
+        """Stop the rollout once every task has its share of the batch, or start more groups.
+
+        Args:
+            rooms: how many more groups each replica can take, or None for any number.
+        """
+        left = [self.waiting] * self.replicas if rooms is None else list(rooms)
+        counts = self._divide_room(sum(room for room in left if room > 0))
+        plans = [task.plan(left, count) for task, count in zip(self.tasks, counts, strict=True)]
         return Plan(
             stop=all(plan.stop for plan in plans),
             start=[group for plan in plans for group in plan.start],
@@ -83,6 +99,19 @@ class TaskScheduler:
     def take_batch(self) -> list[int]:
         """End the rollout, and return the ids of the groups to train. The rest carry over."""
         return sorted(group for task in self.tasks for group in task.take_batch())
+
+    def _divide_room(self, room: int) -> list[int]:
+        """Count the groups that each task may admit. The one furthest from its share goes first."""
+        waiting = [task.waiting for task in self.tasks]
+        if sum(waiting) <= room:
+            return waiting
+        places = (
+            ((len(task.entries) + ahead) / task.rules.batch_size, index)
+            for index, task in enumerate(self.tasks)
+            for ahead in range(min(waiting[index], room))
+        )
+        chosen = [index for _, index in heapq.nsmallest(room, places)]
+        return [chosen.count(index) for index in range(len(self.tasks))]
 
     def _divide_rules(self, version: int) -> None:
         """Divide the batch size and the limit on groups in flight among the tasks."""

@@ -1,20 +1,21 @@
 """Chooses how many groups to keep in flight, for `rollout.partial.oversample=auto`.
 
 Now and then the tuner simulates each choice on the latest groups' lengths and the engine's fitted
-costs. Before every step it takes the fastest choice whose stale share fits the limit, less what
-earlier steps have overdrawn. It reads only what all ranks know, so all choose alike.
+costs and KV cache. Before every step it takes the fastest choice whose stale share fits the limit,
+less what earlier steps have overdrawn. It reads only what all ranks know, so all choose alike.
 """
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megarl.config import PartialConfig
 from megarl.rollout.cost_model import Cost
+from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.scheduler import SchedulerRules
-from megarl.rollout.simulation import Lengths, Simulation
+from megarl.rollout.simulation import AMPLE_CACHE, Lengths, Simulation
 
 WORTH_IT = 1.05  # a smaller gain over plain rollout is within the simulation's error
 _AS_FAST = 1.01  # of two choices this close, the less stale one is taken
@@ -53,6 +54,7 @@ class TunerState:
     recent: list[list[int]] = field(default_factory=list)
     simulated: list[list[int]] = field(default_factory=list)  # `recent` at the last forecast
     cost: list[float] = field(default_factory=list)  # the engine's, at that time
+    cache: list[Any] = field(default_factory=list)  # and its `CacheSize`, if that has a bound
     overdrawn: float = 0.0  # stale tokens beyond the aim, over the tokens of a typical batch
 
 
@@ -101,7 +103,14 @@ class OversampleTuner:
         chosen = next((f for f in allowed if f.rate * _AS_FAST >= best), plain)
         return self._rules(batch, chosen.in_flight)
 
-    def observe(self, trained: Lengths, dropped: Lengths, stale_tokens: int, cost: Cost) -> None:
+    def observe(
+        self,
+        trained: Lengths,
+        dropped: Lengths,
+        stale_tokens: int,
+        cost: Cost,
+        cache: Sequence[Any] = (),
+    ) -> None:
         """Record a finished step, and simulate the choices of oversampling again if that is due.
 
         Args:
@@ -109,6 +118,7 @@ class OversampleTuner:
             dropped: the same for the groups that the filter dropped.
             stale_tokens: the batch's tokens that older policy versions sampled.
             cost: the fit to the engine's step times so far.
+            cache: the fields of one replica's `CacheSize`, if it has a bound.
         """
         state = self.state
         groups = [[0, *group] for group in trained] + [[1, *group] for group in dropped]
@@ -125,6 +135,7 @@ class OversampleTuner:
         if state.steps in _FIRST_FORECASTS or state.steps % _FORECAST_EVERY == 0:
             state.simulated = state.recent
             state.cost = list(self._assumed_cost or cost)
+            state.cache = list(cache)
             self._forecasts = list(self._forecast())
 
     def _forecast(self) -> Iterator[Forecast]:
@@ -134,10 +145,13 @@ class OversampleTuner:
         if all(group[0] for group in groups):
             return
         # One engine stands for all replicas. Of a large batch it gets a part, in which every
-        # sequence costs as much as those that it stands for.
+        # sequence costs as much time and cache as those that it stands for.
         whole = self._widest.batch_size
         batch = min(whole, _MOST_BATCH)
-        cost = (self._assumed_cost or Cost(*self.state.cost)).scaled(whole / batch / self._replicas)
+        stands_for = whole / batch / self._replicas
+        cost = (self._assumed_cost or Cost(*self.state.cost)).scaled(stands_for)
+        cache = CacheSize(*self.state.cache or AMPLE_CACHE)
+        cache = cache._replace(tokens=cache.tokens / stands_for)
         warm_up = min(partial.max_age + 1, _FEWEST_STEPS)
         steps = warm_up + max(_FEWEST_STEPS, _FEWEST_GROUPS // batch)
         # Whole copies, shuffled, so that every group weighs the same.
@@ -145,7 +159,7 @@ class OversampleTuner:
         copies = math.ceil(steps * batch / len(groups))
         drawn = [group for _ in range(copies) for group in rng.sample(groups, len(groups))]
         lengths = [group[1:] for group in drawn]
-        simulation = Simulation(self._widest, 1, lengths, cost, partial.keep_kv)
+        simulation = Simulation(self._widest, 1, lengths, cost, partial.keep_kv, cache=cache)
         simulation.constant = {place for place, group in enumerate(drawn) if group[0]}
         simulation.step_budget = self._step_budget
         for in_flight in _choices(batch, warm_up * batch):

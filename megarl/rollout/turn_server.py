@@ -24,6 +24,9 @@ class TurnServer:
 
     Attributes:
         version: the policy version that is sampling.
+        open: the turn that each unfinished request extends, by request id.
+        unsent: those requests that the engine has not been given yet.
+        ended: the number of requests that have ended or been withdrawn so far.
     """
 
     def __init__(self, counts: Counter[str], budget_steps: int, keep_kv: bool) -> None:
@@ -31,18 +34,22 @@ class TurnServer:
         self._counts = counts
         self._budget_steps = budget_steps
         self._keep_kv = keep_kv
-        self._in_engine: dict[str, tuple[RunningEpisode, OpenTurn]] = {}  # by request id
-        self._unsent: dict[str, Request] = {}
+        self.open: dict[str, tuple[RunningEpisode, OpenTurn]] = {}
+        self.unsent: dict[str, Request] = {}
+        self.ended = 0
         self._cancelled: list[str] = []
 
     @property
     def is_decoding(self) -> bool:
-        return bool(self._in_engine)
+        return bool(self.open)
 
-    def take_requests(self) -> list[Request]:
-        requests = list(self._unsent.values())
-        self._unsent.clear()
-        return requests
+    def take_requests(self, ids: Iterable[str] | None = None) -> list[Request]:
+        """Return the unsent requests with these ids, or all of them, and count them as sent."""
+        return [self.unsent.pop(id) for id in list(self.unsent if ids is None else ids)]
+
+    def is_in_engine(self, running: RunningEpisode) -> bool:
+        """Tell whether the engine has been given any of an episode's unfinished requests."""
+        return any(turn.engine_id and turn.engine_id not in self.unsent for turn in running.turns)
 
     def take_cancelled(self) -> list[str]:
         cancelled = self._cancelled
@@ -85,7 +92,7 @@ class TurnServer:
         """Append the engine's new tokens, and return the episodes whose requests have ended."""
         ended = []
         for delta in deltas:
-            running, turn = self._in_engine[delta.id]
+            running, turn = self.open[delta.id]
             sequence = turn.request.episode.sequence
             sequence.extend(delta.tokens, delta.logprobs, self.version)
             # Of all its tokens: a prefill routes old ones anew, and the next ones attend to that.
@@ -107,9 +114,9 @@ class TurnServer:
     def release(self, kept: Container[str]) -> list[str]:
         """Drop all engine requests except those in `kept`, and return the ids to abort in vLLM."""
         unsent = {request.id for request in self.take_requests()}
-        ids = [id for id in self._in_engine if id in unsent or id not in kept]
+        ids = [id for id in self.open if id in unsent or id not in kept]
         for id in ids:
-            self._forget(self._in_engine[id][1])
+            self._forget(self.open[id][1])
         return [id for id in ids if id not in unsent]
 
     def cancel_all(self, running: RunningEpisode) -> None:
@@ -155,8 +162,8 @@ class TurnServer:
             episode.cache_version = self.version
 
         request = turn.request.sampling.request(running.play.id, episode, max_tokens)
-        self._unsent[request.id] = request
-        self._in_engine[request.id] = running, turn
+        self.unsent[request.id] = request
+        self.open[request.id] = running, turn
         turn.engine_id = request.id
         turn.granted = max_tokens
         is_in_mid_turn = sequence.loss_mask[-1]
@@ -168,13 +175,14 @@ class TurnServer:
     def _cancel(self, turn: OpenTurn) -> None:
         if turn.engine_id is None:
             return
-        if self._unsent.pop(turn.engine_id, None) is None:
+        if self.unsent.pop(turn.engine_id, None) is None:
             self._cancelled.append(turn.engine_id)
         self._forget(turn)
 
     def _forget(self, turn: OpenTurn) -> None:
         assert turn.engine_id
-        del self._in_engine[turn.engine_id]
+        del self.open[turn.engine_id]
+        self.ended += 1
         turn.engine_id = None
         turn.granted = 0
         turn.prefill = 0

@@ -16,6 +16,7 @@ from megarl.rollout.replica import Command, Engine, Replica
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import SchedulerRules
 from megarl.rollout.stop_strings import Decode
+from megarl.rollout.survival import LengthHistory, remember
 from megarl.rollout.task_scheduler import TaskScheduler
 from megarl.tasks.task import Task
 from megarl.types import EpisodeSummary, Group, Metrics, Rollout
@@ -64,6 +65,7 @@ class RolloutWorker:
         self._has_logprobs = config.calculate_log_probs
         self._decode = decode
         self._last_runner: EpisodeRunner | None = None
+        self._history: LengthHistory = {}  # of `sample`
 
     def replace_engine(self, engine: Engine) -> None:
         """Switch to a new vLLM engine, which will prefill partial rollout's episodes again."""
@@ -94,21 +96,25 @@ class RolloutWorker:
             in_flight = min(count, math.ceil(most_open / task.sampling.n) * self.mesh.dp_size)
         rules = SchedulerRules(count, in_flight, refills=count)
         scheduler = TaskScheduler(rules, self.mesh.dp_size, start=positions.start)
-        return self.run(scheduler, EpisodeRunner([task]), version, wants_halt)
+        history = {} if self.lockstep else self._history  # no checkpoint has it
+        return self.run(scheduler, EpisodeRunner([task]), history, version, wants_halt)
 
     def run(
         self,
         scheduler: TaskScheduler,
         runner: EpisodeRunner,
+        history: LengthHistory,
         version: int,
         wants_halt: Callable[[], bool] = never,
         keep: bool = False,
     ) -> Rollout | None:
         """Generate until the scheduler can fill a batch, or return None if `wants_halt` came first.
 
-        With `keep`, unfinished requests stay in the engine with their KV cache.
+        Args:
+            history: the lengths by which requests are admitted. This rollout's are added to it.
+            keep: unfinished requests stay in the engine with their KV cache.
         """
-        results = self._run_replica(scheduler, runner, version, wants_halt, keep)
+        results = self._run_replica(scheduler, runner, history, version, wants_halt, keep)
         if results[0].halted:
             return None
         summaries = [summary for result in results for summary in result.summaries]
@@ -116,7 +122,7 @@ class RolloutWorker:
         cache_size = min(result.cache_size for result in results)
         metrics = _metrics(results, runner, scheduler.rules)
         metrics |= cache_metrics(cache_size, [result.cache_use for result in results])
-        return Rollout(
+        rollout = Rollout(
             version,
             sorted(summaries, key=lambda summary: summary.id),
             groups=results[self.mesh.coordinate.dp_rank].groups.value or [],
@@ -127,12 +133,15 @@ class RolloutWorker:
             dropped=dict(sorted(dropped)),
             skipped=results[0].counts["skipped"],
         )
+        _remember_lengths(history, rollout, runner.tasks)
+        return rollout
 
     @one_to_all
     def _run_replica(
         self,
         scheduler: TaskScheduler,
         runner: EpisodeRunner,
+        history: LengthHistory,
         version: int,
         wants_halt: Callable[[], bool],
         keep: bool,
@@ -146,7 +155,7 @@ class RolloutWorker:
         earlier_reward_s = runner.reward_seconds
         engine = self.replica.engine
         engine.cache_use.take()  # what came before is not this rollout's
-        outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt)
+        outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt, history)
 
         # A request that is queued or preempted has no KV cache to keep, and starts on a fresh one.
         kept = self.replica.running() if keep else set()
@@ -196,6 +205,15 @@ class RolloutWorker:
         )
 
 
+def _remember_lengths(history: LengthHistory, rollout: Rollout, tasks: list[Task]) -> None:
+    for index, task in enumerate(tasks):
+        lengths = [summary.sampled for summary in rollout.summaries if summary.task == task.name]
+        for group, (_, *answers) in rollout.dropped.items():
+            if group % len(tasks) == index:
+                lengths += answers
+        remember(history, task.name, lengths)
+
+
 def _metrics(
     results: list[_ReplicaResult], runner: EpisodeRunner, rules: SchedulerRules
 ) -> Metrics:
@@ -203,6 +221,7 @@ def _metrics(
     metrics: Metrics = {
         "partial/carried_groups": counts["carried"],
         "partial/reprefill_tokens": counts["reprefill"],
+        "engine/moved_groups": counts["moved"],
     }
     if any(task.reward for task in runner.tasks):
         metrics["timing_s/reward"] = max(result.reward_s for result in results)

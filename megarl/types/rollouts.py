@@ -51,6 +51,7 @@ class TaskProgress:
     trained: int  # groups
     dropped: int = 0
     streaks: str | None = None  # what `skip_constant_prompts` has seen
+    lengths: list[int] = field(default_factory=list)  # sampled tokens of its latest episodes
 
 
 @dataclass

@@ -273,3 +273,23 @@ def test_a_format_1_checkpoint_opens_and_trains_on(train, tmp_path):
     assert saved_groups(checkpoint)
     assert_tokens_were_kept(saved_groups(checkpoint), run)
     assert read_manifest(run / "checkpoints" / "step_4").adam_steps == 4
+
+
+@pytest.mark.slow
+def test_a_run_with_a_tight_cache_repeats_across_a_stop(train, ranks, model_folder, tmp_path):
+    """Each of the two caches holds less than two of the longest sequences."""
+    options = [*REPEATABLE, "algorithm.kl_coef=0", "actor.warmup_steps=0", "trainer.steps=5"]
+    options += ["rollout.partial.mode=budget", "rollout.partial.oversample=3", "data.batch_size=4"]
+    options += ["rollout.kv_cache_gb=0.0005"]
+    whole = train(2, *options, f"trainer.output_dir={tmp_path / 'whole'}")
+    metrics = step_metrics(whole)
+    assert metrics[0]["engine/kv_cache_tokens"] < 256
+    assert max(line["engine/kv_cache_usage/max"] for line in metrics) > 0.9
+    assert any(line["engine/moved_groups"] for line in metrics)
+    assert_replays(model_folder("llama"), whole, importance_cap=2.0)
+
+    run = train(2, *options, "trainer.steps=2")
+    settings = arguments(model_folder("llama"), tmp_path, *options)
+    ranks(2).run(stop_in_a_rollout, settings, 1, signal.SIGTERM, after_steps=9)
+    assert len(step_metrics(run)) < 5
+    assert_same_run(train(2, *options), whole)

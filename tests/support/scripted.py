@@ -40,6 +40,8 @@ class ScriptedEngine:
     running: dict = field(default_factory=dict)
     log: list = field(default_factory=list)
     produced: int = 0
+    n: int = N
+    prompt_length: int = 2
     cache_size: CacheSize = field(default_factory=CacheSize)
     cache_use: CacheUse = field(default_factory=CacheUse)
 
@@ -75,8 +77,8 @@ class ScriptedEngine:
         return []
 
     def _advance(self, request, new):
-        length = scripted_length(self.lengths, request.tokens[1], request.seed)
-        sampled = len(request.tokens) - 2 + len(new) + 1
+        length = scripted_length(self.lengths, request.tokens[1], request.seed, self.n)
+        sampled = len(request.tokens) - self.prompt_length + len(new) + 1
         new.append(STOP if sampled == length else self.fill)
         finish = (
             "stop" if sampled == length else "length" if len(new) == request.max_tokens else None
@@ -87,8 +89,8 @@ class ScriptedEngine:
         return Delta(request.id, new[-1:], [log_prob(self.version, sampled)], finish, 0)
 
 
-def scripted_length(lengths, group, index):
-    return lengths[(group * N + index) % len(lengths)]
+def scripted_length(lengths, group, index, n=N):
+    return lengths[(group * n + index) % len(lengths)]
 
 
 def log_prob(version, sampled):
@@ -99,6 +101,7 @@ class ScriptedData:
     """Prompts, tokenizer and reward in one. A score is the length, or 0 in a `constant` group."""
 
     seconds, takes_groups = 0.0, False
+    longest = 2  # the length of every prompt
 
     def __init__(self, constant):
         self.failure_rate, self.constant = FailureRate("", "", 0, ""), constant
@@ -110,7 +113,11 @@ class ScriptedData:
         return position % len(self)
 
     def tokens(self, position):
-        return [STOP, position]  # a stop id in a prompt must not count
+        return [
+            STOP,
+            position,
+            *[FILL] * (self.longest - 2),
+        ]  # a stop id in a prompt must not count
 
     def images(self, position):
         return []
@@ -138,9 +145,10 @@ def scripted_task(config, sampling, constant=(False,)):
     return Task("default", data, data, open_environment(config.rollout), data, sampling, grade)
 
 
-def scripted_stream(mesh, engine, overrides, constant=(False,)):
+def scripted_stream(mesh, engine, overrides, constant=(False,), n=N, limit=LIMIT, prompt_length=2):
     config = load_config(None, overrides)
-    task = scripted_task(config, ScriptedSampling(N, 1.0, LIMIT, 1000, (STOP,), seed=0), constant)
+    task = scripted_task(config, ScriptedSampling(n, 1.0, limit, 10**6, (STOP,), seed=0), constant)
+    task.prompts.longest = prompt_length
     algorithm, partial = config.algorithm, config.rollout.partial
     max_dropped = algorithm.max_dropped_batches if algorithm.filter_groups else None
     return RolloutStream(

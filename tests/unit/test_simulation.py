@@ -16,9 +16,12 @@ from megarl.rollout.simulation import Simulation
 @given(st.dictionaries(st.integers(5, 45), st.sampled_from(list(State)[1:])), st.booleans())
 def test_the_leaders_messages_add_up(states, halt):
     events, groups = sorted(states.items()), [range(5, 46)]
-    messages = [status_sync.encode(events[i::3], halt and i == 1, groups) for i in range(3)]
+    rooms = [[300, 0, 0], [0, -2, 0], [0, 0, status_sync.MOST_ROOM]]
+    messages = [
+        status_sync.encode(events[i::3], halt and i == 1, groups, rooms[i]) for i in range(3)
+    ]
     assert status_sync.decode(np.bitwise_or.reduce(messages), groups) == status_sync.Result(
-        events, halt
+        events, halt, (300, -2, status_sync.MOST_ROOM)
     )
 
 

@@ -60,6 +60,47 @@ def test_a_slow_task_keeps_its_share_and_its_age_limit(weights, batch, max_age, 
     assert len(set(itertools.chain(*batches))) == 8 * batch
 
 
+@settings(max_examples=100)
+@given(WEIGHTS, st.integers(1, 8), st.integers(0, 3), st.booleans(), st.integers(0, 99))
+def test_shares_and_ages_hold_where_replicas_have_little_room(
+    weights, batch, max_age, budget, seed
+):
+    rng = random.Random(seed)
+    rules = SchedulerRules(batch, 3 * batch, max_age, budgeted=budget and max_age > 0)
+    scheduler = TaskScheduler(rules, 3, weights)
+    shares = batch_shares(weights, [0] * len(weights), batch)
+    for version in range(8):
+        plan = scheduler.begin(version, [0, 0, 0])
+        running = list(plan.start)
+        while not plan.stop:
+            assert running or scheduler.waiting, "stalled"
+            if running:
+                group = running.pop(rng.randrange(len(running)))
+                pauses = scheduler.entry(group).capped and rng.random() < 0.5
+                scheduler.record([(group, State.PAUSED if pauses else State.ACCEPTED)])
+            rooms = [rng.choice([-1, 0, 0, 1, 2]) for _ in range(3)]
+            known = scheduler.entries
+            plan = scheduler.plan(rooms)
+            running += plan.start
+            dealt = [scheduler.entry(group).replica for group in plan.start if group not in known]
+            for replica, room in enumerate(rooms):
+                assert dealt.count(replica) <= max(room, 0)
+                assert dealt.count(replica) >= room or not scheduler.waiting
+        entries = scheduler.entries
+        groups = scheduler.take_batch()
+        assert all(version - entries[group].start_version <= max_age for group in groups)
+        tasks = [group % len(weights) for group in groups]
+        assert [tasks.count(task) for task in range(len(weights))] == next(shares)
+
+
+def test_tasks_share_little_room_as_they_share_the_batch():
+    scheduler = TaskScheduler(SchedulerRules(8, 24, max_age=2), 1, [3, 1])
+    started = scheduler.begin(0, [1]).start
+    for _ in range(7):
+        started += scheduler.plan([1]).start
+    assert [group % 2 for group in started] == [0, 1, 0, 0, 0, 1, 0, 0]
+
+
 @given(st.integers(1, 5), st.integers(1, 6), st.integers(1, 3), st.integers(0, 99))
 def test_an_epoch_under_partial_rollout_trains_each_row_once(batch, steps, max_age, seed):
     scheduler = TaskScheduler(SchedulerRules(batch, 2 * batch, max_age, refills=batch), 2)

@@ -98,7 +98,7 @@ class RolloutConfig:
     `rollout.engine_kwargs.max_num_seqs=256`"""
     deterministic: bool = False
     """stops and refills follow engine steps, not the clock. On CPU a run without partial rollout,
-    filter or environment always repeats"""
+    filter or environment always repeats, if its KV cache holds all requests"""
     environment: Annotated[str | None, UserCode(ENVIRONMENT_NAMES), PER_TASK] = None
     """`FILE.py:NAME`, a [function or a class](tools.md) that answers the model's turns"""
     agent: Annotated[str | None, UserCode(), PER_TASK] = None

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from megarl.config import PartialConfig
 from megarl.observability.report.runs import Run
 from megarl.rollout.cost_model import Cost
+from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.scheduler import training_rules
-from megarl.rollout.simulation import Simulation
+from megarl.rollout.simulation import AMPLE_CACHE, Simulation
 from megarl.rollout.tuner import WORTH_IT
 
 _OVERSAMPLES = (1.25, 1.5, 2.0, 3.0)
@@ -55,12 +56,15 @@ def suggestions(run: Run) -> list[Forecast]:
     recent = [group for line in run.rollouts for group in line["lengths"]]
     lengths = random.Random(0).choices(recent, k=batch * _STEPS)
     stride = math.ceil(max(max(group[1:]) for group in lengths) / _MOST_STRIDES)
+    cache = CacheSize(*last.get("cache") or AMPLE_CACHE)  # an earlier release did not log it
 
     def outcome(partial: PartialConfig) -> tuple[float, float]:
         """Return a setting's trained tokens a second, and the share of them that is stale."""
         rules = training_rules(batch, partial)
         cost = Cost(*last["cost"])
-        simulation = Simulation(rules, replicas, lengths, cost, partial.keep_kv, stride=stride)
+        simulation = Simulation(
+            rules, replicas, lengths, cost, partial.keep_kv, stride=stride, cache=cache
+        )
         return simulation.outcome(_STEPS)
 
     plain_rate, _ = outcome(PartialConfig())
