@@ -1,6 +1,6 @@
 """Lets Megatron run without a GPU, by patching the few functions in which it requires CUDA.
 
-On a GPU these patches are skipped, and `adapt` installs the patches of `megatron_gpu` instead.
+On a GPU `adapt` installs only the stand-in for Apex, and the patches of `megatron_gpu`.
 """
 
 import contextlib
@@ -108,11 +108,21 @@ def _with_fast_products(linear: Any) -> Any:
     return Linear
 
 
-def accumulates_in_place(dtype: torch.dtype) -> bool:
-    """Say whether a linear layer can add its weight's gradient straight into Megatron's buffer."""
-    return tensor_parallel.layers._grad_accum_fusion_available and (
-        device.is_gpu() or dtype == torch.float32
-    )
+def accumulates_in_place(dtype: torch.dtype, is_wanted: bool) -> bool:
+    """Say whether a linear layer adds its weight's gradient straight into Megatron's buffer.
+
+    Args:
+        is_wanted: `actor.kernels.accumulation`, which concerns only a GPU.
+    """
+    is_possible = tensor_parallel.layers._grad_accum_fusion_available
+    return is_possible and (is_wanted if device.is_gpu() else dtype == torch.float32)
+
+
+def _accumulation_patches() -> list[tuple[Any, str, Any]]:
+    return [
+        (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
+        (tensor_parallel.layers, "_grad_accum_fusion_available", True),
+    ]
 
 
 def patches() -> list[tuple[Any, str, Any]]:
@@ -127,8 +137,7 @@ def patches() -> list[tuple[Any, str, Any]]:
         (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
         (tensor_parallel.random, "_get_all_rng_states", lambda: ()),
         (tensor_parallel.random, "_set_all_rng_states", lambda: None),
-        (tensor_parallel.layers, "fused_weight_gradient_mlp_cuda", _ApexWeightGradients),
-        (tensor_parallel.layers, "_grad_accum_fusion_available", True),
+        *_accumulation_patches(),
         (schedules, "torch", _TorchForSchedules()),
         # Megatron's dispatcher would make a CUDA stream, which `training/dispatch.py` never uses.
         (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "none"),
@@ -147,6 +156,8 @@ def adapt(seed: int) -> None:
     if device.is_gpu():
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         megatron_gpu.avoid_host_syncs()
+        for owner, name, replacement in _accumulation_patches():
+            setattr(owner, name, replacement)
     elif not isinstance(schedules.torch, _TorchForSchedules):
         for owner, name, replacement in patches():
             setattr(owner, name, replacement)

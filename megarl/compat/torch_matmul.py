@@ -40,7 +40,13 @@ def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 def weight_gradient(
     grad_output: torch.Tensor, inputs: torch.Tensor, out: torch.Tensor, adds: bool
 ) -> None:
-    """Write or add `grad_output.T @ inputs` to `out`. Both factors are [tokens, width]."""
+    """Write or add `grad_output.T @ inputs` to `out`. Both factors are [tokens, width].
+
+    On a GPU `out` may be float32 where the factors are bfloat16.
+    """
+    if out.dtype != inputs.dtype:
+        torch.addmm(out, grad_output.T, inputs, out_dtype=out.dtype, beta=int(adds), out=out)
+        return
     if not uses_onednn(inputs, out):
         torch.addmm(out, grad_output.T, inputs, beta=int(adds), out=out)
         return

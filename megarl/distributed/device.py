@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import resource
@@ -14,6 +15,7 @@ import psutil
 import torch
 
 from megarl.compat import startup, torch_matmul
+from megarl.compat.libraries import installed_version
 from megarl.distributed import pinned
 
 GIB = 2**30
@@ -97,6 +99,16 @@ def has_flash_attention(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
 
 
+@functools.cache
+def hopper_attention() -> str | None:
+    """Return torch's name for the installed flash attention that is made for this GPU, if any."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+        return None
+    if importlib.util.find_spec("flash_attn_interface"):
+        return "FA3"
+    return "FA4" if installed_version("flash-attn-4") else None
+
+
 def has_linear_attention_kernel(tensor: torch.Tensor) -> bool:
     """Return whether flash-linear-attention is installed and can run on the given tensor."""
     return has_flash_attention(tensor) and importlib.util.find_spec("fla") is not None
@@ -124,8 +136,11 @@ def logits_per_chunk() -> int:
 
 
 def kept_logit_chunks() -> int:
-    """Return how many chunks of logits are kept for the backward pass. The rest are recomputed."""
-    return 1 if is_gpu() else 6
+    """Return how many chunks of float32 logits may be kept for the backward pass.
+
+    Twice as many fit in bfloat16. The rest are recomputed.
+    """
+    return 4 if is_gpu() else 6
 
 
 def weights_per_bucket() -> int:

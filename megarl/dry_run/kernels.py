@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from megarl.distributed import device
+from megarl.dry_run import linear_attention
 
 
 def use_those_of_a_gpu() -> None:
@@ -16,8 +17,10 @@ def use_those_of_a_gpu() -> None:
     vars(device).update(
         has_flash_attention=lambda tensor: tensor.dtype == torch.bfloat16,
         has_fused_norm=lambda _: True,
+        has_linear_attention_kernel=lambda tensor: tensor.dtype == torch.bfloat16,
         has_triton=lambda _: True,
     )
+    linear_attention.install()
     vars(F)["rms_norm"] = lambda hidden, _shape, weight, _eps: _FusedNorm.apply(hidden, weight)
 
 

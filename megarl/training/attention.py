@@ -1,20 +1,22 @@
 """Computes causal attention on a packed row, in which sequences may share prefixes."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.nn
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.attention import varlen
 
 from megarl.distributed import device
 from megarl.models.families import LayerSpec
-from megarl.training import context_parallel
-from megarl.training.branch_keys import blocks_of, gathered, gathered_until_backward
+from megarl.training import context_parallel, kernels
+from megarl.training.branch_keys import blocks_of, gathered, with_histories
+from megarl.training.kernels import rope
 from megarl.training.packing import Layout
+from megarl.training.sinks import attend_with_sinks
 
 
 @dataclass
@@ -72,8 +74,8 @@ class PackedAttention(torch.nn.Module):
             if sinks is not None:
                 sinks = sinks[context_parallel.own_slice(len(sinks))]
         cos, sin = packed_seq_params.ropes[layer.rope]
-        query = _rotate(query, cos, sin)
-        key = _rotate(key, cos, sin)
+        query = rotate(query, cos, sin)
+        key = rotate(key, cos, sin)
 
         value_dim = value.shape[-1]
         missing_dims = key.shape[-1] - value_dim
@@ -97,11 +99,13 @@ class PackedAttention(torch.nn.Module):
         return normed.to(heads.dtype).view(heads.shape)
 
 
-def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """Apply RoPE to as many of the first dims of [tokens, heads, head_dim] as `cos` has."""
+    if kernels.is_used("rope", heads):
+        return rope.rotate(heads, cos, sin)
     rotated = cos.shape[-1]
     if rotated < heads.shape[-1]:
-        return torch.cat([_rotate(heads[..., :rotated], cos, sin), heads[..., rotated:]], dim=-1)
+        return torch.cat([rotate(heads[..., :rotated], cos, sin), heads[..., rotated:]], dim=-1)
     first, second = heads.chunk(2, dim=-1)
     return torch.addcmul(heads * cos, torch.cat([-second, first], dim=-1), sin)
 
@@ -128,53 +132,21 @@ def attend_at_once(
         scale: on the logits. None is 1 / sqrt(dim).
         sinks: for each head a logit that takes attention and gives no value, [heads].
     """
-    if layout.is_flat:
-        return _flash(query, key.contiguous(), value.contiguous(), layout, window, scale, sinks)
-    with gathered_until_backward(layout.flash_indices[0], key, value) as (key, value):
-        return _flash(query, key, value, layout, window, scale, sinks)
-
-
-def _flash(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    layout: Layout,
-    window: int | None,
-    scale: float | None,
-    sinks: torch.Tensor | None,
-) -> torch.Tensor:
     _, cu_seqlens_q, cu_seqlens_k = layout.flash_indices
+    options: dict[str, Any] = {
+        "cu_seq_q": cu_seqlens_q,
+        "cu_seq_k": cu_seqlens_k,
+        "max_q": layout.longest_query,
+        "max_k": layout.longest_key,
+        "window_size": (window - 1 if window else -1, 0),
+        "scale": scale or query.shape[-1] ** -0.5,
+        "enable_gqa": query.shape[1] > key.shape[1],
+    }
     query = query.contiguous()
-    scale = scale or query.shape[-1] ** -0.5
-
-    def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
-        return varlen_attn(
-            q,
-            k,
-            v,
-            cu_seqlens_q,
-            cu_seqlens_k,
-            max_q=layout.longest_query,
-            max_k=layout.longest_key,
-            window_size=(window - 1 if window else -1, 0),
-            scale=scale,
-            enable_gqa=q.shape[1] > k.shape[1],
-            **options,
-        )
-
-    if sinks is None:
-        output: torch.Tensor = flash(query, key, value)
-        return output
-    # A sink leaves the keys the share sigmoid(lse - sink), where lse is their logits' log-sum-exp.
-    output, lse = flash(query, key, value, return_aux=AuxRequest(lse=True))
-    lse = lse.detach().T  # [tokens, heads]
-    if torch.is_grad_enabled():
-        # The kernel gives lse no gradient. With the attention weights held fixed, the weighted
-        # mean of the logits has the same one.
-        mean_key = flash(query.detach(), key.detach(), key)
-        mean_logit = scale * (query.float() * mean_key).sum(dim=-1)
-        lse = lse + (mean_logit - mean_logit.detach())
-    return torch.mul(output, torch.sigmoid(lse - sinks)[..., None].to(output.dtype))
+    with with_histories(layout, key, value) as (key, value):
+        if sinks is not None:
+            return attend_with_sinks(query, key, value, sinks, options)
+        return cast(torch.Tensor, varlen.varlen_attn(query, key, value, **options))
 
 
 def attend_by_block(

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from megarl.training import kernels
+from megarl.training.kernels.branch_sum import branch_sum
 from megarl.training.packing import Layout, upload
 
 # Short segments share a call up to this many tokens. A larger block computes more that is masked.
@@ -39,20 +41,51 @@ def gathered(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-@contextlib.contextmanager
-def gathered_until_backward(
-    index: torch.Tensor, *sources: torch.Tensor
-) -> Iterator[list[torch.Tensor]]:
-    """This context manager yields tensors' indexed rows, and keeps autograd from saving the copies.
+class _WithHistories(torch.autograd.Function):
+    """Does what `_Gather` does for flash attention's keys, with a fused backward pass."""
 
-    The backward pass gathers them again. Otherwise every layer would hold a long history once for
-    each branch.
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, layout: Layout) -> torch.Tensor:
+        index, _, cu_seqlens_k = layout.flash_indices
+        ctx.places = (layout.positions, _subtrees_of(layout), cu_seqlens_k)
+        return source.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return branch_sum(grads[0].contiguous(), *ctx.places), None
+
+
+_subtrees: "weakref.WeakKeyDictionary[Layout, torch.Tensor]" = weakref.WeakKeyDictionary()
+
+
+def _subtrees_of(layout: Layout) -> torch.Tensor:
+    """Return each token's own segment, and the first one after its subtree, [2, tokens]."""
+    if layout not in _subtrees:
+        numbers = list(range(len(layout.segments)))
+        bounds = [layout.for_each_token(each) for each in (numbers, _subtree_stops(layout))]
+        _subtrees[layout] = upload([torch.cat(bounds)], layout.device)[0].view(2, -1)
+    return _subtrees[layout]
+
+
+@contextlib.contextmanager
+def with_histories(layout: Layout, *sources: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """This context manager yields keys and values with each segment's history before its own.
+
+    It keeps autograd from saving those copies, and the backward pass gathers them again. Otherwise
+    every layer would hold a long history once for each branch.
     """
+    if layout.is_flat:
+        yield [source.contiguous() for source in sources]
+        return
+    index = layout.flash_indices[0]
 
     def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return tensor.data_ptr(), tensor.shape, tensor.stride()
+        return id(tensor.untyped_storage()), tensor.shape, tensor.stride()
 
-    copies = [gathered(source, index) for source in sources]
+    if kernels.is_used("branch_sum", index):
+        copies = [_WithHistories.apply(source, layout) for source in sources]
+    else:
+        copies = [gathered(source, index) for source in sources]
     origins = {
         identity(copy): source.detach() for copy, source in zip(copies, sources, strict=True)
     }
@@ -103,7 +136,8 @@ def _make_blocks(layout: Layout, window: int | None, has_sink: bool, dtype: torc
     for run in runs:
         history = layout.history(layout.segments[run.start].follows)
         places.append(np.concatenate([history, np.arange(offsets[run.start], offsets[run.stop])]))
-    on_host = [torch.from_numpy(np.concatenate(places)), _subtree_ends(layout)]
+    ends = [offsets[stop] for stop in _subtree_stops(layout)]
+    on_host = [torch.from_numpy(np.concatenate(places)), layout.for_each_token(ends)]
     index, subtree_ends = upload(on_host, layout.device)
     query_counts = [offsets[run.stop] - offsets[run.start] for run in runs]
     key_counts = list(map(len, places))
@@ -138,11 +172,11 @@ def _runs_of_segments(layout: Layout) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise([*starts, count])]
 
 
-def _subtree_ends(layout: Layout) -> torch.Tensor:
-    """Return, for each token of a packed prefix tree, the index at which its subtree ends."""
-    ends = layout.offsets[1:]
+def _subtree_stops(layout: Layout) -> list[int]:
+    """Return, for each segment of a packed prefix tree, the first segment after its subtree."""
+    stops = list(range(1, len(layout.segments) + 1))
     for number in reversed(range(len(layout.segments))):
         parent = layout.segments[number].follows
         if parent is not None:
-            ends[parent] = max(ends[parent], ends[number])
-    return layout.for_each_token(ends)
+            stops[parent] = max(stops[parent], stops[number])
+    return stops

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from megarl.distributed import device
-from megarl.training import fused
+from megarl.training import fused, kernels
+from megarl.training.kernels.norm import zero_centered_norm
 
 
 def summed_over_tp(parameter: Any, config: Any) -> None:
@@ -31,6 +32,9 @@ class RMSNorm(torch.nn.RMSNorm):
         summed_over_tp(self.weight, config)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.adds_one and kernels.is_used("norm", x):
+            assert self.eps is not None
+            return zero_centered_norm(x, self.weight, self.eps)
         if self.adds_one:  # in bfloat16 the sum would lose most of the weight's digits
             return self._normed(x.float(), self.weight.float() + 1).to(x.dtype)
         return self._normed(x, self.weight)

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 
 from megarl.compat.torch_matmul import product, weight_gradient
+from megarl.training import kernels
+from megarl.training.kernels import softmax
 from megarl.training.nucleus import Truncation, floor_of
 
 _COLUMN_ALIGNMENT = 64  # for tensor cores
-_MASKED_LOGIT = -1e6  # has no probability. With -inf, a chunk that keeps nothing would be NaN
 _SORTING_COPIES = 8  # about this many tensors of the logits' size exist while `floor_of` runs
 
 
@@ -64,12 +65,14 @@ def log_probs_and_entropy(
         weight: this rank's shard of the LM head, [padded shard of the vocabulary, hidden].
         targets: token ids, [tokens].
         chunk_columns: how much of the vocabulary to handle at once.
-        kept_chunks: how many chunks' probabilities to keep. The backward pass recomputes the rest.
+        kept_chunks: how many chunks' worth of float32 to keep. The backward pass recomputes the
+            rest.
 
     Returns:
         Two float32 tensors [tokens], the same on all TP ranks.
     """
-    log_probs, entropy = _ChunkedSoftmax.apply(
+    function = _FusedSoftmax if kernels.is_used("log_probs", hidden) else _ChunkedSoftmax
+    log_probs, entropy = function.apply(
         hidden, weight, targets, vocabulary, temperature, chunk_columns, kept_chunks
     )
     if vocabulary.merged_tokens:
@@ -144,7 +147,7 @@ def _truncated(
         return logits
     is_out = logits < floors
     is_out.scatter_(1, columns, is_out.gather(1, columns) & ~is_inside)
-    return logits.masked_fill_(is_out, _MASKED_LOGIT)
+    return logits.masked_fill_(is_out, softmax.MASKED_LOGIT)
 
 
 def _merge(parts: torch.Tensor) -> torch.Tensor:
@@ -162,6 +165,91 @@ def _merge(parts: torch.Tensor) -> torch.Tensor:
             (log_mass.exp() * (entropy - log_mass)).sum(dim=0),
         ]
     )
+
+
+def _merge_with_other_ranks(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Combine this rank's chunks, and then all ranks' shards, as `_merge` does."""
+    merged = _merge(parts)
+    if group.size() == 1:
+        return merged
+    of_ranks = merged.new_empty(group.size() * 3, merged.shape[1])
+    dist.all_gather_into_tensor(of_ranks, merged, group=group)
+    return _merge(of_ranks.unflatten(0, (group.size(), 3)))
+
+
+def _chunks(vocabulary: Vocabulary, chunk_columns: int) -> list[slice]:
+    starts = range(0, vocabulary.size, chunk_columns)
+    return [slice(start, min(start + chunk_columns, vocabulary.size)) for start in starts]
+
+
+class _HeadGradients:
+    """Collects the gradients of the hidden states and the LM head from those of the logits."""
+
+    def __init__(self, ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> None:
+        self._hidden = hidden
+        self._weight = weight
+        self._grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        self._grad_weight = None
+        if ctx.needs_input_grad[1]:
+            self._grad_weight = torch.empty_like(weight)
+            self._grad_weight[ctx.chunks[-1].stop :].zero_()  # the padding rows
+
+    def add(self, chunk: slice, grad_logits: torch.Tensor) -> None:
+        self._grad_hidden += product(grad_logits, self._weight[chunk])
+        if self._grad_weight is not None:
+            weight_gradient(grad_logits, self._hidden, self._grad_weight[chunk], adds=False)
+
+    def of_arguments(self) -> tuple[torch.Tensor | None, ...]:
+        """Return a gradient or None for each argument of `log_probs_and_entropy`."""
+        return self._grad_hidden.to(self._hidden.dtype), self._grad_weight, *[None] * 5
+
+
+class _FusedSoftmax(torch.autograd.Function):
+    """Does what `_ChunkedSoftmax` does, with one kernel for each chunk in each direction."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        vocabulary: Vocabulary,
+        temperature: float,
+        chunk_columns: int,
+        kept_chunks: int,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ids = targets - vocabulary.start
+        floors = _floors(hidden, weight, vocabulary, temperature, len(hidden) * chunk_columns)
+        kept_chunks *= torch.float32.itemsize // hidden.itemsize
+        ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
+        ctx.chunks = _chunks(vocabulary, chunk_columns)
+        parts = []
+        for chunk in ctx.chunks:
+            logits = hidden @ weight[chunk].T
+            parts.append(softmax.statistics(logits, ids, floors, chunk.start, temperature))
+            ctx.kept.append(logits)
+            del logits  # before the next chunk's are made
+        whole = _merge_with_other_ranks(torch.stack(parts), vocabulary.group)
+
+        ctx.save_for_backward(hidden, weight, ids, floors, whole)
+        ctx.temperature = temperature
+        ctx.set_materialize_grads(False)
+        _, log_prob, entropy = whole
+        return log_prob.clone(), entropy.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, ids, floors, whole = ctx.saved_tensors
+        grad_log_prob, grad_entropy = (None if g is None else g.contiguous() for g in grads)
+        if grad_log_prob is None:
+            grad_log_prob = torch.zeros_like(whole[0])
+        gradients = _HeadGradients(ctx, hidden, weight)
+        for chunk in reversed(ctx.chunks):
+            logits = ctx.kept.pop() if ctx.kept else hidden @ weight[chunk].T
+            forward_arguments = (logits, ids, floors, chunk.start, ctx.temperature)
+            grad = softmax.gradient(*forward_arguments, whole, grad_log_prob, grad_entropy)
+            gradients.add(chunk, grad)
+        return gradients.of_arguments()
 
 
 def _locate(ids: torch.Tensor, chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
@@ -186,8 +274,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
         kept_chunks: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ids = (targets.long() - vocabulary.start)[:, None]
-        starts = range(0, vocabulary.size, chunk_columns)
-        chunks = [slice(start, min(start + chunk_columns, vocabulary.size)) for start in starts]
+        chunks = _chunks(vocabulary, chunk_columns)
         floors = _floors(hidden, weight, vocabulary, temperature, len(hidden) * chunk_columns)
 
         ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
@@ -208,14 +295,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
             ctx.kept.append(probs)
             del logits, log_probs, probs  # before the next chunk's are made
 
-        merged = _merge(parts)
-        ranks = vocabulary.group.size()
-        if ranks > 1:
-            of_ranks = merged.new_empty(ranks * 3, len(hidden))
-            dist.all_gather_into_tensor(of_ranks, merged, group=vocabulary.group)
-            merged = _merge(of_ranks.unflatten(0, (ranks, 3)))
-        logsumexp, log_prob, entropy = merged
-
+        logsumexp, log_prob, entropy = _merge_with_other_ranks(parts, vocabulary.group)
         log_masses = parts[:, 0] - logsumexp  # each chunk's share of the probability
         ctx.save_for_backward(hidden, weight, ids, log_masses, entropy)
         ctx.chunks = chunks
@@ -239,11 +319,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
         if grad_entropy is not None:
             grad_entropy = grad_entropy[:, None] / ctx.temperature
 
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = torch.empty_like(weight)
-            grad_weight[ctx.chunks[-1].stop :].zero_()  # the padding rows
+        gradients = _HeadGradients(ctx, hidden, weight)
 
         def logits(chunk: slice) -> torch.Tensor:
             whole = _logits(hidden, weight[chunk], ctx.temperature)
@@ -269,7 +345,5 @@ class _ChunkedSoftmax(torch.autograd.Function):
             at_target += grad_log_prob * is_inside
             grad = probs if weight.dtype == probs.dtype else weight.new_empty(probs.shape)
             torch.mul(probs, factor, out=grad).scatter_(1, columns, at_target.to(grad.dtype))
-            grad_hidden += product(grad, weight[chunk])
-            if grad_weight is not None:
-                weight_gradient(grad, hidden, grad_weight[chunk], adds=False)
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None
+            gradients.add(chunk, grad)
+        return gradients.of_arguments()

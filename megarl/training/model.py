@@ -46,7 +46,9 @@ def transformer_config(
         gated_linear_unit=True,
         activation_func=F.silu,
         use_te_activation_func=True,  # despite its name: the module that the layer's spec names
-        gradient_accumulation_fusion=megatron_cpu.accumulates_in_place(dtype),
+        gradient_accumulation_fusion=megatron_cpu.accumulates_in_place(
+            dtype, actor.kernels.accumulation
+        ),
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megarl.distributed import device
 from megarl.training.logprobs import Vocabulary, log_probs_and_entropy
 from megarl.training.nucleus import Truncation
 from tests.support import oracle
@@ -40,7 +41,8 @@ def problem(dtype):
         weight[:, 0] = 4
     ranked = (hidden @ weight.T).topk(12).indices
     targets = ranked[range(TOKENS), torch.arange(TOKENS) % 12]  # some lie outside the truncation
-    return hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), targets
+    hidden, weight = (t.to(device.current(), dtype).requires_grad_() for t in (hidden, weight))
+    return hidden, weight, targets.to(device.current())
 
 
 def on_shard(world, hidden, weight, targets, **softmax):
@@ -67,7 +69,11 @@ def truncated(world, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [1, 2])
 def test_log_probs_entropy_and_gradients_under_truncation(ranks, size, dtype):
-    by_case = zip(*ranks(size).run(truncated, dtype), strict=True)
+    check_truncation(ranks(size), dtype)
+
+
+def check_truncation(ranks, dtype):
+    by_case = zip(*ranks.run(truncated, dtype), strict=True)
     for (truncation, entropy_coef), by_rank in zip(CASES, by_case, strict=True):
         hidden, weight, targets = problem(dtype)
         logits = (hidden @ weight.T).float() / TEMPERATURE
@@ -116,13 +122,17 @@ def test_engine_and_trainer_truncate_alike_where_logits_tie(ranks):
 @torch.no_grad()
 def merged(world, targets):
     hidden, weight, _ = problem(torch.float32)
-    return on_shard(world, hidden, weight, targets, merged_tokens=MERGED)[0]
+    return on_shard(world, hidden, weight, targets.to(hidden.device), merged_tokens=MERGED)[0]
 
 
 def test_merged_tokens_each_get_the_probability_of_all(ranks):
+    check_merging(ranks(2))
+
+
+def check_merging(ranks):
     targets = torch.tensor([*MERGED, 0, 152, 299] * (TOKENS // 7))
     hidden, weight, _ = problem(torch.float32)
     table = (hidden @ weight.T / TEMPERATURE).log_softmax(-1)
     table[:, MERGED] = table[:, MERGED].logsumexp(-1, keepdim=True)
-    for found in ranks(2).run(merged, targets):
+    for found in ranks.run(merged, targets):
         torch.testing.assert_close(found, table[range(TOKENS), targets], atol=1e-4, rtol=0)

@@ -17,6 +17,7 @@ from megarl.distributed import device
 from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.replica import Delta
 from megarl.training.packing import MicroBatch
+from tests.distributed import test_nucleus
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import assert_gradients
 from tests.support import oracle, pretend_cuda
@@ -41,16 +42,24 @@ RUNS = {  # the model, and keys
     "CP2-gspo": ("llama", ["actor.context_parallel=2", "algorithm.name=gspo"]),
     "interleaved-teacher": ("qwen3", [PP, "actor.virtual_pipeline=2", "algorithm.name=distill"]),
     "EP2": ("qwen3_moe", ["actor.expert_parallel=2", "actor.moe_balance_coef=0.01"]),
-    "delta-net": ("qwen3_5_moe_text", [TP]),
+    "delta-net": ("qwen3_5_moe_text", [TP, "actor.kernels.delta_net=false"]),  # slow to interpret
     "sinks-and-windows": ("gpt_oss", ["actor.expert_parallel=2", "actor.routing_replay=true"]),
     "latent-attention": ("deepseek_v3", [TP, LORA]),
     "TP2-sft": ("llama", [TP, "algorithm.name=sft", "actor.recompute=true"]),
 }
 
 
+def widen_tiles(world):
+    """The interpreter's time goes by programs. test_kernels.py keeps the real tiles."""
+    from megarl.training.kernels import tiles
+
+    tiles._TILE_ELEMENTS = 2**15
+
+
 @pytest.fixture(scope="module")
 def gpus():
     world = Ranks(2, pretend_cuda=True)
+    world.run(widen_tiles)
     yield world
     world.close()
 
@@ -143,6 +152,16 @@ def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, rec
         cases.gradients_with_shortcuts, folder, layout, SAMPLES, keys, torch.bfloat16
     )
     assert_gradients(results, expected, record_property, tolerance=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_fused_log_probs_under_truncation_on_two_shards(gpus, dtype):
+    test_nucleus.check_truncation(gpus, dtype)
+
+
+def test_the_fused_log_probs_of_merged_tokens_on_two_shards(gpus):
+    test_nucleus.check_merging(gpus)
 
 
 def waits_for_each_micro_batch(world, folder, layout, overrides):

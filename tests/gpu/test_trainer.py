@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from megarl.distributed import device
+from megarl.training.mixers import delta_rule, fused_delta
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import MAIN, assert_gradients, at
 from tests.support import oracle
 from tests.support.batches import random_samples
 from tests.support.models import load_model
-from tests.unit.test_delta_rule import errors_of_the_scan
+from tests.unit.test_delta_rule import scanned, worst_error
 
 pytestmark = pytest.mark.gpu
 SAMPLES = random_samples()
@@ -60,12 +61,14 @@ def test_offload_frees_everything_and_changes_nothing(run, model_folder):
             assert (plain[name] - offloaded[name]).abs().mean() < 1e-5
 
 
-def errors_of_the_delta_rule(world):
-    return errors_of_the_scan(device.current(), torch.bfloat16, 128)
+def on_the_devices_kernel(world):
+    has_fla = device.has_linear_attention_kernel(torch.ones(1).to(device.current(), torch.bfloat16))
+    scan = fused_delta.scan if has_fla else delta_rule.scan
+    return scanned(scan, device.current(), torch.bfloat16, 128)
 
 
 @at("one")
 def test_the_delta_rule_on_the_devices_kernel(ranks, layout):
     """On a GPU that is flash-linear-attention's, if it is installed."""
-    (errors,) = ranks(1).run(errors_of_the_delta_rule)
-    assert max(errors) < 0.03
+    (found,) = ranks(1).run(on_the_devices_kernel)
+    assert worst_error(found) < 0.03

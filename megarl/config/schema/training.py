@@ -44,6 +44,21 @@ class KernelsConfig:
     swiglu: bool = True
     """the MLP's activation in one pass. Like each of the [fused kernels](kernels.md), it runs only
     on a GPU, and `false` puts plain torch in its place"""
+    log_probs: bool = True
+    """log-probs and entropy in one pass over the logits, and their gradient in another"""
+    rope: bool = True
+    """RoPE in one pass"""
+    norm: bool = True
+    """the RMSNorm of Gemma and Qwen3.5, which multiplies by 1 + weight, in one pass"""
+    branch_sum: bool = True
+    """the gradient of a shared prefix's keys and values in one pass"""
+    delta_net: bool = True
+    """flash-linear-attention's convolution, delta rule and gated norm, in bfloat16"""
+    hopper_attention: bool = True
+    """FlashAttention 3 or 4 on a Hopper GPU, if one is installed. Otherwise torch's FlashAttention
+    2"""
+    accumulation: bool = True
+    """a linear layer's matrix product adds straight into the float32 gradient"""
     unpermute: bool = True
     """the sum over a token's experts in one pass"""
     expert_gradients: bool = True

@@ -3,11 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from megarl.config import ActorConfig, AlgorithmConfig, Config
+from megarl.config.schema.training import KernelsConfig
 from megarl.diagnostics.selftest import checks
 from megarl.diagnostics.selftest.checks import Measure
 from megarl.diagnostics.selftest.models import has_experts
@@ -23,6 +24,7 @@ _KINDS = ("tensor_parallel", "pipeline_parallel", "virtual_pipeline", "context_p
 LAYOUT_KEYS = tuple(f"actor.{key}" for key in (*_KINDS, "expert_parallel"))
 READ_KEYS = (
     *LAYOUT_KEYS,
+    *(f"actor.kernels.{switch.name}" for switch in fields(KernelsConfig)),
     *("model.dtype", "trainer.output_dir", "trainer.timeout_s"),
     *("actor.transformer_engine", "actor.grouped_gemm", "actor.recompute", "actor.offload"),
     *("rollout.tensor_parallel", "rollout.sleep", "rollout.cuda_graphs", "rollout.kv_cache_gb"),
@@ -70,6 +72,8 @@ class Suite:
 
     def checks(self) -> Iterator[Check]:
         """Yield the selftest's checks in the order in which they run."""
+        if device.is_gpu() and not self.family:
+            yield from self._kernels()
         yield from self._gradients()
         if self.family:
             yield from self._engines()
@@ -123,6 +127,16 @@ class Suite:
         if "actor.context_parallel" in layout:
             return not ModelSpec.read(self.folder / family).has_state
         return "actor.expert_parallel" not in layout or has_experts(family)
+
+    def _kernels(self) -> Iterator[Check]:
+        from megarl.diagnostics.selftest import kernels
+
+        switches = self._config("qwen3", {}).actor.kernels
+        for kernel in kernels.KERNELS:
+            if getattr(switches, kernel.key) and kernel.is_installed():
+                check = functools.partial(kernels.compare, kernel, switches)
+                way = f"actor.kernels.{kernel.key}=false"
+                yield Check(f"fused kernel against plain torch ({kernel.key})", check, [way])
 
     def _gradients(self) -> Iterator[Check]:
         dtypes = [self.given.get("model.dtype", "auto")]

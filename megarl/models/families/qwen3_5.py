@@ -99,8 +99,10 @@ class DeltaNet(RecurrentMixer):
         return 6 * tokens * self.state_size(spec)  # the state is read by the key too
 
     def activation_bytes(self, spec: "ModelSpec", itemsize: int) -> int:
-        # The chunked scan keeps about 30 float32 numbers for each of its values.
-        return 30 * 4 * spec.size("linear_value_width")
+        values = spec.size("linear_value_width")
+        if itemsize == 2:  # what flash-linear-attention keeps, which a GPU uses in bfloat16
+            return (4 * spec.size("linear_key_width") + 7 * values) * itemsize
+        return 30 * 4 * values  # the chunked scan keeps about 30 float32 numbers for each value
 
     def engine_arguments(self, on_gpu: bool) -> dict[str, Any]:
         # On an H100 vLLM would take FlashInfer's kernel for prefill, which is built at run time.

@@ -9,6 +9,7 @@ import torch
 
 from megarl.config.schema.training import KernelsConfig
 from megarl.distributed import device
+from megarl.training.kernels import hopper_attention
 
 # A global, since patched functions of Megatron and autograd's own thread must see it too.
 _switches = KernelsConfig()
@@ -18,6 +19,7 @@ def select(switches: KernelsConfig) -> None:
     """Apply the keys under `actor.kernels` to all later passes of this process."""
     global _switches
     _switches = switches
+    hopper_attention.switch(switches.hopper_attention)
 
 
 def is_used(name: str, tensor: torch.Tensor) -> bool:

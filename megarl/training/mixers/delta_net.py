@@ -1,14 +1,19 @@
 """Implements the gated delta net of Qwen3.5 (Yang et al., 2024): linear attention with a state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from megarl.distributed import device
+from megarl.training import kernels
 from megarl.training.attention import Packed
+from megarl.training.kernels import linear_attention
 from megarl.training.layers import RMSNorm
-from megarl.training.mixers import delta_rule
+from megarl.training.mixers import delta_rule, fused_delta
 from megarl.training.mixers.base import MixerModule
+from megarl.training.packing import Layout
 
 
 class DeltaNet(MixerModule):
@@ -21,7 +26,7 @@ class DeltaNet(MixerModule):
 
         # Queries, keys and values; the output's gate; the writing strength; the decay's step.
         projections = [qkv_width, value_width, heads, heads]
-        self._projection_widths = [width // self.tp for width in projections]
+        self._gate_widths = [width // self.tp for width in projections[1:]]
         self._qkv_widths = [width // self.tp for width in (key_width, key_width, value_width)]
         self._key_heads = size("linear_key_heads") // self.tp
 
@@ -36,39 +41,57 @@ class DeltaNet(MixerModule):
     def forward(self, hidden: torch.Tensor, *, packed_seq_params: Packed, **_: Any) -> Any:
         layout = packed_seq_params.layout
         projected = self.linear_in(hidden)[0].squeeze(1)
-        qkv, gate, strength, step = projected.split(self._projection_widths, dim=-1)
-        qkv = F.silu(self._convolved(qkv, layout.previous))
-        query, key, value = qkv.split(self._qkv_widths, dim=-1)
-
-        heads = strength.shape[1]
-        query = self._unit_heads(query, heads)
-        key = self._unit_heads(key, heads)
-        value = value.unflatten(-1, (heads, -1))
-        log_decay = -self.log_rate.float().exp() * F.softplus(step.float() + self.step_bias)
-        output = delta_rule.scan(layout, query, key, value, log_decay, strength.sigmoid())
-
-        gated = self.output_norm(output).flatten(1) * F.silu(gate)
+        is_fused = kernels.is_used("delta_net", projected)
+        if is_fused and device.has_linear_attention_kernel(projected):
+            gated = self._fused(projected, layout)
+        else:
+            gated = self._plain(projected, layout)
         return self.linear_proj(gated[:, None])
 
-    def _convolved(self, inputs: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
-        """Apply a causal depthwise convolution to [tokens, channels], along each token's history.
+    def _plain(self, projected: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """Compute the gated output [tokens, value width] from the input projection, in torch."""
+        widths = [sum(self._qkv_widths), *self._gate_widths]
+        qkv, gate, strength, step = projected.split(widths, dim=-1)
+        qkv = F.silu(convolved(qkv, self.convolution.squeeze(1), layout))
+        inputs = self._inputs_of_rule(qkv.split(self._qkv_widths, dim=-1), strength, step)
+        output: torch.Tensor = self.output_norm(delta_rule.scan(layout, *inputs))
+        return output.flatten(1) * F.silu(gate)
 
-        Args:
-            previous: for each token the index of the one before it, as in `Layout.previous`.
-        """
-        *earlier, latest = self.convolution[:, 0].float().unbind(dim=1)
-        shifted = F.pad(inputs, (0, 0, 0, 1))  # the extra row of zeros stands before each sequence
-        total = inputs * latest
-        for weight in reversed(earlier):
-            shifted = shifted.index_select(0, previous)
-            total = torch.addcmul(total, shifted[:-1], weight)
-        return total.to(inputs.dtype)
+    def _fused(self, projected: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """Compute what `_plain` does, with flash-linear-attention's kernels."""
+        *qkv, gate, strength, step = projected.split(self._qkv_widths + self._gate_widths, dim=-1)
+        # One call for each of the three, since the delta rule would copy slices of a single result.
+        weights = self.convolution.squeeze(1).split(self._qkv_widths)
+        qkv = [fused_delta.convolve(*pair, layout) for pair in zip(qkv, weights, strict=True)]
+        output = fused_delta.scan(layout, *self._inputs_of_rule(qkv, strength, step))
+        gate = gate.unflatten(-1, output.shape[1:])
+        eps = self.config.layernorm_epsilon
+        return linear_attention.gated_norm(output, gate, self.output_norm.weight, eps).flatten(1)
 
-    def _unit_heads(self, flat: torch.Tensor, value_heads: int) -> torch.Tensor:
-        """Split queries or keys into L2-normalised heads, and repeat them to match the value heads.
+    def _inputs_of_rule(
+        self, qkv: Sequence[torch.Tensor], strength: torch.Tensor, step: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Return queries, keys and values by head, the decay's log, and the writing strength."""
+        query, key, value = qkv
+        return [
+            query.unflatten(-1, (self._key_heads, -1)),
+            key.unflatten(-1, (self._key_heads, -1)),
+            value.unflatten(-1, (strength.shape[1], -1)),
+            -self.log_rate.float().exp() * F.softplus(step.float() + self.step_bias),
+            strength.sigmoid(),
+        ]
 
-        This takes [tokens, key heads * dim] to [tokens, value heads, dim].
-        """
-        exact = flat.unflatten(-1, (self._key_heads, -1)).float()
-        unit: torch.Tensor = exact * (exact.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-        return unit.to(flat.dtype).repeat_interleave(value_heads // self._key_heads, dim=1)
+
+def convolved(inputs: torch.Tensor, weight: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Apply a causal depthwise convolution to [tokens, channels], along each token's history.
+
+    Args:
+        weight: [channels, width], with the last column for the token itself.
+    """
+    *earlier, latest = weight.float().unbind(dim=1)
+    shifted = F.pad(inputs, (0, 0, 0, 1))  # the extra row of zeros stands before each sequence
+    total = inputs * latest
+    for factor in reversed(earlier):
+        shifted = shifted.index_select(0, layout.previous)
+        total = torch.addcmul(total, shifted[:-1], factor)
+    return total.to(inputs.dtype)

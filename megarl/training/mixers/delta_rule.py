@@ -15,24 +15,22 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from megarl.distributed import device
 from megarl.training.packing import Layout, upload
 
 CHUNK = 64
 
 
 class _Pass(NamedTuple):
-    """Lists the token segments at one depth of a packed prefix tree, the longest first.
+    """Lists the segments at one depth of a packed prefix tree for the scan in plain torch.
 
     Attributes:
-        tokens: their indices in the row, in the kernel's order. Padding is one past the row's end.
-        cu_seqlens: where each segment starts, and last where they end, [segments + 1].
+        tokens: their indices in the row: all first chunks, then all second ones, and so on.
+            Padding is one past the row's end.
         parents: the segment that each follows, among those of the pass before, [segments].
         running: how many of them have a first chunk, a second one, and so on.
     """
 
     tokens: torch.Tensor
-    cu_seqlens: torch.Tensor
     parents: torch.Tensor
     running: list[int]
 
@@ -46,21 +44,24 @@ class _Plan(NamedTuple):
 _plans: "weakref.WeakKeyDictionary[Layout, _Plan]" = weakref.WeakKeyDictionary()
 
 
-def scan(layout: Layout, *inputs: torch.Tensor) -> torch.Tensor:
-    """Apply the gated delta rule along each sequence of a packed row.
+def scan(
+    layout: Layout, query: torch.Tensor, key: torch.Tensor, *others: torch.Tensor
+) -> torch.Tensor:
+    """Apply the gated delta rule along each sequence of a packed row, in plain torch.
 
     Args:
-        inputs: the queries, keys and values, each [tokens, heads, dim], and then the log of the
-            decay and the writing strength, each [tokens, heads].
+        query, key: not yet L2-normalised, [tokens, key heads, key dim].
+        others: the values [tokens, heads, value dim], and then the log of the decay and the writing
+            strength, each [tokens, heads].
 
     Returns:
         The outputs, [tokens, heads, value dim].
     """
-    uses_fla = device.has_linear_attention_kernel(inputs[0])
-    kernel = _by_fla if uses_fla else _by_chunks
     if layout not in _plans:
-        _plans[layout] = _plan(layout, is_chunked=not uses_fla)
+        _plans[layout] = _plan(layout)
     plan = _plans[layout]
+    heads = others[0].shape[1]
+    inputs = [_unit_heads(query, heads), _unit_heads(key, heads), *others]
 
     # A padding token of zeros neither decays the state nor writes to it.
     padded = [torch.cat([tensor, torch.zeros_like(tensor[:1])]) for tensor in inputs]
@@ -69,48 +70,58 @@ def scan(layout: Layout, *inputs: torch.Tensor) -> torch.Tensor:
     for level in plan.passes:
         initial = None if states is None else states.index_select(0, level.parents)
         of_level = [tensor.index_select(0, level.tokens) for tensor in padded]
-        output, states = kernel(level, initial, *of_level)
+        output, states = _by_chunks(level, initial, *of_level)
         outputs.append(output)
-    return torch.cat(outputs).index_select(0, plan.row_order).to(inputs[0].dtype)
+    return torch.cat(outputs).index_select(0, plan.row_order).to(query.dtype)
 
 
-def _levels(layout: Layout) -> list[list[int]]:
-    """Return the indices of a packed prefix tree's segments, by depth and longest first."""
+def _unit_heads(heads: torch.Tensor, value_heads: int) -> torch.Tensor:
+    """L2-normalise queries or keys, and repeat their heads to match the value heads."""
+    exact = heads.float()
+    unit: torch.Tensor = exact * (exact.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+    return unit.to(heads.dtype).repeat_interleave(value_heads // heads.shape[1], dim=1)
+
+
+class Level(NamedTuple):
+    """Lists the segments at one depth of a packed prefix tree."""
+
+    tokens: list[torch.Tensor]  # each segment's indices in the row, on the host
+    parents: torch.Tensor  # the segment that each follows, among those of the level before
+
+
+def levels_of(layout: Layout, longest_first: bool) -> list[Level]:
+    """Sort a packed prefix tree's segments by depth, and then by length or as they stand."""
     segments = layout.segments
     depths: list[int] = []
     for segment in segments:
         depths.append(0 if segment.follows is None else depths[segment.follows] + 1)
-    levels: list[list[int]] = [[] for _ in range(max(depths) + 1)]
-    for number in sorted(range(len(segments)), key=lambda number: -segments[number].length):
-        levels[depths[number]].append(number)
+    by_depth: list[list[int]] = [[] for _ in range(max(depths) + 1)]
+    for number, depth in enumerate(depths):
+        by_depth[depth].append(number)
+
+    levels = []
+    place_in_level: dict[int | None, int] = {None: 0}
+    for numbers in by_depth:
+        if longest_first:
+            numbers.sort(key=lambda number: -segments[number].length)
+        place_in_level |= {number: place for place, number in enumerate(numbers)}
+        parents = torch.tensor([place_in_level[segments[n].follows] for n in numbers])
+        tokens = [torch.arange(layout.offsets[n], layout.offsets[n + 1]) for n in numbers]
+        levels.append(Level(tokens, parents))
     return levels
 
 
-def _plan(layout: Layout, is_chunked: bool) -> _Plan:
-    """Arrange packed tokens into one pass of the delta rule for each depth of their prefix tree.
-
-    Args:
-        is_chunked: pads each segment to whole chunks, and lists all first chunks, then all second
-            ones, and so on. Otherwise the segments stand end to end.
-    """
+def _plan(layout: Layout) -> _Plan:
+    """Pad each segment to whole chunks, and arrange those into one pass for each level."""
     total = layout.offsets[-1]
     passes = []
     orders = []
-    place_in_level: dict[int | None, int] = {None: 0}
-    for numbers in _levels(layout):
-        place_in_level |= {number: place for place, number in enumerate(numbers)}
-        parents = torch.tensor([place_in_level[layout.segments[n].follows] for n in numbers])
-        spans = [torch.arange(layout.offsets[n], layout.offsets[n + 1]) for n in numbers]
-        cu_seqlens = torch.tensor([0, *itertools.accumulate(map(len, spans))])
-        running = []
-        if is_chunked:
-            chunks = [F.pad(s, (0, -len(s) % CHUNK), value=total).split(CHUNK) for s in spans]
-            rounds = [[c for c in nth if c is not None] for nth in itertools.zip_longest(*chunks)]
-            spans = list(itertools.chain.from_iterable(rounds))
-            running = list(map(len, rounds))
-        orders.append(torch.cat(spans))
-        tokens, cu_seqlens, parents = upload([orders[-1], cu_seqlens, parents], layout.device)
-        passes.append(_Pass(tokens, cu_seqlens, parents, running))
+    for level in levels_of(layout, longest_first=True):
+        chunks = [F.pad(s, (0, -len(s) % CHUNK), value=total).split(CHUNK) for s in level.tokens]
+        rounds = [[c for c in nth if c is not None] for nth in itertools.zip_longest(*chunks)]
+        orders.append(torch.cat(list(itertools.chain.from_iterable(rounds))))
+        tokens, parents = upload([orders[-1], level.parents], layout.device)
+        passes.append(_Pass(tokens, parents, list(map(len, rounds))))
     row_order = torch.cat(orders).argsort()[:total]
     return _Plan(passes, upload([row_order], layout.device)[0])
 
@@ -163,27 +174,3 @@ def _by_chunks(
         outputs.append(reads_state @ state + reads_writes @ writes)
         state = decay * state + keys.mT @ writes
     return torch.cat(outputs).transpose(1, 2).flatten(0, 1), torch.cat([state, *ended[::-1]])
-
-
-def _by_fla(
-    level: _Pass, state: torch.Tensor | None, *inputs: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Run the delta rule over some segments with flash-linear-attention's Triton kernel.
-
-    Returns:
-        The outputs [tokens, heads, value dim], and each segment's last state.
-    """
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    query, key, value, log_decay, strength = (tensor[None] for tensor in inputs)
-    output, last_states = chunk_gated_delta_rule(
-        q=query,
-        k=key,
-        v=value,
-        g=log_decay,
-        beta=strength,
-        initial_state=state,
-        output_final_state=True,
-        cu_seqlens=level.cu_seqlens,
-    )
-    return output[0], last_states

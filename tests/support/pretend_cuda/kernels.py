@@ -54,6 +54,8 @@ def _check_collective(name, args, on_host, uses_device):
 def _check_kernel(name, args, kwargs, on_host):
     if name in _READ_BACK or (name == "repeat_interleave" and "output_size" not in kwargs):
         wait(name)
+    if name == "_varlen_attn":
+        _check_attention(args[0])
     if name in _INDEXING and is_on_device(args[0]):
         indices = tensors_in(args[1])
         becomes_masked_fill = name != "index" and args[2].numel() == 1
@@ -67,31 +69,8 @@ def _check_kernel(name, args, kwargs, on_host):
         raise Refused(f"{name} mixes tensors on the host and on the device")
 
 
-def flash_attention(
-    q, k, v, cu_q, cu_k, max_q, max_k, *, window_size, scale, enable_gqa=False, return_aux=None
-):
-    """torch's `varlen_attn`, by its documentation. A causal mask ends at the last key."""
-    if not all(map(is_on_device, (q, k, v, cu_q, cu_k))):
-        raise Refused("flash attention needs all its tensors on the device")
-    if q.dtype != torch.bfloat16 or not cu_q.dtype == cu_k.dtype == torch.int32:
-        raise Refused("flash attention needs 16-bit values and 32-bit cu_seqlens")
-    if q.shape[-1] % 8 or q.shape[-1] > 256 or (q.shape[1] != k.shape[1] and not enable_gqa):
+def _check_attention(query):
+    if query.dtype != torch.bfloat16:
+        raise Refused("flash attention needs 16-bit values")
+    if query.shape[-1] % 8 or query.shape[-1] > 256:
         raise Refused("flash attention has no kernel for these heads")
-    if v.shape != k.shape:
-        raise Refused("flash attention needs values as wide as the keys")
-    with torch._C.DisableTorchFunction():  # the real kernel reads them on the device
-        queries, keys = cu_q.diff().tolist(), cu_k.diff().tolist()
-    if max(queries) > max_q or max(keys) > max_k:
-        raise Refused("flash attention was promised shorter sequences")
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    outputs, sums = [], []
-    for query, key, value in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):
-        scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) * scale
-        (left, right), diagonal = window_size, len(key) - len(query)
-        visible = scores.new_ones(scores.shape[1:]).tril(diagonal + right)
-        visible = visible if left == -1 else visible.triu(diagonal - left)
-        scores = scores.masked_fill(visible == 0, -torch.inf)
-        sums.append(scores.detach().logsumexp(-1))  # the kernel gives it no gradient
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.float()))
-    output = torch.cat(outputs).to(q.dtype).contiguous()
-    return (output, torch.cat(sums, dim=1)) if return_aux else output

@@ -6,10 +6,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.nn.attention import varlen
+from torch.utils._python_dispatch import _disable_current_modes
 
-from megarl.distributed import device
-from tests.support.pretend_cuda.kernels import KernelView, flash_attention, gloo_groups
+from tests.support.pretend_cuda.kernels import KernelView, gloo_groups
 from tests.support.pretend_cuda.placement import DEVICE, Ambient, PythonView, registered, wait
 
 
@@ -29,13 +28,13 @@ class Stream(mock.MagicMock):
 def install():
     """For the rest of the process. Call it before any process group exists."""
     # These look for GPU libraries while they are imported.
-    for name in ("megatron.core", "transformers.modeling_utils"):
+    for name in ("megatron.core", "transformers.modeling_utils", "fla.utils"):
         importlib.import_module(name)
+    importlib.import_module("tests.support.cuda_operators")
 
     _pretend_gpus()
     _pretend_nccl()
-    varlen.varlen_attn = flash_attention
-    device.has_linear_attention_kernel = lambda _: False  # it would look for a real GPU
+    _hide_the_interpreter()
     run_backward = torch.autograd._engine_run_backward
 
     def backward(*args, **kwargs):
@@ -45,6 +44,19 @@ def install():
     torch.autograd._engine_run_backward = backward
     PythonView().__enter__()
     KernelView().__enter__()
+
+
+def _hide_the_interpreter():
+    """To the pretend device a Triton kernel is one launch, whatever the interpreter copies."""
+    from triton.runtime.interpreter import GridExecutor
+
+    launch = GridExecutor.__call__
+
+    def hidden(*args, **kwargs):
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            return launch(*args, **kwargs)
+
+    GridExecutor.__call__ = hidden
 
 
 def _register(address, size, _flags):
