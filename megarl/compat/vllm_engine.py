@@ -15,7 +15,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
-from megarl.compat import vllm_sampler
+from megarl.compat import vllm_cpu, vllm_sampler
 from megarl.compat.noise import quiet
 
 
@@ -27,6 +27,8 @@ def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
         llm = LLM(**arguments)
     # Garbage collection would destroy every process group, the trainer's included.
     llm.llm_engine.engine_core._finalizer.detach()
+    if not is_gpu:
+        vllm_cpu.speed_up(llm)
     return llm
 
 
