@@ -5,9 +5,13 @@ just one of them.
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from megarl.build import Job
+from megarl.compat import heap
 from megarl.distributed import device, installation
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
@@ -57,6 +61,14 @@ def shape_of(job: Job, ranks: int, longest_sequence: int = 0) -> JobShape:
         longest = max(longest_prompt, 2)
         prompt = 1
     return JobShape(job.config, ranks, trained, frozen, job.needs.engine, prompt, longest)
+
+
+def preparing_memory(job: Job) -> AbstractContextManager[None]:
+    """Return a context in which a spare core touches the memory of a CPU trainer's state."""
+    if device.is_gpu() or torch.get_num_threads() == 1:
+        return nullcontext()
+    stages = trainer_memory.estimated(shape_of(job, job.world.size))
+    return heap.touching(int(min(stage.state + stage.always_on_host for stage in stages)))
 
 
 def start_trainer(job: Job, spec: ModelSpec) -> "TrainEngine":

@@ -23,6 +23,7 @@ from megarl.config.loading import validated
 from megarl.data.loading import TRAIN, VALIDATION
 from megarl.distributed.runtime import failing_together, library_call, shared_world
 from megarl.distributed.shutdown import ShutdownRequest
+from megarl.engines import preparing_memory
 from megarl.exporting import adapter_notes, export_final_model
 from megarl.inputs import ScriptObjects
 from megarl.models.export import write_description
@@ -207,12 +208,13 @@ class Run:
         job.begin_run(self.steps, folder.worker_logs)
         world.say(banner(job, self.steps, world.size))
 
-        self.policy = stack.enter_context(Policy.of_job(job))
-        self.policy.schedule = lambda: (self.step + 1, self.steps)
-        # The engine starts before the algorithm's further models, while most of the device is free.
-        self._source: SampledBatches | StoredBatches = StoredBatches(job, self.policy)
-        if job.needs.engine:
-            self._source = SampledBatches(job, self.policy, self.steps, self._wants_halt)
+        with preparing_memory(job):
+            self.policy = stack.enter_context(Policy.of_job(job))
+            self.policy.schedule = lambda: (self.step + 1, self.steps)
+            # The engine starts before the algorithm's further models, while the device has room.
+            self._source: SampledBatches | StoredBatches = StoredBatches(job, self.policy)
+            if job.needs.engine:
+                self._source = SampledBatches(job, self.policy, self.steps, self._wants_halt)
         stack.callback(self._source.close)
         self.algorithm = job.algorithm(config, self.policy, job.tasks, self.steps)
         self._validation = Validation(job, self.algorithm, self._source, folder, resume)

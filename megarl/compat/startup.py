@@ -6,22 +6,22 @@ from typing import Any
 
 # Optional packages that take half a second each to import, and the modules that can do without.
 UNUSED_IMPORTS = {
-    "wandb": "megatron.core.inference.contexts.dynamic_context",
-    "scipy.signal": "vllm.multimodal.audio",
+    "wandb": ("megatron.core.inference.contexts.dynamic_context", "megatron.core.timers"),
+    "scipy.signal": ("vllm.multimodal.audio",),
     # transformers would send Qwen3.5 to its Triton kernels, also as a reference on the CPU.
-    "fla": "transformers.integrations.hub_kernels",
+    "fla": ("transformers.integrations.hub_kernels",),
 }
 
 
 class _UnusedImports:
-    """This import hook hides a slow optional package from the one module that can do without it."""
+    """This import hook hides a slow optional package from the modules that can do without it."""
 
     @staticmethod
     def find_spec(name: str, *_: Any) -> None:
         frame = inspect.currentframe() if name in UNUSED_IMPORTS else None
         while frame and (frame := frame.f_back):
             importer = frame.f_globals.get("__name__", "")
-            if importer == UNUSED_IMPORTS[name]:
+            if importer in UNUSED_IMPORTS[name]:
                 raise ModuleNotFoundError(f"megarl does not import {name} for {importer}")
             if "importlib" not in importer:
                 return

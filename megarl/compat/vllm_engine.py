@@ -13,6 +13,7 @@ import torch
 from vllm import LLM
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.model_loader import dummy_loader
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from megarl.compat import vllm_cpu, vllm_sampler
@@ -61,8 +62,15 @@ def _on_cpu() -> Iterator[None]:
         # Its collections take two seconds. They are for measuring free memory, and on a CPU the
         # cache's size is given.
         mock.patch.object(gc, "collect"),
+        # Random weights take a second to draw, and are replaced before anything is computed.
+        mock.patch.object(dummy_loader, "initialize_single_dummy_weight", _zero_if_float),
     ):
         yield
+
+
+def _zero_if_float(tensor: torch.Tensor) -> None:
+    if tensor.is_floating_point():
+        tensor.data.zero_()
 
 
 def has_batch_in_flight(engine: Any) -> bool:

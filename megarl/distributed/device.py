@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from megarl.compat import startup, torch_matmul
+from megarl.compat import openmp, startup, torch_matmul
 from megarl.compat.libraries import installed_version
 from megarl.distributed import pinned
 
@@ -67,6 +67,7 @@ def claim(local_rank: int) -> str:
         torch.cuda.set_device(local_rank)
         return "nccl"
     _keep_freed_memory()
+    openmp.spin_only_when_idle()
     return "gloo"
 
 
