@@ -1,18 +1,34 @@
-"""Runs TRL's GRPOTrainer without vLLM, in float32. The comparisons start it in TRL's own venv."""
+"""Runs TRL's GRPOTrainer at its best on a CPU, for the comparisons, and logs as megarl does.
+
+It generates with vLLM in the same process. In bfloat16 it keeps float32 weights under autocast, as
+megarl keeps float32 masters. Gradient checkpointing and the importance correction are off.
+"""
 
 import argparse
-import itertools
 import json
-import resource
+import os
 import statistics
-import tempfile
+import sys
 import time
 from pathlib import Path
 
+os.environ |= {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",  # compiling the sampler takes longer than it saves
+    "MASTER_ADDR": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
+from vllm import SamplingParams
 
 from megarl.data import arithmetic
 from megarl.tasks.math import compute_score
@@ -20,60 +36,101 @@ from megarl.tasks.math import compute_score
 PROMPTS = 4
 SAMPLES = 8
 VALIDATION_SAMPLES = 2
-ends = []
+syncs = []  # one entry for each
 
 
-class Clock(TrainerCallback):
-    def on_step_end(self, *_, **__):
-        ends.append(time.perf_counter())
+def adapt_vllm_to_the_cpu(dtype):
+    """Give TRL's engine megarl's settings, and a sync that works with a CPU's packed weights."""
+    build = vllm_generation.LLM
+    settings = {
+        "dtype": dtype,
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": 2**29,
+        "block_size": 32,
+        "generation_config": "vllm",
+    }
+    vllm_generation.LLM = lambda **arguments: build(**arguments | settings)
+
+    def sync_weights(self):
+        weights = self._iter_named_params()
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self.llm.apply_model(
+            lambda m: m.lm_head.quant_method.process_weights_after_loading(m.lm_head)
+        )
+        self.llm.reset_prefix_cache()
+        syncs.append(time.time())
+
+    vllm_generation.VLLMGeneration.sync_weights = sync_weights
 
 
-class Validation(TrainerCallback):
-    """Samples the quickstart's validation set as megarl does, and logs each step in its format."""
+class Log(TrainerCallback):
+    """Writes a line for each step, with a validation every `every` steps unless that is 0."""
 
-    def __init__(self, every):
+    def __init__(self, trainer, every):
+        self.trainer = trainer
         self.every = every
 
-    def on_step_end(self, args, state, control, model, processing_class, **_):
-        line = {"step": state.global_step}
-        start = time.perf_counter()
-        if state.global_step % self.every == 0:
-            score = validate(model, processing_class, args.max_completion_length)
-            line |= {
-                "val-core/reward/mean@2": score,
-                "timing_s/testing": time.perf_counter() - start,
-            }
+    def on_log(self, args, state, control, logs, **_):
+        if "reward" not in logs:  # the summary after the last step
+            return
+        line = {
+            "step": state.global_step,
+            "critic/score/mean": logs["reward"],
+            "response_length/mean": logs["completions/mean_length"],
+        }
+        if self.every and state.global_step % self.every == 0:
+            start = time.perf_counter()
+            line["val-core/reward/mean@2"] = validate(self.trainer)
+            line["timing_s/testing"] = time.perf_counter() - start
         with Path(args.output_dir, "metrics.jsonl").open("a") as file:
             print(json.dumps(line), file=file)
 
 
-@torch.no_grad()
-def validate(model, tokenizer, limit):
-    rows = arithmetic.validation_rows()
+def answer_with_engine(trainer, rows, n):
     chats = [[{"role": "user", "content": row["question"]}] for row in rows]
-    inputs = tokenizer.apply_chat_template(
-        chats,
-        add_generation_prompt=True,
-        padding=True,
-        tokenizer_kwargs={"padding_side": "left"},
-        return_tensors="pt",
-    )
-    ids = inputs["input_ids"]
-    mask = inputs["attention_mask"]
-    # A prompt's samples share its prefill, which only makes the benchmark shorter.
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    cache = model.model(
-        ids[:, :-1], mask[:, :-1], positions[:, :-1], use_cache=True
-    ).past_key_values
-    cache.batch_repeat_interleave(VALIDATION_SAMPLES)
-    ids, mask = (each.repeat_interleave(VALIDATION_SAMPLES, dim=0) for each in (ids, mask))
-    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": limit, "use_cache": True}
-    tokens = model.generate(ids, attention_mask=mask, past_key_values=cache, **sampling)
-    answers = tokenizer.batch_decode(tokens[:, ids.shape[1] :], skip_special_tokens=True)
+    sampling = SamplingParams(n=n, max_tokens=trainer.args.max_completion_length, logprobs=0)
+    return trainer.vllm_generation.llm.chat(chats, sampling, use_tqdm=False)
+
+
+def validate(trainer):
+    trainer.vllm_generation.sync_weights()
+    rows = arithmetic.validation_rows()
+    outputs = answer_with_engine(trainer, rows, VALIDATION_SAMPLES)
     return statistics.fmean(
-        compute_score(solution_str=text, ground_truth=rows[n // VALIDATION_SAMPLES]["answer"])
-        for n, text in enumerate(answers)
+        compute_score(solution_str=answer.text, ground_truth=row["answer"])
+        for row, output in zip(rows, outputs, strict=True)
+        for answer in output.outputs
     )
+
+
+def gap_to_engine(trainer):
+    """Return the mean distance between the engine's and the model's log-probs of fresh samples."""
+    gaps = []
+    for output in answer_with_engine(trainer, arithmetic.validation_rows()[:4], 1):
+        (answer,) = output.outputs
+        tokens = torch.tensor([[*output.prompt_token_ids, *answer.token_ids]])
+        logits = trainer.model(tokens).logits[0, len(output.prompt_token_ids) - 1 : -1]
+        rows = zip(answer.token_ids, answer.logprobs, logits.float().log_softmax(-1), strict=True)
+        gaps += [abs(theirs[token].logprob - ours[token].item()) for token, theirs, ours in rows]
+    return statistics.fmean(gaps)
+
+
+@torch.no_grad()
+def check_that_the_engine_follows(trainer):
+    """Exit with an error unless each step synced, and a sync carries a change of every weight.
+
+    The change is noise, since a few steps without any reward would leave the weights as they are.
+    """
+    if len(syncs) < trainer.state.global_step:
+        sys.exit(f"TRL synced its engine {len(syncs)} times in {trainer.state.global_step} steps")
+    for weight in trainer.model.parameters():
+        weight.mul_(1 + 0.1 * torch.randn_like(weight))
+    stale = gap_to_engine(trainer)
+    trainer.vllm_generation.sync_weights()
+    fresh = gap_to_engine(trainer)
+    print(f"TRL's engine is off by {stale:.3f} in a log-prob before a sync, and {fresh:.3f} after")
+    if fresh > stale / 4:
+        sys.exit("TRL's engine does not follow its updates")
 
 
 def reward(completions, answer, **_):
@@ -83,28 +140,34 @@ def reward(completions, answer, **_):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name in ("model", "file", "limit", "--output"):
+    for name in ("model", "file", "output", "dtype"):
         parser.add_argument(name)
-    for name in ("--seed", "--eval-every"):
+    for name in ("limit", "steps", "--seed", "--eval-every"):
         parser.add_argument(name, type=int, default=0)
+    parser.add_argument("--micro-batch", type=int, default=SAMPLES)
     options = parser.parse_args()
+    adapt_vllm_to_the_cpu(options.dtype)
     with open(options.file) as lines:
         data = [
             {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
             for row in map(json.loads, lines)
         ]
     config = GRPOConfig(
-        output_dir=options.output or tempfile.mkdtemp(),
+        output_dir=options.output,
         use_cpu=True,
-        bf16=False,
+        bf16=options.dtype == "bfloat16",
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        per_device_train_batch_size=SAMPLES,
-        gradient_accumulation_steps=PROMPTS,
+        use_vllm=True,
+        vllm_mode="colocate",
+        vllm_max_model_length=1024,
+        vllm_importance_sampling_correction=False,
+        per_device_train_batch_size=options.micro_batch,
+        gradient_accumulation_steps=PROMPTS * SAMPLES // options.micro_batch,
         num_generations=SAMPLES,
-        max_completion_length=int(options.limit),
+        max_completion_length=options.limit,
         learning_rate=1e-5,
-        max_steps=len(data) // PROMPTS,
+        max_steps=options.steps,
         shuffle_dataset=False,
         seed=options.seed,
         logging_steps=1,
@@ -112,13 +175,8 @@ if __name__ == "__main__":
         report_to="none",
         disable_tqdm=True,
     )
-    dataset = Dataset.from_list(data)
-    callbacks = [Clock()]
-    if options.eval_every:
-        callbacks.append(Validation(options.eval_every))
-    trainer = GRPOTrainer(options.model, reward, config, train_dataset=dataset, callbacks=callbacks)
+    trainer = GRPOTrainer(options.model, reward, config, train_dataset=Dataset.from_list(data))
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Log(trainer, options.eval_every))
     trainer.train()
-    for line in trainer.state.log_history[:-1]:
-        print(f"| reward {line['reward']:.3f} | length {line['completions/mean_length']:.0f}")
-    print(f"whole step {statistics.fmean(b - a for a, b in itertools.pairwise(ends)):.3f} s")
-    print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+    check_that_the_engine_follows(trainer)

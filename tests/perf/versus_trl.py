@@ -1,88 +1,82 @@
-"""TRL and megarl, one after the other, on the same prompts in the same order.
+"""A step of TRL and of megarl, in turns: python -m tests.perf.versus_trl [--gsm8k train.jsonl]
 
-python -m tests.perf.versus_trl TRL_PYTHON [--gsm8k train.jsonl] [--steps N]
-
-TRL runs in float32 with transformers' generation, no gradient checkpointing and tcmalloc. That is
-not its best: its users run it with vLLM in the process and in bfloat16. On AMD's processors with
-AVX-512 megarl multiplies matrices with oneDNN and TRL with torch's default kernel, which on some
-(EPYC family 26) is half as fast. Means leave out the first step.
+Both stay loaded, and one is stopped while the other takes a step, since a machine's speed drifts.
+Each has vLLM in its process and the machine's fastest precision, and computes every sample. Means
+leave out the first two steps, in which memory is first touched. At its end TRL checks that its
+engine follows its weights. In float32 on AMD's processors with AVX-512, megarl's trainer multiplies
+matrices with oneDNN and TRL's with torch's default kernel, which on some is half as fast.
 """
 
 import argparse
-import ctypes.util
+import contextlib
 import json
-import os
-import re
+import signal
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from megarl.config import load_config
 from megarl.data import arithmetic
+from tests.perf.jobs import FASTEST_DTYPE, Job, Work
 
-ROOT = Path(__file__).parents[2]
-
-
-def write_rows(file, rows, count, seed=0):
-    """Write the first `count` rows of the order in which the quickstart takes them."""
-    order = np.random.RandomState([seed, 0]).permutation(len(rows))
-    file.write_text("".join(json.dumps(rows[i]) + "\n" for i in order[:count]))
-    return file
+TRAINERS = ("TRL", "megarl")
+WARM_UP = 2  # steps
 
 
-def trl_command(python, file, limit):
-    """Return the command that starts TRL, and the variables for its environment."""
-    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
-    if not tcmalloc:
-        sys.exit("TRL is faster with tcmalloc: apt-get install libtcmalloc-minimal4")
-    script = ROOT / "tests" / "perf" / "trl_run.py"
-    model = load_config("quickstart").model.path
-    return [python, script, model, file, str(limit)], {
-        "LD_PRELOAD": tcmalloc,
-        "PYTHONPATH": str(ROOT),
-    }
+def take_turn(job):
+    """Let a job take one step, stop it, and return the step's metrics with its seconds and peak."""
+    start = time.perf_counter()
+    job.process.send_signal(signal.SIGCONT)
+    line = job.next_step()
+    job.process.send_signal(signal.SIGSTOP)
+    return line | {"seconds": time.perf_counter() - start, "peak": job.peak_gib()}
 
 
-def run(name, command, **environment):
-    output = subprocess.check_output(command, text=True, env=os.environ | environment)
-    print(f"== {name}\n{output}", flush=True)
-    rewards = list(map(float, re.findall(r"\| reward (\S+)", output)))
-    seconds = float(re.search(r"whole step +(\S+) s", output)[1])
-    memory = float(re.search(r"peak memory: (\S+)", output)[1])
-    return name, seconds, memory, statistics.fmean(rewards[:3]), statistics.fmean(rewards[-5:])
+def measure(work, steps, trl_options):
+    results = {trainer: [] for trainer in TRAINERS}
+    jobs = {}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        for _ in range(steps):
+            for trainer in TRAINERS:
+                if trainer not in jobs:
+                    is_trl = trainer == "TRL"
+                    # megarl would export its model in its last step, which is never reached.
+                    own = replace(work, steps=steps if is_trl else steps + 1)
+                    job = Job(trainer, own, Path(scratch, trainer), trl_options if is_trl else ())
+                    jobs[trainer] = stack.enter_context(job)
+                results[trainer].append(take_turn(jobs[trainer]))
+                print(f"{trainer}: {results[trainer][-1]['seconds']:.2f} s", flush=True)
+        jobs["TRL"].process.send_signal(signal.SIGCONT)
+        if jobs["TRL"].process.wait():
+            sys.exit("TRL's check of its engine failed, so there is no result")
+    return results
+
+
+def mean(lines, name):
+    return statistics.fmean(line[name] for line in lines[WARM_UP:] or lines[-1:])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument(
-        "trl_python", help="the interpreter of an environment that has trl and math-verify"
-    )
     parser.add_argument("--gsm8k", type=Path, help="in place of the quickstart's sums")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, help="8 on the sums, and 5 on GSM8K")
+    parser.add_argument("--dtype", default=FASTEST_DTYPE)
+    parser.add_argument("--trl-micro-batch", type=int, default=8, help="in samples")
     options = parser.parse_args()
-    config = load_config("quickstart")
-    rows = arithmetic.training_rows()
-    limit = config.rollout.max_response_length
+    work = Work(arithmetic.training_rows(), dtype=options.dtype)
     if options.gsm8k:
         rows = list(map(json.loads, options.gsm8k.read_text().splitlines()))
-        limit = 128
+        work = replace(work, rows=rows, limit=128)
+    steps = options.steps or (5 if options.gsm8k else 8)
+    results = measure(work, steps, [f"--micro-batch={options.trl_micro_batch}"])
 
-    with tempfile.TemporaryDirectory() as scratch:
-        file = write_rows(Path(scratch, "train.jsonl"), rows, options.steps * 4)
-        ours = [sys.executable, "-m", "megarl", "bench", "train", "--config=quickstart"]
-        ours += [f"data.train_files={file}", "data.shuffle=false"]
-        ours += [f"rollout.max_response_length={limit}", f"trainer.steps={options.steps}"]
-        theirs, environment = trl_command(options.trl_python, file, limit)
-        results = [
-            run("TRL", theirs, **environment),
-            run("megarl", ours),
-            run("megarl, no skipping", [*ours, "actor.skip_zero_advantage=false"]),
-        ]
-    print(f"{'':<20}{'s/step':>8}{'speed':>8}{'GiB':>7}  reward: first 3, last 5")
-    for name, seconds, memory, first, last in results:
-        speed = results[0][1] / seconds
-        print(f"{name:<20}{seconds:>8.1f}{speed:>7.2f}x{memory:>7.2f}{first:>17.2f}{last:>8.2f}")
+    print(f"| {work.dtype} | s a step | speed | tokens an answer | reward | peak GiB |")
+    for trainer, lines in results.items():
+        seconds = mean(lines, "seconds")
+        print(
+            f"| {trainer} | {seconds:.2f} | {mean(results['TRL'], 'seconds') / seconds:.2f}x "
+            f"| {mean(lines, 'response_length/mean'):.1f} "
+            f"| {mean(lines, 'critic/score/mean'):.2f} | {lines[-1]['peak']:.1f} |"
+        )
