@@ -8,7 +8,7 @@ data:
 rollout:
   n: 16
   max_response_length: 16384
-  tensor_parallel: 4
+  tensor_parallel: 8
   partial:
     mode: stop
     oversample: auto
@@ -16,8 +16,6 @@ actor:
   tensor_parallel: 4
   context_parallel: 2
   pipeline_parallel: 4
-  virtual_pipeline: 2
-  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1

@@ -8,18 +8,18 @@ data:
 rollout:
   n: 16
   max_response_length: 8192
-  tensor_parallel: 2
+  tensor_parallel: 4
   partial:
     mode: stop
     max_age: 2
     oversample: auto
 actor:
-  tensor_parallel: 4
+  tensor_parallel: 2
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1
   mini_batch_size: 32
-  max_tokens_per_microbatch: 10240
+  max_tokens_per_microbatch: 9216
 algorithm:
   name: dapo
 trainer:

@@ -12,7 +12,6 @@ rollout:
     mode: stop
     oversample: auto
 actor:
-  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1

@@ -8,16 +8,14 @@ data:
 rollout:
   n: 16
   max_response_length: 16384
-  tensor_parallel: 4
+  tensor_parallel: 2
   partial:
     mode: stop
     oversample: auto
 actor:
-  tensor_parallel: 2
-  pipeline_parallel: 4
+  tensor_parallel: 4
   expert_parallel: 8
   routing_replay: true
-  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1

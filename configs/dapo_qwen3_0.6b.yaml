@@ -13,7 +13,7 @@ actor:
   warmup_steps: 10
   weight_decay: 0.1
   mini_batch_size: 32
-  max_tokens_per_microbatch: 10240
+  max_tokens_per_microbatch: 9216
 algorithm:
   name: dapo
 trainer:

@@ -15,9 +15,7 @@ rollout:
 actor:
   tensor_parallel: 2
   context_parallel: 2
-  pipeline_parallel: 2
   expert_parallel: 8
-  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1

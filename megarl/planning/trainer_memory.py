@@ -87,16 +87,16 @@ def _working_bytes(job: JobShape, pp_rank: int) -> float:
         kept = sum(layers[index] * number for index, number in kinds.items())
     kept *= own_tokens * min(_micro_batches_in_flight(job, pp_rank), count)
 
-    # Of what follows, only one exists at a time. A layer's backward pass comes first.
+    # Only one of these exists at a time: a layer's backward pass, and the two below.
     passing = [own_tokens * max(layers.values()) * (2 if actor.recompute else 1)]
     table = 0 if spec.lora_rank else spec.vocab * spec.hidden / actor.tensor_parallel
     if pp_rank == 0:  # the embedding's gradient, before it is added to the others
         passing.append(itemsize * table)
     if pp_rank == actor.pipeline_parallel - 1:
         all_logits = own_tokens * spec.vocab
-        chunks = (device.kept_logit_chunks() + 2) * device.logits_per_chunk()
+        chunks = (device.kept_logit_chunks() + 1) * device.logits_per_chunk()
         hidden_states = 4 * own_tokens * actor.tensor_parallel * spec.hidden
-        passing.append(4 * (min(chunks, 2 * all_logits) + table) + itemsize * hidden_states)
+        passing.append(4 * min(chunks, 2 * all_logits) + itemsize * (table + hidden_states))
     return kept + max(passing)
 
 

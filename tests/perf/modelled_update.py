@@ -27,6 +27,7 @@ from megarl.dry_run.trainer import DryTrainer
 from megarl.models.spec import ModelSpec
 from megarl.planning import rates
 from megarl.planning.shape import JobShape, MicroBatchShape
+from megarl.planning.step_time import PassModel
 from tests.support.published import RECIPE_RANKS, write_config
 
 PROMPT = 200
@@ -133,7 +134,8 @@ def report(recipe, keys, answer, by_operator):
     with tempfile.TemporaryDirectory() as folder, noise.quiet():
         spec = ModelSpec.read(write_config(config.model.path, Path(folder)))
         job = JobShape(config, RECIPE_RANKS[recipe], (spec,), (), True, PROMPT, PROMPT + answer)
-        trainer = DryTrainer(job, actor.pipeline_parallel - 1, is_gpu=True)
+        last_stage = actor.pipeline_parallel - 1
+        trainer = DryTrainer(job, last_stage, is_gpu=True)
         shape = MicroBatchShape(PROMPT, answer, max((job.token_budget - PROMPT) // answer, 1))
         count = actor.pipeline_parallel * min(actor.virtual_pipeline, 2)
         batch = trainer.batch(shape, count)
@@ -149,6 +151,8 @@ def report(recipe, keys, answer, by_operator):
     shares = (f"{k} {v / total:.1%}" for k, v in clock.seconds.most_common() if v > 0.002 * total)
     print(f"{recipe}: a micro-batch of {shape.tokens} tokens, with answers of {answer}")
     print(f"  {total / count * 1e3:.0f} ms in {clock.launches // count} kernels")
+    formulas = PassModel(job, spec, 8, shape.tokens, shape.attended_pairs)
+    print(f"  {sum(formulas.micro_batch(last_stage)) * 1e3:.0f} ms by the formulas of megarl plan")
     print(f"  MFU {ideal / total:.1%}; with Hopper's attention {ideal / (total - saved):.1%}")
     print("  " + ", ".join(shares), flush=True)
 

@@ -44,6 +44,7 @@ RECIPE_RANKS = {
     "dapo_qwen2.5_7b": 8,
     "dapo_qwen2.5_7b_partial": 8,
     "dapo_qwen3.5_2b": 8,
+    "dapo_qwen3_30b_a3b_one_node": 8,
     "dapo_qwen2.5_32b": 32,
     "dapo_qwen3_30b_a3b": 32,
     "dapo_qwen3.5_35b_a3b": 32,

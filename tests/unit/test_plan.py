@@ -61,7 +61,7 @@ def test_a_recipe_fits_by_the_formulas(job_of, recipe):
     job = job_of(recipe)
     check_policy(job.config, job.ranks)
     fit.check_layout(job.actor, job.config.actor)
-    assert budget_on(job).fits
+    assert budget_on(job).fits and budget_on(job).trainer_peak < 65 * GIB
 
 
 @pytest.mark.slow
@@ -75,6 +75,14 @@ def test_a_recipe_fits_with_5_gib_to_spare_in_a_dry_run(job_of, recipe, record_p
     assert budget.fits and budget.trainer_peak < 75 * GIB
     assert estimate.trainer_peak == pytest.approx(budget.trainer_peak, rel=0.1)
     assert budget.pinned == pytest.approx(estimate.pinned, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPE_RANKS)
+def test_a_recipe_has_one_of_the_plans_fastest_layouts(job_of, recipe):
+    job = job_of(recipe)
+    (own,) = layouts.fitting_plans(job, layouts.KEYS, 80 * GIB, 8)
+    assert own.step_seconds < 1.03 * layouts.fitting_plans(job, [], 80 * GIB, 8)[0].step_seconds
 
 
 def test_the_engine_gets_what_the_trainer_leaves(job_of):
@@ -95,7 +103,7 @@ def test_the_engine_gets_what_the_trainer_leaves(job_of):
 
 def test_glm_has_a_cache_under_keep_kv(job_of):
     """Its weights alone take more than the 30% of a GPU that a fixed share would give."""
-    budget = budget_on(job_of("dapo_glm4.5_air", *KEEP_KV, "actor.recompute=true", ranks=128))
+    budget = budget_on(job_of("dapo_glm4.5_air", *KEEP_KV, "actor.recompute=true"))
     assert budget.job.engine_sizes.weights > 0.3 * 80 * GIB
     assert budget.fits and budget.cache > 5 * GIB
 
