@@ -13,9 +13,9 @@ rollout:
     mode: stop
     oversample: auto
 actor:
-  tensor_parallel: 4
   expert_parallel: 8
   routing_replay: true
+  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1

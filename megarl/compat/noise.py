@@ -26,6 +26,7 @@ _WARNINGS = (
     r"full scope is deprecated",
     r"MimoModelConfig is experimental",
     r"SequentialMLP is deprecated",
+    r"`sequence_parallel` is set to `True`, but tensor model parallel size is 1",  # of an expert
     r"\w+ was called without `pg_collection`",
     r"The \.grad attribute of a Tensor that is not a leaf Tensor",
     # torch, on the way in which Megatron and vLLM call it.

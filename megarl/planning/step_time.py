@@ -18,6 +18,7 @@ from megarl.rollout.memory import parameter_count
 # How often a pass moves the activations that it keeps, outside its products and its attention.
 _FORWARD_MOVES = 1.5
 _BACKWARD_MOVES = 2.5
+_ROUTED_MOVES = 6  # to sort the copies of tokens by expert, and back
 # The seconds that Python needs to launch one pass of a layer's kernels.
 _HOST_DENSE_LAYER = 0.7e-3
 _HOST_EXPERT_LAYER = 1.5e-3
@@ -139,10 +140,13 @@ class PassModel:
         gather = self._collective(tp * self._own_bytes(spec.hidden), tp)
         gathers = (2 if has_dense_mlp else 1) * gather
         heads = self._own_bytes(2 * spec.query_width + 2 * spec.kv_width)
+        if tp > spec.kv_heads and not layer.mixer.state_size(spec):  # ranks share a key-value head
+            gathers += self._collective(tp * heads, tp)
         all_to_all = self._all_to_all(heads, actor.context_parallel, tp)
         if layer.expert:
             routed = self._own_bytes(spec.experts_per_token * spec.hidden)
             all_to_all += 2 * self._all_to_all(routed, actor.expert_parallel)
+            all_to_all += _ROUTED_MOVES * routed / rates.MEMORY
 
         forward = products + attention + _FORWARD_MOVES * moving + 2 * gathers + all_to_all
         # Half of the backward pass's collectives under TP overlap with its products.
