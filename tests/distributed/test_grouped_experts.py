@@ -17,6 +17,7 @@ from tests.support.worlds import Ranks
 
 SAMPLES = branching(random_samples())
 GROUPED, EP2 = "actor.grouped_gemm=true", "actor.expert_parallel=2"
+ON_HOST = "actor.optimizer_offload=true"
 LAYOUTS = {"EP1": ((1, 1, 1), []), "EP2": ((2, 1, 1), [EP2]), "TP2xEP2": ((2, 2, 1), [EP2])}
 
 
@@ -104,7 +105,7 @@ def take_steps(world, folder, layout, keys, steps, source=None, target=None):
 def test_checkpoints_pass_between_grouped_and_ungrouped_and_ep_sizes(ranks, model_folder, tmp_path):
     """Three ranks cut a stack of four experts within an expert. Weight decay spares the biases."""
     folder = model_folder("gpt_oss")
-    relay = [(3, [GROUPED]), (2, [EP2]), (2, [EP2, GROUPED]), (3, [GROUPED])]
+    relay = [(3, [GROUPED]), (2, [EP2]), (2, [EP2, GROUPED, ON_HOST]), (3, [GROUPED])]
     source = None
     for step, (size, keys) in enumerate(relay):
         target = tmp_path / str(step)
