@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_ROWS_AT_ONCE = 256  # a factorisation in every step would take 2% of a small model's
+
 
 class Cost(NamedTuple):
     """Holds an engine step's cost in seconds: a fixed part, and one for each sequence and token."""
@@ -54,6 +56,7 @@ class StepTimeMeter:
         # R of X = QR, where a row of X is a step's four counts and its time. R has the same
         # least-squares fit as X, and does not grow.
         self._factor = np.zeros((5, 5))
+        self._rows: list[list[float]] = []  # those that R does not have yet
 
     def add(self, request: str, prompt_length: int) -> None:
         """Note that a request with a prompt of this length has entered the engine."""
@@ -82,8 +85,9 @@ class StepTimeMeter:
             return
         self._steps += 1
         context = self._offset_total + self._steps * len(self._offsets)
-        row = [1, sequences, context, self._prefill, self._seconds]
-        self._factor = np.asarray(np.linalg.qr(np.vstack([self._factor, row]), mode="r"))
+        self._rows.append([1, sequences, context, self._prefill, self._seconds])
+        if len(self._rows) == _ROWS_AT_ONCE:
+            self._factorise()
         self._prefill = 0
         self._seconds = 0.0
 
@@ -91,5 +95,10 @@ class StepTimeMeter:
         """Return the least-squares fit to all engine steps so far, with no term below zero."""
         from scipy.optimize import nnls  # slow to import, and needless without a rollout
 
+        self._factorise()
         fit, _ = nnls(self._factor[:, :4], self._factor[:, 4])
         return Cost(*fit.tolist())
+
+    def _factorise(self) -> None:
+        self._factor = np.asarray(np.linalg.qr(np.vstack([self._factor, *self._rows]), mode="r"))
+        self._rows = []

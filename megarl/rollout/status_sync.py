@@ -97,20 +97,24 @@ class GroupStatusSync:
 
         `spans` has each task's range of group ids in flight, and is the same on all replicas.
         """
+        self.in_progress = True
+        if self._leaders.size() == 1:  # there is nobody to tell
+            in_order = sorted(events, key=lambda event: (event[0] % len(spans), event[0]))
+            self._result = Result(in_order, halt, (room,))
+            return
         rooms = [0] * self._leaders.size()
         rooms[self._leaders.rank()] = max(min(room, MOST_ROOM), -MOST_ROOM)
         self._message = encode(events, halt, spans, rooms)
         self._spans = spans
-        self.in_progress = True
-        if self._leaders.size() > 1:  # gloo's thread would take turns with the engine for nothing
-            self._work = dist.all_reduce(
-                torch.from_numpy(self._message), dist.ReduceOp.BOR, self._leaders, async_op=True
-            )
+        self._work = dist.all_reduce(
+            torch.from_numpy(self._message), dist.ReduceOp.BOR, self._leaders, async_op=True
+        )
 
     def wait(self) -> Result:
         """Wait until every engine replica has sent its groups' state changes, and return them."""
         if self._work is not None:
             self._work.wait()
+            self._result = decode(self._message, self._spans)
         self._work = None
         self.in_progress = False
-        return decode(self._message, self._spans)
+        return self._result
