@@ -30,7 +30,7 @@ class Dealer:
         self._runner = runner
         self._admission = admission
         self._mesh = mesh
-        self._waiting = 0  # groups that no replica had room for after the latest round
+        self._waiting = 0  # new and spare groups, after the latest round
         self._arrived: set[int] = set()  # from other replicas; they are not passed on again
 
     def room(self) -> int:
@@ -70,7 +70,7 @@ class Dealer:
                 scheduler.move(group, taker)
             plan.start[:0] = [group for group, _ in moves]
         self.start(plan)
-        self._waiting -= sum(room for room in rooms if room < 0)
+        self._waiting += sum(-room for room in rooms if room < 0)
         return plan
 
     def _spare_groups(self) -> list[int]:

@@ -211,15 +211,15 @@ class EpisodeRunner:
     def can_move(self, group_id: int) -> bool:
         """Tell whether a group's tokens are all that it has here, so that it can go on elsewhere.
 
-        It then has no request in the engine, no call of users' code, and no state in a worker.
+        It then has no request in the engine, no score to come, and no environment with state.
         """
-        if self._rows.task(group_id).environment.most_open_episodes:
+        if self._rows.task(group_id).environment.has_turns:
             return False
         for index in range(len(self.groups[group_id].episodes)):
             running = self._running.get((group_id, index))
             if (group_id, index) in self._scoring.pending:
                 return False
-            if running and (running.awaits_worker or self.turns.is_in_engine(running)):
+            if running and self.turns.is_in_engine(running):
                 return False
         return True
 

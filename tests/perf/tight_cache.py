@@ -2,7 +2,8 @@
 
 One engine takes turns between two streams of the same prompts and seeds. One is admitted by the
 room in the cache. The other is told that the cache has no bound, and so leaves all to vLLM.
-The model is that of partial_speed.py. Further arguments are config keys.
+The model is that of partial_speed.py. Further arguments are config keys. For two replicas, start it
+with `torchrun --nproc_per_node=2` and `data.batch_size=32`.
 """
 
 import sys

@@ -76,12 +76,17 @@ def test_every_simulated_step_trains_a_new_batch(batch, extra, max_age, replicas
 
 
 def test_partial_rollout_gains_most_from_a_long_tail():
-    def advice(draw):
+    def advice(draw, **logged):
         lengths = [[[40, *(draw() for _ in range(4))] for _ in range(8)] for _ in range(9)]
         lines = [{"replicas": 1, "cost": [0.04, 0.003, 0, 0.002], "lengths": x} for x in lengths]
-        return suggestions(Run("", {}, [], lines, ""))
+        return suggestions(Run("", {}, [], [line | logged for line in lines], ""))
 
     rng = random.Random(0)
-    stop, kept = advice(lambda: 1 + int(min(rng.lognormvariate(3.9, 1), 511)))
+
+    def long_tail():
+        return 1 + int(min(rng.lognormvariate(3.9, 1), 511))
+
+    stop, kept = advice(long_tail)
     assert 1.1 < stop.gain < kept.gain and kept.keys.endswith("rollout.partial.keep_kv=true")
     assert all(forecast.gain < kept.gain for forecast in advice(lambda: 50))
+    assert all(forecast.gain < stop.gain for forecast in advice(long_tail, cache=[640, 32]))

@@ -8,6 +8,7 @@ import pytest
 
 from megarl.config import PartialConfig
 from megarl.rollout.cost_model import TYPICAL_GPU_COST, Cost
+from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.simulation import Simulation
 from megarl.rollout.tuner import OversampleTuner, TunerState
@@ -114,3 +115,16 @@ def test_its_state_decides_all_and_fits_another_batch_size():
         other.restore(TunerState(**json.loads(json.dumps(asdict(first.state)))))
     assert drive(first, LONG_TAIL, LATENCY, 12)[0] == drive(second, LONG_TAIL, LATENCY, 12)[0]
     assert larger.rules().in_flight > larger.rules().batch_size == 8
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_it_keeps_no_more_groups_in_flight_than_the_kv_cache_is_good_for(replicas):
+    def choice(tokens):
+        tuner = tuner_for(0.9, keep_kv=True, batch=4 * replicas, replicas=replicas)
+        tuner.observe(LONG_TAIL[:64], [], 0, LATENCY, CacheSize(tokens, 16))
+        resumed = tuner_for(0.9, keep_kv=True, batch=4 * replicas, replicas=replicas)
+        resumed.restore(TunerState(**json.loads(json.dumps(asdict(tuner.state)))))
+        assert resumed.rules() == tuner.rules()
+        return tuner.rules().in_flight / (4 * replicas)
+
+    assert 1 < choice(2000) < 3 < choice(10**6)
