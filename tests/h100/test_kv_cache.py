@@ -28,6 +28,7 @@ class TestTightHybridCache(cases.OnOneEngine):
         engine.decode(cases.HALF_WAY)
         ((size, _, usage),) = engine.run(cache_of)
         assert size.state > 0 and size.shares_prefixes
+        assert usage * size.tokens == pytest.approx(size.footprint(len(answer.sequence) - 1))
         engine.abort([answer.request.id])
 
         engine.sample(cases.requests(PROMPTS, NEW_TOKENS))
