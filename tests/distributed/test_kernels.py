@@ -112,6 +112,49 @@ def test_the_fused_delta_rule_against_the_recurrence(gpu):
     assert worst_error(gpu(fused_scan)) < 0.03
 
 
+def kept_and_moved(world, is_real):
+    """Return the bytes that a delta net's kernels save for the backward pass, and move."""
+    from megarl.dry_run import linear_attention as stand_ins
+    from megarl.training.kernels import linear_attention as functions
+
+    place = device.current() if is_real else torch.device("meta")
+    kept = {}
+    moved = []
+
+    def count(*arguments, **options):
+        tensors = pretend_cuda.placement.tensors_in(arguments, options)
+        moved.extend(tensor.nbytes for tensor in tensors)
+
+    def keep(tensor):
+        kept[id(tensor.untyped_storage())] = tensor.nbytes
+        return tensor
+
+    def new(*shape, dtype=torch.bfloat16):
+        return torch.zeros(shape, dtype=dtype, device=place, requires_grad=True)
+
+    spans = functions.Spans.of([1024], device.current())
+    with (
+        mock.patch.dict(vars(functions)),
+        mock.patch("triton.runtime.interpreter.GridExecutor.__call__", count),
+        mock.patch.object(stand_ins, "_launch", count),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+    ):
+        if not is_real:
+            stand_ins.install()
+        value = functions.convolve(new(1024, 512), new(512, 4), None, spans).view(-1, 4, 128)
+        gates = (new(1024, 4, dtype=torch.float32), new(1024, 4))
+        query, key = (new(1024, 4, 128) for _ in range(2))
+        output, _ = functions.delta_rule(query, key, value, *gates, None, spans, False)
+        output = functions.gated_norm(output, new(1024, 4, 128), new(128), 1e-6)
+        output.backward(torch.empty_like(output))
+    return sum(kept.values()), sum(moved)
+
+
+@slow
+def test_the_dry_runs_stand_ins_cost_what_flash_linear_attention_does(gpu):
+    assert gpu(kept_and_moved, False) == pytest.approx(gpu(kept_and_moved, True), rel=0.1)
+
+
 def update(world, folder, dtype, keys):
     """Return an update's gradients and metrics, its Triton launches and the host's waits."""
     launches().clear()

@@ -6,6 +6,7 @@ A new feature of the trainer gets a line in `RUNS`.
 import math
 import random
 from collections import Counter
+from dataclasses import fields
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from megarl import engines
+from megarl.config.schema.training import KernelsConfig
 from megarl.distributed import device
 from megarl.rollout.kv_cache import CacheSize, CacheUse
 from megarl.rollout.replica import Delta
@@ -23,6 +25,7 @@ from tests.distributed.layouts import assert_gradients
 from tests.support import oracle, pretend_cuda
 from tests.support.batches import branching, random_samples
 from tests.support.models import VOCAB, load_model
+from tests.support.pretend_cuda import placement
 from tests.support.runs import arguments, step_metrics, train_in_place
 from tests.support.worlds import Ranks
 
@@ -47,13 +50,16 @@ RUNS = {  # the model, and keys
     "latent-attention": ("deepseek_v3", [TP, LORA]),
     "TP2-sft": ("llama", [TP, "algorithm.name=sft", "actor.recompute=true"]),
 }
+# Interpreted kernels take time, so these runs, which are about something else, do without them.
+for _run in ("DP2-critic-reference", "PP2-reference", "optimizer-on-host", "interleaved-teacher"):
+    RUNS[_run][1].extend(f"actor.kernels.{switch.name}=false" for switch in fields(KernelsConfig))
 
 
 def widen_tiles(world):
     """The interpreter's time goes by programs. test_kernels.py keeps the real tiles."""
     from megarl.training.kernels import tiles
 
-    tiles._TILE_ELEMENTS = 2**15
+    tiles._TILE_ELEMENTS = 2**13
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +170,14 @@ def test_the_fused_log_probs_of_merged_tokens_on_two_shards(gpus):
     test_nucleus.check_merging(gpus)
 
 
+def write_zeros(_executor, *arguments, **_):
+    """Stand in for an interpreted kernel. Its operator's new results have no place yet."""
+    for tensor in placement.tensors_in(arguments):
+        if not placement.is_on_device(tensor):
+            tensor.zero_()
+
+
+@mock.patch("triton.runtime.interpreter.GridExecutor.__call__", write_zeros)
 def waits_for_each_micro_batch(world, folder, layout, overrides):
     engine, _ = cases.build(world, folder, layout, overrides, torch.bfloat16)
     counts = []
@@ -185,7 +199,7 @@ def test_the_host_seldom_waits(gpus, model_folder, layout, keys, record_property
     keys = [*keys, "algorithm.correction=sequence", "algorithm.entropy_coef=0.1"]
     for each, fixed in gpus.run(waits_for_each_micro_batch, model_folder("qwen3"), layout, keys):
         record_property("waits", (each, fixed))
-        assert sum(each.values()) <= 3, each
+        assert not each
         assert 0 < sum(fixed.values()) <= 10, fixed  # for a whole step, and not for each weight
 
 
