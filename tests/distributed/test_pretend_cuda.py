@@ -160,7 +160,6 @@ def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, rec
     assert_gradients(results, expected, record_property, tolerance=0.1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_fused_log_probs_under_truncation_on_two_shards(gpus, dtype):
     test_nucleus.check_truncation(gpus, dtype)
