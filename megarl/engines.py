@@ -124,7 +124,7 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
         for reward in _reward_models_on_gpu(job):
             reward.start_all()  # first, since vLLM sizes its KV cache by the memory that is free
     sleeps = engine_sleeps(job.config) and not from_files
-    share = _share_beside_trainer(job, load) if device.is_gpu() and not from_files else None
+    share = share_beside_trainer(job, load) if device.is_gpu() and not from_files else None
     settings = engine_arguments(job, load, sleeps, share)
     if not (from_files and job.config.model.lora.adapter):
         return VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files)
@@ -140,7 +140,7 @@ def make_worker(job: Job, engine: "VllmEngine") -> RolloutWorker:
     return RolloutWorker(mesh, engine, rollout, job.prompting.renderer.decode)
 
 
-def _share_beside_trainer(job: Job, load: EngineLoad) -> GpuShare:
+def share_beside_trainer(job: Job, load: EngineLoad) -> GpuShare:
     """Return the engine's share of each GPU, and refuse a layout that leaves it too little."""
     shape = shape_of(job, job.world.size, load.longest_sequence)
     gpu_bytes = min(job.world.all_gather(device.describe()[1])) * device.GIB

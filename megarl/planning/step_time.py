@@ -75,7 +75,7 @@ class PassModel:
         if pp_rank == actor.pipeline_parallel - 1:
             head = 2 * self._own_tokens * self.spec.hidden * (self.spec.values or self.spec.vocab)
             forward += head / rates.GEMM
-            backward += 3 * head / rates.GEMM  # the logits are computed again
+            backward += 2.5 * head / rates.GEMM  # some of the logits are computed again
         if actor.pipeline_parallel > 1:
             link = rates.NVLINK if job.ranks <= self.ranks_per_node else rates.NETWORK
             sending = actor.virtual_pipeline * self._own_bytes(self.spec.hidden) / link

@@ -69,7 +69,9 @@ def layer_bytes(job: JobShape, spec: ModelSpec, index: int) -> float:
     else:
         mlp = 3 * spec.dense_ffn
     norms = 2 * layer.has_input_norms + 2 * layer.has_output_norms
-    mixer = layer.mixer.activation_bytes(spec, itemsize)
+    has_fused_scan = device.is_gpu() and job.config.actor.kernels.delta_net
+    scans_in_float32 = layer.mixer.state_size(spec) and not has_fused_scan
+    mixer = layer.mixer.activation_bytes(spec, 4 if scans_in_float32 else itemsize)
     return ((2 + norms) * spec.hidden + mlp) * itemsize + mixer
 
 

@@ -15,7 +15,9 @@ from megarl.rollout import engine_kwargs
 from megarl.rollout.arguments import engine_arguments
 from megarl.rollout.memory import GpuShare
 from megarl.utils.errors import UserError
+from tests.support.models import make_tokenizer
 from tests.support.published import write_config
+from tests.support.runs import write_prompts
 
 
 def arguments_of(world, folder, kwargs=(), keys=(), gpu=True, requests=4, **options):
@@ -167,3 +169,30 @@ def test_the_cpu_keeps_the_arguments_that_decide_its_samples(model_folder):
     assert "max_num_seqs" not in given and given["async_scheduling"] is False
     assert (given["max_num_batched_tokens"], given["block_size"]) == (2048, 32)
     assert given["kv_cache_memory_bytes"] == 40 * (128 + 64) * 2 * 4 * 64 * 4
+
+
+def share_in_a_job(world, keys, gpu_gib):
+    """The fraction of a GPU that a job with real rows gives its engine, or the error's message."""
+    from megarl import engines
+    from megarl.build import load_job
+
+    with (
+        device.planning_for_gpu(True),
+        mock.patch.object(device, "describe", lambda: ("a GPU", gpu_gib)),
+        load_job(load_config(None, keys), world, needs_weights=False) as job,
+    ):
+        try:
+            return engines.share_beside_trainer(job, engines.load_of_tasks(job)).fraction
+        except UserError as error:
+            return str(error)
+
+
+def test_a_job_gives_its_engine_what_its_trainer_leaves(ranks, tmp_path):
+    write_config("Qwen/Qwen3-0.6B", tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    keys = [f"model.path={tmp_path}", f"data.train_files={write_prompts(tmp_path / 'd.jsonl')}"]
+    assert ranks(1).run(share_in_a_job, keys, 80) == [0.8]
+    keys += ["rollout.partial.mode=stop", "rollout.partial.keep_kv=true"]
+    (share,) = ranks(1).run(share_in_a_job, keys, 80)
+    assert 0.55 < share < 0.65  # the trainer takes 10 GiB, and 15 more for 8,192 tokens
+    assert "`megarl plan`" in ranks(1).run(share_in_a_job, keys, 24)[0]
