@@ -1,12 +1,15 @@
 """The trainer on GPUs. These need torch and megatron-core, but not vLLM."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from megarl.distributed import device
+from megarl.distributed import device, pinned
 from megarl.training.mixers import delta_rule, fused_delta
 from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import MAIN, assert_gradients, at
+from tests.distributed.test_host_memory import weights_with_and_without
 from tests.support import oracle
 from tests.support.batches import random_samples
 from tests.support.models import load_model
@@ -59,6 +62,19 @@ def test_offload_frees_everything_and_changes_nothing(run, model_folder):
         assert whole > nothing == 0
         for name in plain:  # a GPU's kernels add in no fixed order
             assert (plain[name] - offloaded[name]).abs().mean() < 1e-5
+
+
+def weights_with_registered_blocks(*arguments):
+    with mock.patch.object(pinned, "LARGEST_CACHED_BLOCK", 0):
+        return weights_with_and_without(*arguments)
+
+
+@at("one", "DP2")
+def test_the_optimizer_on_the_host_changes_nothing(run, model_folder):
+    results = run(weights_with_registered_blocks, model_folder("qwen3"), torch.float32, [])
+    for _, on_device, on_host in results:
+        for name in on_device:  # a GPU's kernels add in no fixed order
+            assert (on_device[name] - on_host[name]).abs().mean() < 1e-5
 
 
 def on_the_devices_kernel(world):

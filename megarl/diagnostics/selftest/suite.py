@@ -26,7 +26,8 @@ READ_KEYS = (
     *LAYOUT_KEYS,
     *(f"actor.kernels.{switch.name}" for switch in fields(KernelsConfig)),
     *("model.dtype", "trainer.output_dir", "trainer.timeout_s"),
-    *("actor.transformer_engine", "actor.grouped_gemm", "actor.recompute", "actor.offload"),
+    *("actor.transformer_engine", "actor.grouped_gemm", "actor.recompute"),
+    *("actor.offload", "actor.optimizer_offload"),
     *("rollout.tensor_parallel", "rollout.sleep", "rollout.cuda_graphs", "rollout.kv_cache_gb"),
     *("rollout.engine_kwargs", "rollout.partial.keep_kv"),
 )
