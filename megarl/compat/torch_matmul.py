@@ -5,6 +5,7 @@ processor and the shapes, never from a timing, so that a run can be repeated bit
 """
 
 import functools
+from typing import Any
 
 import torch
 
@@ -56,3 +57,18 @@ def weight_gradient(
         out.add_(gradient)
     else:
         out.copy_(gradient)
+
+
+def product_in_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Multiply batches of bfloat16 matrices on a CPU, without rounding the result to bfloat16.
+
+    torch has `out_dtype` only on GPUs. But it lets oneDNN multiply float32 matrices as bfloat16,
+    which loses nothing of these factors.
+    """
+    matmul: Any = torch.backends.mkldnn.matmul
+    earlier = matmul.fp32_precision
+    matmul.fp32_precision = "bf16"
+    try:
+        return torch.bmm(left.float(), right.float())
+    finally:
+        matmul.fp32_precision = earlier

@@ -12,7 +12,7 @@ from torch.nn.attention import varlen
 
 from megarl.distributed import device
 from megarl.models.families import LayerSpec
-from megarl.training import context_parallel, kernels
+from megarl.training import context_parallel, cpu_attention, kernels
 from megarl.training.branch_keys import blocks_of, gathered, with_histories
 from megarl.training.kernels import rope
 from megarl.training.packing import Layout
@@ -158,7 +158,7 @@ def attend_by_block(
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Compute attention over packed sequences, with one masked SDPA call for each block of them.
+    """Compute attention over packed sequences, with one masked call for each block of them.
 
     This serves the CPU and float32, which flash attention does not. The arguments are those of
     `attend_at_once`.
@@ -168,6 +168,10 @@ def attend_by_block(
     if not layout.is_flat:
         key = gathered(key, blocks.places)
         value = gathered(value, blocks.places)
+    if sinks is None and cpu_attention.is_faster(query.dtype):
+        parts = (query.split(blocks.queries), key.split(blocks.keys), value.split(blocks.keys))
+        inputs = zip(*parts, blocks.masks, strict=True)
+        return torch.cat([cpu_attention.attend(q, k, v, mask, scale) for q, k, v, mask in inputs])
     if sinks is not None:  # a sink is one more key, which alone has a part in one more dimension
         query = torch.cat([query, (sinks / scale)[:, None].expand(len(query), -1, -1)], dim=-1)
         key = F.pad(key, (0, 1))

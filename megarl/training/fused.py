@@ -23,24 +23,25 @@ def swiglu(both: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tenso
 
 
 class RmsNorm(torch.autograd.Function):
-    """Computes x / sqrt(mean(x^2) + eps) * weight over the last dimension."""
+    """Computes x / sqrt(mean(x^2) + eps) * weight over the last dimension, in float32."""
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        exact = hidden.float()
+        length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True)
         scale = (length.square() / len(weight) + eps).rsqrt()
         ctx.save_for_backward(hidden, weight, scale)
-        return torch.mul(hidden, scale).mul_(weight)
+        return torch.mul(exact, scale).mul_(weight.float()).to(hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, scale = ctx.saved_tensors
-        scaled = grads[0] * scale
+        hidden, weight, scale = (saved.float() for saved in ctx.saved_tensors)
+        scaled = grads[0].float() * scale
         product = (scaled * hidden).reshape(-1, len(weight))
         along = (product @ weight).view(scale.shape) * scale.square() / len(weight)
         grad_hidden = scaled.mul_(weight).addcmul_(hidden, along, value=-1)
         grad_weight = product.sum(dim=0)
-        return grad_hidden, grad_weight, None
+        return grad_hidden, grad_weight, None  # which autograd rounds to the inputs' types
 
 
 class SwiGlu(torch.autograd.Function):

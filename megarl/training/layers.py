@@ -40,7 +40,7 @@ class RMSNorm(torch.nn.RMSNorm):
         return self._normed(x, self.weight)
 
     def _normed(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if device.has_fused_norm(x) or x.dtype != torch.float32:
+        if device.has_fused_norm(x):
             return F.rms_norm(x, self.normalized_shape, weight, self.eps)
         output: torch.Tensor = fused.RmsNorm.apply(x, weight, self.eps)
         return output

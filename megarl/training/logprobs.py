@@ -105,8 +105,10 @@ def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> t
     """Return float32 logits [tokens, rows of `weight`], divided by the temperature."""
     if hidden.dtype == torch.float32:
         return product(hidden / temperature, weight.T)
-    # The product is rounded to 16 bits first, as the engine's is. One pass then casts and divides.
-    return (hidden @ weight.T) / hidden.new_full((1, 1), temperature, dtype=torch.float32)
+    rounded = hidden @ weight.T  # to 16 bits first, as the engine's product is
+    if temperature == 1:
+        return rounded.float()
+    return rounded / hidden.new_full((1, 1), temperature, dtype=torch.float32)  # casts and divides
 
 
 def _floors(
@@ -343,7 +345,6 @@ class _ChunkedSoftmax(torch.autograd.Function):
             columns, is_inside = _locate(ids, chunk)
             at_target = probs.gather(1, columns) * factor.expand_as(probs).gather(1, columns)
             at_target += grad_log_prob * is_inside
-            grad = probs if weight.dtype == probs.dtype else weight.new_empty(probs.shape)
-            torch.mul(probs, factor, out=grad).scatter_(1, columns, at_target.to(grad.dtype))
-            gradients.add(chunk, grad)
+            grad = probs.mul_(factor).scatter_(1, columns, at_target)
+            gradients.add(chunk, grad.to(weight.dtype))
         return gradients.of_arguments()
