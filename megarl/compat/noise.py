@@ -51,7 +51,7 @@ _LOGS = {
     "vllm.renderers.base": (r"Chat template warmup failed", r"Using None for EOS token id"),
     # These modules have no weights of their own to receive in a weight sync, or get them later.
     "vllm.model_executor.model_loader.reload.layerwise": (
-        r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention): Failed to load weights",
+        r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention|Gemma3Model): Failed to load weights",
     ),
     # Latent attention derives these two from a weight that it does receive.
     "vllm.model_executor.model_loader.reload.inplace": (
