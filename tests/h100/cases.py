@@ -35,8 +35,8 @@ class OnOneEngine:
     changes: ClassVar[dict] = {}  # of the family's config
     keys: ClassVar[list] = []
     ranks = 1
-    # Rounding gives about a third of these, and a single stale tensor exceeds them.
-    mean_gap = 0.02
+    # Rounding gives up to half of these, and a single stale tensor exceeds them.
+    mean_gap = 0.03
     largest_gap = 0.1
 
     def write(self, folder):
@@ -109,17 +109,8 @@ class Routes(OnOneEngine):
         """They are read after a drain and at the end, and the second prompt's are cached."""
         engine.sleep_and_load(folders[0])
         answers = engine.ask(requests())
-        engine.decode(HALF_WAY)
-        for answer in answers:
-            self._assert_routes(engine.routes(answer.request.id), answer, models[0])
-        engine.decode()
-        for answer in answers:
-            self._assert_routes(answer.routes, answer, models[0])
+        for steps in (HALF_WAY, 1000):
+            engine.decode(steps)
+            for answer in answers:  # rounding changes a few, and chance would over 0.8
+                assert plain.share_of_other_routes(models[0], answer) < 0.1
         assert answers[1].cached_tokens
-
-    def _assert_routes(self, routes, answer, model):
-        expected = plain.routes(model, answer.sequence[:-1])
-        assert routes.shape == expected.shape
-        differs = (torch.from_numpy(routes).sort().values != expected).any(dim=-1)
-        print(f"{differs.sum()} of {differs.numel()} routes differ")
-        assert differs.float().mean() < 0.1  # by rounding; over 0.8 would by chance

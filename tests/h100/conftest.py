@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.worlds import Ranks
 
+pytest.register_assert_rewrite("tests.h100.cases", "tests.h100.plain", "tests.h100.remote")
+
 
 @pytest.fixture(scope="package")
 def h100s(tmp_path_factory):

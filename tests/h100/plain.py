@@ -1,5 +1,6 @@
 """Small models in two versions, and what plain transformers makes of the engine's answers."""
 
+import contextlib
 import shutil
 
 import torch
@@ -30,42 +31,62 @@ def plain_model(folder):
     return bfloat16_values(load_model(folder)).requires_grad_(False)
 
 
-def _gaps(logits, answer):
-    """Compare the engine's log-probs with logits [the answer's tokens, vocabulary]."""
-    table = (logits / answer.request.temperature).log_softmax(-1)
-    plain = table.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
-    return (plain - torch.tensor(answer.logprobs)).abs()
-
-
 @torch.no_grad()
+def _forward(model, tokens, cache=None):
+    """Return logits [tokens, vocabulary], sorted routes [tokens, layers, chosen] and the cache."""
+    chosen = []
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if type(module).__name__.endswith("Router"):
+                hook = module.register_forward_hook(lambda *call: chosen.append(call[-1][-1]))
+                hooks.enter_context(hook)
+        output = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True)
+    routes = torch.stack(chosen, dim=1) if chosen else torch.empty(len(tokens), 0, 0)
+    return output.logits[0], routes.sort().values, output.past_key_values
+
+
+def _differing(routes, answer):
+    """Say where the engine has chosen other experts than transformers, [tokens, layers]."""
+    assert answer.routes.shape == routes.shape
+    return (torch.from_numpy(answer.routes).sort().values != routes).any(dim=-1)
+
+
+def _gaps(logits, routes, answer):
+    """Compare the engine's log-probs with the logits of all its sequence but the last token.
+
+    The few tokens that rounding has sent to other experts are left out, if the engine tells them.
+    """
+    first = len(answer.request.tokens) - 1
+    table = (logits[first:] / answer.request.temperature).log_softmax(-1)
+    plain = table.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
+    gaps = (plain - torch.tensor(answer.logprobs)).abs()
+    if answer.routes is None:
+        return gaps
+    is_rerouted = _differing(routes, answer).any(dim=1)
+    assert is_rerouted.float().mean() < 0.2
+    return gaps[~is_rerouted[first:]]
+
+
 def gaps(model, answers):
     """Return how far each sampled token's log-prob is from transformers'."""
     found = []
     for answer in answers:
-        logits = model(torch.tensor([answer.sequence])).logits[0]
-        found.append(_gaps(logits[len(answer.request.tokens) - 1 : -1], answer))
+        logits, routes, _ = _forward(model, answer.sequence[:-1])
+        found.append(_gaps(logits, routes, answer))
     return torch.cat(found)
 
 
 def gaps_over_a_reload(old_model, new_model, answer, old_tokens):
     """Return the gaps of an answer whose later tokens come from new weights on the old cache."""
-    tokens = torch.tensor([answer.sequence])
-    prompt = len(answer.request.tokens)
-    cached = prompt + old_tokens - 1  # the last of the old tokens had not been read yet
-    output = old_model(tokens[:, :cached], use_cache=True)
-    logits = [output.logits[0, prompt - 1 :]]
-    for token in tokens[0, cached:-1]:
-        output = new_model(token.view(1, 1), past_key_values=output.past_key_values)
-        logits.append(output.logits[0])
-    return _gaps(torch.cat(logits), answer)
+    cached = len(answer.request.tokens) + old_tokens - 1  # the last old token had not been read
+    passes = [_forward(old_model, answer.sequence[:cached])]
+    for token in answer.sequence[cached:-1]:
+        passes.append(_forward(new_model, [token], cache=passes[-1][-1]))
+    logits, routes, _ = zip(*passes, strict=True)
+    return _gaps(torch.cat(logits), torch.cat(routes), answer)
 
 
-def routes(model, tokens):
-    """Return the experts that transformers' routers choose, sorted: [tokens, layers, chosen]."""
-    chosen = []
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    hooks = [r.register_forward_hook(lambda *call: chosen.append(call[-1][-1])) for r in routers]
-    model(torch.tensor([tokens]))
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(chosen, dim=1).sort().values
+def share_of_other_routes(model, answer):
+    """Return for how many tokens and layers the engine's experts are not transformers'."""
+    _, routes, _ = _forward(model, answer.sequence[:-1])
+    return _differing(routes, answer).float().mean().item()

@@ -113,7 +113,12 @@ def _decode(engine, steps):
     while steps and engine.busy:
         deltas += engine.step()
         steps -= 1
-    return deltas + engine.drain()
+    deltas += engine.drain()
+    last = {delta.id: index for index, delta in enumerate(deltas)}
+    for id, index in last.items():
+        if not deltas[index].finish:
+            deltas[index] = deltas[index]._replace(routes=engine.routes(id))
+    return deltas
 
 
 def _load(engine, folder, adapter):
@@ -153,11 +158,3 @@ def parts(engine):
     scheduler = engine.vllm.engine_core.engine_core.scheduler
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
     return type(runner).__module__, type(scheduler).__name__, backends
-
-
-def kernels_since_last_call(engine):
-    from tests.support.triton_interpreter import launches
-
-    names = set(launches)
-    launches.clear()
-    return names

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 import pytest
 
-from tests.h100 import cases, test_engine
+from tests.h100 import cases, plain, test_engine
+from tests.support.worlds import Ranks
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +65,54 @@ class TestWindowedImages(test_engine.TestImages):
 
 class TestHybridImages(test_engine.TestImages):
     family = "qwen3_5"
+
+
+class TestUnderDynamo(cases.Reloads):
+    """The traced graph must go on reading the weights, and not a copy of them."""
+
+    family = "qwen3"
+    keys: ClassVar[list] = ["rollout.engine_kwargs.compilation_config.backend=eager"]
+
+    @pytest.fixture(scope="class")
+    def h100s(self, tmp_path_factory):
+        """Dynamo is off in the other worlds."""
+        ranks = Ranks(1, pretend_h100=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TORCHDYNAMO_DISABLE", "0")
+            patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
+            yield lambda _: ranks
+        ranks.close()
+
+    def test_the_model_has_been_traced(self, engine):
+        assert engine.run(traced_graphs) == [1]
+
+
+def traced_graphs(engine):
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_graphs_seen
+
+
+class TestPreemption(cases.OnOneEngine):
+    """The cache holds any one request, but not all of them to their ends."""
+
+    family = "mixtral"
+    keys: ClassVar[list] = [*cases.Routes.keys, "rollout.kv_cache_gb=0.000184"]  # 12 blocks
+
+    def test_log_probs_and_routes_of_requests_that_are_prefilled_again(
+        self, engine, folders, models
+    ):
+        engine.sleep_and_load(folders[0])
+        prompts = [list(range(first, first + 30)) for first in (3, 20, 40, 60)]
+        answers = engine.ask(cases.requests(prompts))
+        engine.decode(cases.HALF_WAY)
+        assert any(engine.run(preemptions)[0])
+        for _ in range(2):  # while some wait for room, and at the end
+            assert self.agrees(plain.gaps(models[0], answers))
+            assert max(plain.share_of_other_routes(models[0], answer) for answer in answers) < 0.1
+            engine.decode()
+
+
+def preemptions(engine):
+    requests = engine.vllm.engine_core.engine_core.scheduler.requests
+    return [request.num_preemptions for request in requests.values()]

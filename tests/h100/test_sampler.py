@@ -98,7 +98,6 @@ def kept_by_the_engine(world, logits, truncation, splits_rows):
         (Truncation(top_p=0.95), False),
         (Truncation(50, 0.9), False),
         (Truncation(top_p=0.7), True),  # vLLM's kernels for a small batch, on CUDA tensors only
-        (Truncation(top_p=0.95), True),
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ import pytest
 from megarl.config import load_config
 from tests.h100 import remote
 from tests.support.families import write_family
+from tests.support.runs import assert_fresh_tokens_agree, step_metrics
 
 pytestmark = pytest.mark.slow
 KEYS = [
@@ -19,7 +20,8 @@ KEYS = [
 
 @pytest.fixture
 def write(tmp_path):
-    return lambda family, **sizes: write_family(tmp_path, family, num_hidden_layers=2, **sizes)
+    folder = tmp_path / "model"
+    return lambda family, **sizes: write_family(folder, family, num_hidden_layers=2, **sizes)
 
 
 def failures(world, name, keys):
@@ -30,11 +32,45 @@ def failures(world, name, keys):
     return [measure for measure in measures if not measure.holds]
 
 
+def train(world, keys):
+    import megarl
+    from megarl.distributed.runtime import sharing
+
+    rows = [{"prompt": f"Question {number}?"} for number in range(8)]
+    with sharing(world):
+        config = load_config(None, [*KEYS, *keys])
+        megarl.train(config, rows, reward=lambda solution_str, **_: solution_str.count("a"))
+
+
 def test_routing_replay_at_engine_tp2(h100s, write):
     folder = write("qwen3_moe", moe_intermediate_size=32)
     keys = [f"model.path={folder}", "actor.routing_replay=true"]
     layout = ["rollout.tensor_parallel=2", "actor.pipeline_parallel=2"]
     assert h100s(2).run(failures, "routing_replay", keys + layout, timeout=600) == [[], []]
+
+
+@pytest.mark.parametrize("keeps_kv", [False, True])
+def test_a_run_with_partial_rollout_and_routing_replay(h100s, write, tmp_path, keeps_kv):
+    """The real step loop stops vLLM with a batch in flight, and carries routes over a reload.
+
+    The weights stay as they are, so that the trainer's routers can confirm older routes too.
+    """
+    keys = [
+        f"model.path={write('qwen3_moe', moe_intermediate_size=32)}",
+        f"trainer.output_dir={tmp_path / 'run'}",
+        f"rollout.partial.keep_kv={keeps_kv}",
+        f"rollout.sleep={not keeps_kv}",
+        *("rollout.partial.mode=stop", "rollout.partial.oversample=2", "rollout.n=2"),
+        *("rollout.max_response_length=10", "data.batch_size=1", "trainer.steps=3"),
+        *("actor.routing_replay=true", "actor.lr=0", "trainer.save_every=0"),
+    ]
+    h100s(1).run(train, keys, timeout=600)
+    steps = step_metrics(tmp_path / "run")
+    assert any(step["partial/stale_token_ratio"] for step in steps)
+    assert_fresh_tokens_agree(tmp_path / "run", 1e-3, "training/fresh_probs_diff_mean")
+    for step in steps:
+        assert step["moe/routed_tokens"] == 1 and step["moe/routed_differently"] == 0
+        assert step["moe/router_disagreement"] < 0.15
 
 
 def test_lora_before_and_after_an_update(h100s, write):

@@ -3,7 +3,7 @@
 Real are all of vLLM's Python (the CUDA platform, the GPU worker and its model runner, the choice of
 back ends) and its Triton kernels, which are interpreted. Its C++ kernels, flash attention and the
 sleep allocator are stand-ins in torch. There are no CUDA graphs, streams, NCCL, FlashInfer,
-`torch.compile` or limits on memory. A trainer in the same process stays on its CPU branch.
+Inductor or limits on memory. A trainer in the same process stays on its CPU branch.
 """
 
 import importlib
@@ -27,8 +27,10 @@ def install():
         importlib.import_module(f"{__name__}.{name}").install()
 
     from megarl.distributed import device
+    from tests.support.pretend_h100.platform import H100, MEMORY
 
     device.is_gpu = _is_asked_by_the_engine
+    device.describe = lambda: (H100.get_device_name(), MEMORY / device.GIB)
 
 
 def _is_asked_by_the_engine():

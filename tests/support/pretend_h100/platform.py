@@ -39,10 +39,14 @@ class H100(NonNvmlCudaPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, config):
-        """Run, without compiling it, the plain torch code that a GPU gives to torch.compile."""
+        """Run the plain torch code that a GPU gives to Inductor.
+
+        With the back end "eager", Dynamo traces it and vLLM splits the graph, as on a GPU.
+        """
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        config.compilation_config.mode = CompilationMode.NONE
+        if config.compilation_config.backend != "eager":
+            config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False
