@@ -21,7 +21,7 @@ PREFILL_COST = 1 / 256
 _SHORTEST_HORIZON = 64  # engine steps
 _FIRST_TIME = 8  # engine steps from now
 _TIME_RATIO = 1.25  # of one forecast time to the one before
-_DEVIATIONS = 0.75
+_DEVIATIONS = 1.25  # more of them save prefills, and cost about as much time in engine steps
 
 
 class Demand(NamedTuple):

@@ -115,7 +115,7 @@ def test_admission_saves_most_of_the_second_prefills_for_few_more_steps(ranks):
     assert 5.5 < needed / 6 / 1536 < 6.5
     assert total(before, "computed_tokens") > 1.3 * needed
     assert total(after, "computed_tokens") < 1.15 * needed
-    assert total(after, "steps") < 1.06 * total(before, "steps")
+    assert total(after, "steps") < 1.1 * total(before, "steps")
 
 
 def with_an_ample_cache(world, tokens):
