@@ -23,6 +23,7 @@ _ROUTED_MOVES = 6  # to sort the copies of tokens by expert, and back
 _HOST_DENSE_LAYER = 0.7e-3
 _HOST_EXPERT_LAYER = 1.5e-3
 _DECODE_KERNELS_PER_LAYER = 12
+_DECODE_NETWORK_LATENCY = 1e-4  # seconds more for each all-reduce of a replica that spans nodes
 
 
 def training_seconds(job: JobShape, ranks_per_node: int) -> float:
@@ -97,8 +98,11 @@ class PassModel:
         for trained, apart in sharded:  # gradients are reduced, and new weights are gathered
             size = trained * (4 + job.dtype.itemsize)
             seconds += self._collective(size, stage_ranks // apart, apart)
-        link = rates.HOST_LINK if actor.optimizer_offload else rates.MEMORY
-        return seconds + 2 * job.optimizer_bytes * count.optimized / link
+        state = 2 * job.optimizer_bytes * count.optimized  # it is read and written
+        seconds += state / rates.MEMORY
+        if actor.optimizer_offload:
+            seconds += state / rates.HOST_LINK + state / rates.MEMORY
+        return seconds
 
     @property
     def _own_tokens(self) -> float:
@@ -178,6 +182,8 @@ def rollout_seconds(budget: Budget, ranks_per_node: int) -> float:
     itemsize = job.dtype.itemsize
     nodes = math.ceil(tp / ranks_per_node)
     all_reduce = 2 * rates.collective_seconds(sampled / steps * spec.hidden * itemsize, tp, nodes)
+    if nodes > 1:
+        all_reduce += _DECODE_NETWORK_LATENCY
     launches = _DECODE_KERNELS_PER_LAYER * rates.SHORTEST_KERNEL
     each_step = sizes.weights / rates.MEMORY + spec.layers * (2 * all_reduce + launches)
     products = spec.forward_flops(1, 0, 1) / tp / rates.GEMM

@@ -121,11 +121,13 @@ def test_each_plan_fits_and_its_keys_give_a_valid_job(job_of):
 
 
 def test_the_fastest_plan_pays_only_for_the_memory_that_it_lacks(job_of):
-    def fastest(recipe, ranks, gib):
-        return layouts.fitting_plans(job_of(recipe, ranks=ranks), [], gib * GIB, 8)[0]
+    def fastest(recipe, ranks, gib, *keys):
+        return layouts.fitting_plans(job_of(recipe, *keys, ranks=ranks), [], gib * GIB, 8)[0]
 
     roomy = fastest("dapo_qwen3_0.6b", 8, 80)
     assert roomy.budget.job.dp_size == 8 and not roomy.keys["actor.recompute"]
+    one_update = fastest("dapo_qwen3_0.6b", 8, 80, "actor.mini_batch_size=null")
+    assert not one_update.keys["actor.optimizer_offload"]
     assert fastest("dapo_qwen3_0.6b", 8, 16).step_seconds > roomy.step_seconds
     assert fastest("dapo_qwen3_30b_a3b", 8, 64).keys["actor.optimizer_offload"]
 
