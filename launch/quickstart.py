@@ -14,9 +14,12 @@ from megarl.cli.parser import make_parser
 from megarl.compat import libraries
 from megarl.config import Config, load_config
 from megarl.config.checks import check_layout
+from megarl.config.loading import named_keys
 from megarl.utils.errors import UserError, exit_before_start
 
 MOST_RANKS = 64
+# Twenty steps at the recipe's rate would leave most weights as they are, once rounded to bfloat16.
+BFLOAT16_LR = 3e-5
 
 
 def has_bfloat16_instructions(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
@@ -34,17 +37,21 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def choose(config: Config, gpus: int, has_bfloat16: bool) -> tuple[int, list[str]]:
-    """Return the number of ranks, and the keys to add to the user's.
+def choose_ranks(config: Config, gpus: int) -> int:
+    """Return the number of ranks: the fastest, or else the fewest that the parallel sizes fit.
 
-    On a CPU one rank with all cores is fastest, since each rank would read all weights for each
-    token. Parallel sizes get the fewest ranks that fit them.
+    On a CPU one rank with all cores is fastest, since each rank reads all weights for each token.
     """
     wanted = 2 if gpus > 1 else 1
     counts = itertools.chain([wanted], range(1, MOST_RANKS + 1))
-    ranks = next((count for count in counts if fits(config, count)), wanted)
-    takes_bfloat16 = not gpus and has_bfloat16 and config.model.dtype == "auto"
-    return ranks, ["model.dtype=bfloat16"] if takes_bfloat16 else []
+    return next((count for count in counts if fits(config, count)), wanted)
+
+
+def choose_precision(named: set[str], has_bfloat16: bool) -> list[str]:
+    """Return the keys for bfloat16, unless the user has named the model, its type or its rate."""
+    if not has_bfloat16 or any(key == "actor.lr" or key.startswith("model.") for key in named):
+        return []
+    return ["model.dtype=bfloat16", f"actor.lr={BFLOAT16_LR}"]
 
 
 def fits(config: Config, ranks: int) -> bool:
@@ -62,7 +69,11 @@ def start(arguments: list[str]) -> None:
         config = load_config(options.config, overrides, note=lambda _: None)  # train prints them
     except UserError as error:
         exit_before_start(error)
-    ranks, keys = choose(config, count_gpus(), has_bfloat16_instructions())
+    gpus = count_gpus()
+    ranks = choose_ranks(config, gpus)
+    keys = []
+    if options.config == "quickstart":
+        keys = choose_precision(named_keys(overrides), gpus > 0 or has_bfloat16_instructions())
     command = [sys.executable, str(Path(__file__).with_name("train.py")), *arguments, *keys]
     if ranks > 1:  # for one rank, torchrun would only add three seconds
         command[1:1] = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]

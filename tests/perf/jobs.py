@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launch.quickstart import has_bfloat16_instructions
+from launch.quickstart import BFLOAT16_LR, has_bfloat16_instructions
 from megarl.config import load_config
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +31,10 @@ class Work:
     dtype: str = FASTEST_DTYPE
     seed: int = 0
     eval_every: int = 0
+
+    @property
+    def lr(self):
+        return BFLOAT16_LR if self.dtype == "bfloat16" else QUICKSTART.actor.lr
 
 
 class Job:
@@ -84,7 +88,7 @@ def _tcmalloc():
 
 def _trl_arguments(work, file, output):
     script = ROOT / "tests" / "perf" / "trl_run.py"
-    options = [f"--seed={work.seed}", f"--eval-every={work.eval_every}"]
+    options = [f"--lr={work.lr}", f"--seed={work.seed}", f"--eval-every={work.eval_every}"]
     model = QUICKSTART.model.path
     return [script, model, file, output, work.dtype, work.limit, work.steps, *options]
 
@@ -95,6 +99,7 @@ def _megarl_arguments(work, file, output):
         "data.shuffle": "false",
         "model.dtype": work.dtype,
         "rollout.max_response_length": work.limit,
+        "actor.lr": work.lr,
         "actor.skip_zero_advantage": "false",
         "trainer.steps": work.steps,
         "trainer.seed": work.seed,

@@ -145,6 +145,7 @@ if __name__ == "__main__":
     for name in ("limit", "steps", "--seed", "--eval-every"):
         parser.add_argument(name, type=int, default=0)
     parser.add_argument("--micro-batch", type=int, default=SAMPLES)
+    parser.add_argument("--lr", type=float, required=True)
     options = parser.parse_args()
     adapt_vllm_to_the_cpu(options.dtype)
     with open(options.file) as lines:
@@ -166,7 +167,7 @@ if __name__ == "__main__":
         gradient_accumulation_steps=PROMPTS * SAMPLES // options.micro_batch,
         num_generations=SAMPLES,
         max_completion_length=options.limit,
-        learning_rate=1e-5,
+        learning_rate=options.lr,
         max_steps=options.steps,
         shuffle_dataset=False,
         seed=options.seed,

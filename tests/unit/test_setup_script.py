@@ -1,7 +1,6 @@
 """launch/setup.sh and launch/quickstart.sh, with stand-ins for pip, nvidia-smi and the others."""
 
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from launch import quickstart
 from megarl.config import load_config
 
 ROOT = Path(__file__).parents[2]
@@ -163,18 +163,23 @@ def test_the_quickstart_installs_and_passes_its_arguments_on(machine):
 
 
 @pytest.mark.parametrize(
-    ("keys", "gpus", "has_bfloat16", "expected"),
+    ("keys", "gpus", "ranks"),
     [
-        ([], 0, True, (1, ["model.dtype=bfloat16"])),
-        ([], 0, False, (1, [])),
-        (["model.dtype=float32"], 0, True, (1, [])),
-        (["actor.pipeline_parallel=2"], 0, False, (2, [])),
-        (["actor.pipeline_parallel=2", "rollout.tensor_parallel=3"], 0, False, (6, [])),
-        ([], 1, True, (1, [])),
-        ([], 8, True, (2, [])),
-        (["actor.tensor_parallel=3"], 8, True, (3, [])),
+        ([], 0, 1),
+        (["actor.pipeline_parallel=2"], 0, 2),
+        (["actor.pipeline_parallel=2", "rollout.tensor_parallel=3"], 0, 6),
+        ([], 1, 1),
+        ([], 8, 2),
+        (["actor.tensor_parallel=3"], 8, 3),
     ],
 )
-def test_the_quickstart_fits_the_machine_and_the_keys(keys, gpus, has_bfloat16, expected):
-    choose = runpy.run_path(str(ROOT / "launch" / "quickstart.py"))["choose"]
-    assert choose(load_config("quickstart", keys), gpus, has_bfloat16) == expected
+def test_the_quickstarts_ranks_fit_the_machine_and_the_keys(keys, gpus, ranks):
+    assert quickstart.choose_ranks(load_config("quickstart", keys), gpus) == ranks
+
+
+def test_the_quickstart_takes_bfloat16_only_where_it_is_fast_and_the_user_has_not_chosen():
+    config = load_config("quickstart", quickstart.choose_precision({"trainer.seed"}, True))
+    assert config.model.dtype == "bfloat16" and config.actor.lr == quickstart.BFLOAT16_LR
+    assert not quickstart.choose_precision(set(), has_bfloat16=False)
+    for key in ("model.dtype", "model.path", "actor.lr"):
+        assert not quickstart.choose_precision({key}, has_bfloat16=True)
