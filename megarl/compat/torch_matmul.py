@@ -5,7 +5,6 @@ processor and the shapes, never from a timing, so that a run can be repeated bit
 """
 
 import functools
-from typing import Any
 
 import torch
 
@@ -65,7 +64,7 @@ def product_in_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     torch has `out_dtype` only on GPUs. But it lets oneDNN multiply float32 matrices as bfloat16,
     which loses nothing of these factors.
     """
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     earlier = matmul.fp32_precision
     matmul.fp32_precision = "bf16"
     try:

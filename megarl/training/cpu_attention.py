@@ -46,7 +46,7 @@ def _tiles(queries: int, keys: int) -> Iterator[tuple[slice, int]]:
 
 def _by_group(heads: torch.Tensor, groups: int) -> torch.Tensor:
     """View [tokens, heads, dim] as [key-value heads, heads that share one, tokens, dim]."""
-    return heads.unflatten(1, (groups, -1)).permute(1, 2, 0, 3)
+    return torch.unflatten(heads, 1, (groups, -1)).permute(1, 2, 0, 3)
 
 
 def _probabilities(

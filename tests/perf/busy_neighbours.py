@@ -38,7 +38,11 @@ if __name__ == "__main__":
     work = Work(arithmetic.training_rows(), steps=3 * options.rounds + 2, dtype=options.dtype)
     alone = []
     beside = []
-    with tempfile.TemporaryDirectory() as scratch, Job("megarl", work, Path(scratch, "a")) as job:
+    keys = ["actor.lr=1e-9"]  # a model that learns gives shorter answers in the later steps
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Job("megarl", work, Path(scratch, "job"), keys) as job,
+    ):
         job.next_step()
         for _ in range(options.rounds):
             job.next_step()  # in which the job warms up, or finds that it is alone again
