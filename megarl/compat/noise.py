@@ -53,6 +53,10 @@ _LOGS = {
     "vllm.model_executor.model_loader.reload.layerwise": (
         r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention|Gemma3Model): Failed to load weights",
     ),
+    # A float32 trainer's vectors, for a family that vLLM runs only in bfloat16.
+    "vllm.model_executor.models.utils": (
+        r"Attempted to load weight \S+ with dtype torch\.float32 into .* torch\.bfloat16",
+    ),
     # Latent attention derives these two from a weight that it does receive.
     "vllm.model_executor.model_loader.reload.inplace": (
         r"Following weights were not loaded from checkpoint: \{('[\w.]+\.W_U(V|K_T)'(, )?)+\}",

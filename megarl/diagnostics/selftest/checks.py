@@ -118,6 +118,9 @@ def engine(config: Config, world: World) -> list[Measure]:
     """Check that vLLM samples with the trainer's log-probs, before and after an update."""
     with _policy(config, world) as policy:
         limit = _engine_limit(config, policy, *_ENGINE_GAPS)
+        least_change = 3 * limit
+        if policy.spec.experts:  # in bfloat16 some tokens go to other experts than in the engine
+            limit = _engine_limit(config, policy, limit, 0.1)
         first = _sample(policy)
         before = _engine_gap(policy, first)
         _update(policy, first)
@@ -126,7 +129,7 @@ def engine(config: Config, world: World) -> list[Measure]:
     return [
         Measure("before the update", before, limit),
         Measure("after it", after, limit),
-        Measure("moved by it", moved, 3 * limit, is_floor=True),
+        Measure("moved by it", moved, least_change, is_floor=True),
     ]
 
 
