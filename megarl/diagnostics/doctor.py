@@ -122,7 +122,10 @@ def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
 def memory(job: JobShape, device_gib: float) -> Iterator[Finding]:
     """List each pipeline stage's memory by phase, and compare the peak with the device's."""
     budget = budget_of(job, trainer_memory.estimated(job), device_gib * device.GIB)
-    (budget,) = confirmed([budget])
+    try:
+        (budget,) = confirmed([budget])
+    except Exception as error:  # a user's own layer may need values, which meta tensors lack
+        yield Finding("warn", f"memory is by formulas alone, since the dry run failed: {error!r}")
     ranks_per_stage = job.ranks // len(budget.stages)
     lines = []
     for number, stage in enumerate(budget.stages):

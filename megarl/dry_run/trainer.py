@@ -12,8 +12,10 @@ from megarl.models.families import FAMILIES
 from megarl.models.spec import ModelSpec
 from megarl.planning.shape import JobShape, MicroBatchShape
 from megarl.planning.trainer_memory import TrainerMemory
+from megarl.training import engine as train_engine
 from megarl.training import routing, weights
 from megarl.training.engine import TrainEngine
+from megarl.training.model import transformer_config
 from megarl.training.nucleus import Truncation
 from megarl.types import LAST_STAGE, Batch, SequenceInfo
 
@@ -52,6 +54,7 @@ class DryTrainer:
         vars(weights).update(fill_shard=lambda *_: None, WeightReader=_NoFiles)
         vars(routing).update(WeightReader=_NoFiles)
         vars(adapter_start).update(load=lambda _: {})
+        vars(train_engine).update(transformer_config=_config_for_meta_device)
 
         actor = job.config.actor
         rank = pp_rank * job.ranks // actor.pipeline_parallel
@@ -129,6 +132,13 @@ class DryTrainer:
         tokens = sum(segment.length for segment in packed[0])
         own_tokens = tokens // (actor.tensor_parallel * actor.context_parallel)
         fake_ranks.expect_hidden_states([own_tokens, 1, engine.spec.hidden])
+
+
+def _config_for_meta_device(*arguments: Any) -> Any:
+    """Have Megatron make its parameters on the current device, also where that stands for a CPU."""
+    config = transformer_config(*arguments)
+    config.use_cpu_initialization = False
+    return config
 
 
 def _loss(logprobs: torch.Tensor, _fields: Any) -> torch.Tensor:

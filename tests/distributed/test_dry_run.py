@@ -22,7 +22,7 @@ def wide_model(tmp_path_factory):
     So the vocabulary is small enough that its one chunk is a small part, as in a real model.
     """
     sizes = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 1024}
-    return write_model(tmp_path_factory.mktemp("wide"), "qwen3", **sizes)
+    return write_model(tmp_path_factory.mktemp("wide"), "qwen3", tie_word_embeddings=True, **sizes)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_the_doctor_compares_each_layer(ranks, model_folder, tmp_path, name):
         output_of, "doctor", arguments(model_folder(name), tmp_path), 1, None, True
     )[0]
     assert output.count("of transformers throughout") == 2 and "memory: about" in output
+    assert "dry run failed" not in output
 
 
 @slow

@@ -120,7 +120,7 @@ def test_parity_names_the_first_wrong_layer(ranks, model_folder, tmp_path, layou
     for side in ("trainer", "engine"):
         differs = f"FAIL  parity: the {side} first differs from transformers at layer 2,"
         assert (differs if side in wrong else f"ok    parity: the {side} is within") in output
-    assert ("error: " in output) == bool(wrong)
+    assert ("error: " in output) == bool(wrong) and "dry run failed" not in output
     assert not (tmp_path / "run").exists()
 
 

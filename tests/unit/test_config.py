@@ -167,7 +167,7 @@ def test_recipes_are_valid(name):
     config = load_config(name)
     if not config.tasks:
         config = load_config(name, ["data.train_files=d.jsonl", "data.val_files=v.jsonl"])
-    check_training(config, world_size=32)
+    check_training(config, world_size=64)
     assert ineffective_keys(config) == []
 
 
