@@ -104,6 +104,8 @@ class Reloads(OnOneEngine):
 
 class Routes(OnOneEngine):
     keys: ClassVar[list] = ["actor.routing_replay=true"]
+    # A token that rounding has sent to other experts changes the keys that later tokens attend to.
+    largest_gap = 0.2
 
     def test_routes_are_those_of_transformers(self, engine, folders, models):
         """They are read after a drain and at the end, and the second prompt's are cached."""
