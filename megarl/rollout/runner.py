@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from queue import Empty, SimpleQueue
 
 from megarl.envs.play import RESTARTED
-from megarl.rollout.replica import Delta, Request
+from megarl.rollout.replica import Delta
 from megarl.rollout.running import RunningEpisode
 from megarl.rollout.scheduler import Event, State
 from megarl.rollout.scores import Scoring, failures_metric
@@ -91,9 +91,6 @@ class EpisodeRunner:
             else:
                 self._scoring.ask(source, group, index)
         self._report_if_idle(group_id)
-
-    def take_requests(self) -> list[Request]:
-        return self.turns.take_requests()
 
     def take_cancelled(self) -> list[str]:
         """Return the ids of engine requests whose tokens nobody wants any more."""

@@ -82,7 +82,7 @@ class Stage:
     def _command(self, runner):
         for id in runner.take_cancelled():
             del self.decoding[id]
-        for request in runner.take_requests():
+        for request in runner.turns.take_requests():
             self.requests.append(request)
             text = self.renderer.decode(request.tokens, False)
             prompt, _, begun = text.rpartition("assistant\n")

@@ -60,7 +60,7 @@ def test_calls_side_by_side_share_a_steps_budget_and_all_decode_at_once(stage):
     while len(requests) < 8:
         runner.collect(0.01)
         cancelled = runner.take_cancelled()
-        requests = [r for r in requests + runner.take_requests() if r.id not in cancelled]
+        requests = [r for r in requests + runner.turns.take_requests() if r.id not in cancelled]
     assert sum(request.max_tokens for request in requests) == 40
 
 
