@@ -14,11 +14,10 @@ from concurrent.futures import Future
 from aiohttp import web
 
 from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest, model_list
-from megarl.envs.agent.session import Call, Session
+from megarl.envs.agent.session import Agent, Call, Session
 from megarl.envs.replies import Reply
 from megarl.utils.errors import printable
 from megarl.workers import background
-from megarl.workers.link import WorkerLink
 
 MOST_BODY_BYTES = 16 * 2**20
 HEARTBEAT_S = 4.0  # under httpx's default time-out for a read
@@ -49,11 +48,11 @@ class Endpoint:
         self._port = 0
         self._noted: set[str] = set()
 
-    def run(self, session: Session, link: WorkerLink) -> Future[Reply]:
-        """Start one episode's agent in a worker process, and serve its chat requests."""
+    def run(self, session: Session, agent: Agent) -> Future[Reply]:
+        """Start one episode's agent, and serve its chat requests."""
         if self._server is None:
             background.submit(self._start()).result()
-        return background.submit(self._run(session, link))
+        return background.submit(self._run(session, agent))
 
     def close(self) -> None:
         if self._server:
@@ -69,11 +68,11 @@ class Endpoint:
         await web.TCPSite(self._server, "127.0.0.1", 0, backlog=4096).start()
         self._port = self._server.addresses[0][1]
 
-    async def _run(self, session: Session, link: WorkerLink) -> Reply:
+    async def _run(self, session: Session, agent: Agent) -> Reply:
         secret = secrets.token_urlsafe(24)
         self._sessions[secret] = session
         try:
-            return await session.run_agent(link, f"http://127.0.0.1:{self._port}/{secret}/v1")
+            return await session.run_agent(agent, f"http://127.0.0.1:{self._port}/{secret}/v1")
         finally:
             del self._sessions[secret]
 

@@ -1,5 +1,6 @@
 """Lets a user's agent program run the episodes, by calling the policy as often as it likes."""
 
+import asyncio
 import functools
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from megarl.envs.agent.endpoint import Endpoint
 from megarl.envs.agent.session import Session
 from megarl.envs.base import OPEN_EPISODES, Environment, Setup
 from megarl.envs.play import RESTARTED, EpisodeFailed, LimitReached, Play
-from megarl.envs.replies import Reply
+from megarl.envs.replies import Reply, as_reply
 from megarl.workers import background
 
 if TYPE_CHECKING:
@@ -58,7 +59,16 @@ class AgentEnvironment(Environment):
         assert self.workers
         config = self.setup.config
         link = await play.wait(background.submit(self.workers.lease(config.episode_workers)))
-        result = self._endpoint.run(session, link)
+
+        async def call(url: str) -> Reply:
+            return as_reply(await link.call({"row": play.row.record, "base_url": url}, None, ""))
+
+        def agent(url: str) -> asyncio.Task[Reply]:
+            task = asyncio.create_task(call(url))
+            task.add_done_callback(lambda _: link.release())
+            return task
+
+        result = self._endpoint.run(session, agent)
         while not result.done():
             earlier_calls = self._endpoint.calls
             await play.wait_while_active(result, config.tool_timeout_s)

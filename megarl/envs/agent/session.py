@@ -6,19 +6,22 @@ Its methods run on the background loop.
 import asyncio
 import itertools
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from megarl.envs.agent.history import History
 from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest
 from megarl.envs.base import Setup
 from megarl.envs.play import Play, TurnRequest
-from megarl.envs.replies import Reply, as_reply
+from megarl.envs.replies import Reply
 from megarl.images import BadImage
 from megarl.renderers.messages import with_system_prompt
 from megarl.types import Episode
 from megarl.utils.errors import UserError
-from megarl.workers.link import WorkerLink
+
+# Runs one episode's agent, given its base URL, and gives its reward or its failure. Cancelling what
+# it returns stops the agent.
+Agent = Callable[[str], Awaitable[Reply]]
 
 _LOST_REPLIES_PER_TURN = 8
 _MOST_RETRIES = 64  # of a call that a limit refuses, before the agent is stopped
@@ -55,19 +58,17 @@ class Session:
         self._setup = setup
         self._numbers = itertools.count()
         self._open: set[Call] = set()
-        self._agent: asyncio.Task[Any] | None = None
+        self._agent: asyncio.Future[Reply] | None = None
         self._retries = 0
 
-    async def run_agent(self, link: WorkerLink, url: str) -> Reply:
-        """Run the agent in a leased worker process, and return its reward or its failure."""
-        arguments = {"row": self._play.row.record, "base_url": url}
-        self._agent = asyncio.create_task(link.call(arguments, None, ""))
+    async def run_agent(self, agent: Agent, url: str) -> Reply:
+        """Run the agent until it ends or is stopped, and return its reward or its failure."""
+        self._agent = asyncio.ensure_future(agent(url))
         await asyncio.wait([self._agent])
-        link.release()
         for call in list(self._open):
             self.abandon(call)
         if not self._agent.cancelled():
-            return as_reply(self._agent.result())
+            return self._agent.result()
         seconds = self._setup.config.tool_timeout_s
         key = self._setup.key("tool_timeout_s")
         return Reply(failure=f"it neither called the model nor ended in {seconds:g} s ({key})")
