@@ -16,6 +16,7 @@ from megarl.rollout.admission import Admission
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import Plan
 from megarl.rollout.task_scheduler import TaskScheduler
+from megarl.types import NOT_SAMPLED, Episode, Group
 
 Move = tuple[int, int]  # a group, and the replica at which it goes on
 
@@ -78,7 +79,7 @@ class Dealer:
         if self._mesh.dp_size == 1:
             return []
         held_back = self._admission.held_back_groups()
-        return [g for g in held_back if g not in self._arrived and self._runner.can_move(g)]
+        return [g for g in held_back if g not in self._arrived and can_move(self._runner, g)]
 
     def _hand_over(self, pairs: list[tuple[int, int]]) -> list[Move]:
         """Send spare groups' episodes to their new replicas, and return all replicas' moves."""
@@ -92,14 +93,47 @@ class Dealer:
         for giver, moves in enumerate(by_giver):
             for group, taker in moves:
                 if own == giver:
-                    episodes = self._runner.give_away(group)
+                    episodes = give_away(self._runner, group)
                     dist.send_object_list([episodes], group=leaders, group_dst=taker)
                 elif own == taker:
                     box: list[Any] = [None]
                     dist.recv_object_list(box, group=leaders, group_src=giver)
-                    self._runner.take_over(group, box[0])
+                    take_over(self._runner, group, box[0])
                     self._arrived.add(group)
         return list(itertools.chain.from_iterable(by_giver))
+
+
+def can_move(runner: EpisodeRunner, group: int) -> bool:
+    """Tell whether a group's tokens are all that it has at a replica, so that it can go elsewhere.
+
+    It then has no request in the engine, no score to come, and nothing in a worker process. An
+    environment that has seen a turn may remember it, as an MCP server does.
+    """
+    indices = range(len(runner.groups[group].episodes))
+    if any((group, index) in runner.scoring.pending for index in indices):
+        return False
+    for running in runner.playing(group):
+        environment = running.play.task.environment
+        if runner.turns.is_in_engine(running) or not running.awaits_turn:
+            return False
+        if environment.most_open_episodes or (environment.has_turns and running.play.sampled):
+            return False
+    return True
+
+
+def give_away(runner: EpisodeRunner, group: int) -> list[Episode]:
+    """Take a group that `can_move` from a replica, and return its episodes for another."""
+    episodes = runner.remove(group).episodes
+    for episode in episodes:
+        if episode.finish is None:
+            episode.cache_version = NOT_SAMPLED  # any KV blocks stay behind
+    return episodes
+
+
+def take_over(runner: EpisodeRunner, group: int, episodes: list[Episode]) -> None:
+    """Hold a group that another replica has given away. It goes on when it is started."""
+    runner.groups[group] = Group(group, episodes)
+    runner.counts["moved"] += 1
 
 
 def pair_up(rooms: Sequence[int]) -> list[tuple[int, int]]:

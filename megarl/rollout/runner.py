@@ -17,11 +17,11 @@ from megarl.envs.play import RESTARTED
 from megarl.rollout.replica import Delta
 from megarl.rollout.running import RunningEpisode
 from megarl.rollout.scheduler import Event, State
-from megarl.rollout.scores import Scoring, failures_metric
+from megarl.rollout.scores import Scoring
 from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
 from megarl.tasks.task import Task
-from megarl.types import DEFAULT_TASK, NOT_SAMPLED, Episode, EpisodeId, Group
+from megarl.types import NOT_SAMPLED, EpisodeId, Group
 
 _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
@@ -44,7 +44,7 @@ class EpisodeRunner:
         self._running: dict[EpisodeId, RunningEpisode] = {}
         self._with_workers: dict[EpisodeId, RunningEpisode] = {}  # those that await users' code
         self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes to act on, from any thread
-        self._scoring = Scoring(self._arrived.put)
+        self.scoring = Scoring(self._arrived.put)
         self._active: dict[int, bool] = {}  # unreported groups, and whether the budget caps them
         self._events: list[Event] = []
         self._lengths: defaultdict[str, list[int]] = defaultdict(list)
@@ -65,7 +65,7 @@ class EpisodeRunner:
         # A group that finished too late for the last rollout is reported again when it is started.
         self._events = []
         self._active = {}
-        self._scoring.given = []
+        self.scoring.given = []
         self._lengths.clear()
         self.counts.clear()
         self.counts[RESTARTED] = self._restarted
@@ -89,7 +89,7 @@ class EpisodeRunner:
             elif episode.finish is None:
                 self._open(source, group, index)
             else:
-                self._scoring.ask(source, group, index)
+                self.scoring.ask(source, group, index)
         self._report_if_idle(group_id)
 
     def take_cancelled(self) -> list[str]:
@@ -115,6 +115,11 @@ class EpisodeRunner:
     def unfinished_episodes(self) -> int:
         return len(self._running)
 
+    def playing(self, group_id: int) -> list[RunningEpisode]:
+        """Return a group's unfinished episodes."""
+        ids = ((group_id, index) for index in range(len(self.groups[group_id].episodes)))
+        return [self._running[id] for id in ids if id in self._running]
+
     def between_turns(self) -> list[RunningEpisode]:
         """Return the episodes that await their environment, and may then ask for another turn."""
         return [each for _, each in sorted(self._with_workers.items()) if not each.turns]
@@ -136,7 +141,7 @@ class EpisodeRunner:
                 nothing.
         """
         if wait_s is None:
-            arrived = self._scoring.wait_for_all()
+            arrived = self.scoring.wait_for_all()
             self._settle(lambda running: not running.turns)
             self._take_arrivals(0)
         else:
@@ -171,22 +176,10 @@ class EpisodeRunner:
 
         A cut-off episode counts with its rewards so far, but no more than the lowest final score.
         """
-        given = self._scoring.given
+        given = self.scoring.given
         final = [score.value for score in given if score.value is not None]
         lowest = min(final, default=math.inf)
         return final + [min(score.so_far, lowest) for score in given if score.is_cut]
-
-    @property
-    def counted(self) -> list[str]:
-        """Return the names of the counters that the tasks and environments report as metrics."""
-        names = [name for task in self.tasks for name in task.environment.counted]
-        named_tasks = [task for task in self.tasks if task.name != DEFAULT_TASK]
-        names += [failures_metric(task) for task in named_tasks if task.is_scored]
-        return list(dict.fromkeys(names))
-
-    @property
-    def reward_seconds(self) -> float:
-        return sum(task.reward.seconds for task in self.tasks if task.reward)
 
     def warn_of_failures(self) -> None:
         """Warn of each task's first failure, and end the run if all observations are too long."""
@@ -196,46 +189,21 @@ class EpisodeRunner:
                 task.reward.failure_rate.warn_once()
             task.environment.check_replies_fit(len(task.prompts))
 
+    def remove(self, group_id: int) -> Group:
+        """Stop playing a started group that awaits no worker, and return it with all its tokens."""
+        del self._active[group_id]
+        for running in self.playing(group_id):
+            self.turns.cancel_all(running)
+            running.close()
+            del self._running[running.play.id]
+        return self.groups.pop(group_id)
+
     def close(self) -> None:
         """Give up the unfinished episodes. The tasks' environments and rewards stay open."""
         for running in self._running.values():
             running.close()
         self._running.clear()
         self._with_workers.clear()
-
-    # Moving a group to another replica.
-
-    def can_move(self, group_id: int) -> bool:
-        """Tell whether a group's tokens are all that it has here, so that it can go on elsewhere.
-
-        It then has no request in the engine, no score to come, and no environment with state.
-        """
-        if self._rows.task(group_id).environment.has_turns:
-            return False
-        for index in range(len(self.groups[group_id].episodes)):
-            running = self._running.get((group_id, index))
-            if (group_id, index) in self._scoring.pending:
-                return False
-            if running and self.turns.is_in_engine(running):
-                return False
-        return True
-
-    def give_away(self, group_id: int) -> list[Episode]:
-        """Forget a group that `can_move`, and return its episodes for another replica."""
-        del self._active[group_id]
-        episodes = self.groups.pop(group_id).episodes
-        for index, episode in enumerate(episodes):
-            running = self._running.pop((group_id, index), None)
-            if running:
-                self.turns.cancel_all(running)
-                running.close()
-                episode.cache_version = NOT_SAMPLED  # any KV blocks stay behind
-        return episodes
-
-    def take_over(self, group_id: int, episodes: list[Episode]) -> None:
-        """Hold a group that another replica has given away. It goes on when it is started."""
-        self.groups[group_id] = Group(group_id, episodes)
-        self.counts["moved"] += 1
 
     # Checkpoints.
 
@@ -258,7 +226,7 @@ class EpisodeRunner:
         for group in self.groups.values():
             self._resume_group(group)
         self._settle(_ends_by_itself)
-        for id in self._scoring.wait_for_all():
+        for id in self.scoring.wait_for_all():
             self._receive(id)
         self._restarted = self.counts[RESTARTED]
 
@@ -288,7 +256,7 @@ class EpisodeRunner:
                 group.episodes[index] = source.new_episodes()[index]
                 self.counts[RESTARTED] += 1
         for index in scored:
-            self._scoring.ask(source, group, index)
+            self.scoring.ask(source, group, index)
 
     # Playing.
 
@@ -326,11 +294,11 @@ class EpisodeRunner:
             self.turns.cancel_all(running)
             del self._running[id]
             self._lengths[running.play.task.name].append(running.play.sampled)
-            self._scoring.ask(running.source, self.groups[id[0]], id[1])
+            self.scoring.ask(running.source, self.groups[id[0]], id[1])
 
     def _receive(self, id: EpisodeId) -> None:
         """Act on whatever has arrived for an episode: a score, a reply or a request for a turn."""
-        self._scoring.receive(id)
+        self.scoring.receive(id)
         if id in self._with_workers:
             running = self._with_workers[id]
             self._advance(running, go_on=running.can_go_on)
@@ -361,7 +329,7 @@ class EpisodeRunner:
 
     def _take_arrivals(self, wait_s: float) -> list[EpisodeId]:
         arrived = []
-        if wait_s and (self._with_workers or self._scoring.pending):
+        if wait_s and (self._with_workers or self.scoring.pending):
             with contextlib.suppress(Empty):
                 arrived.append(self._arrived.get(timeout=wait_s))
         while not self._arrived.empty():
@@ -400,7 +368,7 @@ class EpisodeRunner:
 
     def _is_busy(self, id: EpisodeId) -> bool:
         running = self._running.get(id)
-        return id in self._scoring.pending or (running is not None and not running.is_paused)
+        return id in self.scoring.pending or (running is not None and not running.is_paused)
 
 
 def _ends_by_itself(running: RunningEpisode) -> bool:

@@ -15,11 +15,12 @@ from megarl.rollout.loop import Outcome, lead
 from megarl.rollout.replica import Command, Engine, Replica
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import SchedulerRules
+from megarl.rollout.scores import failures_metric
 from megarl.rollout.stop_strings import Decode
 from megarl.rollout.survival import LengthHistory, remember
 from megarl.rollout.task_scheduler import TaskScheduler
 from megarl.tasks.task import Task
-from megarl.types import EpisodeSummary, Group, Metrics, Rollout
+from megarl.types import DEFAULT_TASK, EpisodeSummary, Group, Metrics, Rollout
 
 
 def never() -> bool:
@@ -152,7 +153,7 @@ class RolloutWorker:
         if self._last_runner is not runner:
             self._abort_kept_requests()
         self._last_runner = runner
-        earlier_reward_s = runner.reward_seconds
+        earlier_reward_s = _reward_seconds(runner.tasks)
         engine = self.replica.engine
         engine.cache_use.take()  # what came before is not this rollout's
         outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt, history)
@@ -167,7 +168,7 @@ class RolloutWorker:
         if not outcome.is_full:
             return _ReplicaResult(halted=True)
         result = self._take_batch(scheduler, runner, outcome, version)
-        result.reward_s = runner.reward_seconds - earlier_reward_s
+        result.reward_s = _reward_seconds(runner.tasks) - earlier_reward_s
         result.cache_size = engine.cache_size
         result.cache_use = engine.cache_use.take()
         result.cache_use.recomputed_tokens += runner.counts["earlier_turns"]
@@ -214,6 +215,17 @@ def _remember_lengths(history: LengthHistory, rollout: Rollout, tasks: list[Task
         remember(history, task.name, lengths)
 
 
+def _reward_seconds(tasks: list[Task]) -> float:
+    return sum(task.reward.seconds for task in tasks if task.reward)
+
+
+def _counted(tasks: list[Task]) -> list[str]:
+    """Return the names of the counters that the tasks and environments report as metrics."""
+    names = [name for task in tasks for name in task.environment.counted]
+    named_tasks = [task for task in tasks if task.name != DEFAULT_TASK]
+    return names + [failures_metric(task) for task in named_tasks if task.is_scored]
+
+
 def _metrics(
     results: list[_ReplicaResult], runner: EpisodeRunner, rules: SchedulerRules
 ) -> Metrics:
@@ -228,7 +240,7 @@ def _metrics(
         metrics["reward/failures"] = counts["failures"]
     if any(task.is_scored for task in runner.tasks):
         metrics["filter/dropped_groups"] = counts["dropped"]
-    metrics |= {name: counts[name] for name in runner.counted}
+    metrics |= {name: counts[name] for name in _counted(runner.tasks)}
     if rules.max_dropped is not None:
         dropped = (lengths for result in results for lengths in result.dropped.values())
         metrics["filter/dropped_tokens"] = sum(sum(lengths[1:]) for lengths in dropped)

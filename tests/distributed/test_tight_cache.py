@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from megarl.envs.base import Environment
 from megarl.rollout import cache_forecast
 from megarl.rollout.cost_model import Cost
-from megarl.rollout.dealer import Dealer
+from megarl.rollout.dealer import Dealer, can_move, give_away, take_over
 from megarl.rollout.kv_cache import CacheSize
+from megarl.rollout.replica import Delta
 from megarl.rollout.simulation import Simulation
 from megarl.types import NOT_SAMPLED
 from tests.distributed.test_step_loop import assert_exact
@@ -281,6 +282,32 @@ def test_an_episode_finds_its_earlier_turn_in_the_cache(ranks):
         assert once == pytest.approx(96 * N * (2 + 64), rel=0.01)
     recomputed = [rollout.metrics["engine/recomputed_tokens"] for rollout in (before, after)]
     assert recomputed[1] < recomputed[0] / 4  # only half is saved if no room is kept between turns
+
+
+def may_move(world, most_open_episodes):
+    """Ask of a group with two turns before its first token, in the engine, and paused after it."""
+    engine, stream = stream_on(world, [], [5], 4096)
+    runner = stream.runner
+    (task,) = runner.tasks
+    task.environment = TwoTurns(task.environment.setup, engine, delay=0)
+    task.environment.most_open_episodes = most_open_episodes
+    runner.begin(0, {task.name: N})
+    runner.start(0, capped=False)
+    answers = [can_move(runner, 0)]
+    if answers[0]:
+        take_over(runner, 0, give_away(runner, 0))
+        runner.start(0, capped=False)
+    requests = runner.turns.take_requests()
+    assert len(requests) == N
+    answers.append(can_move(runner, 0))
+    runner.absorb([Delta(requests[0].id, [FILL], [0.0], None, 0)])
+    runner.release()
+    return [*answers, can_move(runner, 0)]
+
+
+def test_a_group_with_an_environment_moves_only_while_that_knows_nothing_of_it(ranks):
+    assert ranks(1).run(may_move, None) == [[True, False, False]]
+    assert ranks(1).run(may_move, 256) == [[False, False, False]]
 
 
 def validate(world):
