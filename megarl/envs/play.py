@@ -54,12 +54,14 @@ class TurnRequest:
         max_tokens: a limit on this turn alone, beside the limits in `sampling`.
         done: gets "stop" if the model ended the turn, or "length" if a limit did. Cancelling it
             withdraws the request.
+        on_tokens: if set, the rollout loop calls it with the turn's new tokens as they are sampled.
     """
 
     episode: Episode
     sampling: "Sampling"
     max_tokens: int | None = None
     done: Future[str] = field(default_factory=Future)
+    on_tokens: Callable[[list[int]], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Request:
     top_k: int = 0
     top_p: float = 1.0
     images: tuple[PlacedImage, ...] = ()
+    streams: bool = False  # each command returns its new tokens, and not only the last
 
 
 class Delta(NamedTuple):
@@ -79,7 +80,8 @@ class Command:
 class Replica:
     """Drives one rank's engine, and gathers each request's tokens until it ends.
 
-    Draining the engine at a rollout's end returns the tokens of unfinished requests too.
+    Draining the engine at a rollout's end returns the tokens of unfinished requests too. Those of
+    a request that streams are returned after every command.
 
     Attributes:
         steps: the number of engine steps that it has taken.
@@ -92,6 +94,7 @@ class Replica:
         self.steps = 0
         self._decode = decode
         self._stops: dict[str, StopStrings] = {}  # by request id
+        self._streams: set[str] = set()  # request ids
         # By request id: its tokens so far, their log-probs, and its prompt's cached tokens.
         self._gathered: dict[str, tuple[list[int], list[float], int]] = {}
         self._latest: list[Delta] = []
@@ -100,7 +103,8 @@ class Replica:
     def command(self, command: Command) -> list[Delta]:
         """Broadcast a command from an engine replica's first rank, and carry it out there too.
 
-        Returns one delta for each request that has ended, and after a drain for the others too.
+        Returns one delta for each request that has ended or streams, and after a drain for the
+        others too.
         """
         self.mesh.broadcast((command, self._checksum))
         return self._execute(command)
@@ -142,6 +146,8 @@ class Replica:
             self.meter.add(request.id, len(request.tokens))
             if request.stop:
                 self._stops[request.id] = request.stop
+            if request.streams:
+                self._streams.add(request.id)
         deltas: list[Delta] = []
         for _ in range(command.steps):
             if self.engine.busy:
@@ -155,6 +161,18 @@ class Replica:
                 routes = self.engine.routes(request_id)
                 deltas.append(Delta(request_id, tokens, logprobs, None, cached, routes))
             self._gathered = {}
+        if self._streams:
+            deltas += self._take_streamed()
+        return deltas
+
+    def _take_streamed(self) -> list[Delta]:
+        """Return the new tokens of the unfinished requests that stream."""
+        deltas = []
+        for request_id in self._streams & self._gathered.keys():
+            tokens, logprobs, cached = self._gathered[request_id]
+            if tokens:
+                deltas.append(Delta(request_id, tokens, logprobs, None, cached))
+                self._gathered[request_id] = ([], [], cached)
         return deltas
 
     def _gather(self, deltas: list[Delta], start: float) -> list[Delta]:
@@ -204,4 +222,5 @@ class Replica:
     def _forget(self, request_id: str) -> None:
         self._gathered.pop(request_id, None)
         self._stops.pop(request_id, None)
+        self._streams.discard(request_id)
         self.meter.remove(request_id)

@@ -7,6 +7,7 @@ the loss mask: the tokens that it appends through `Sequence.extend` are the trai
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
+from dataclasses import replace
 
 from megarl.envs.play import Play, TurnRequest
 from megarl.rollout.replica import Delta, Request
@@ -75,7 +76,8 @@ class TurnServer:
             return
 
         # Turns that run side by side share the episode's tokens. If earlier ones hold them all,
-        # those are asked again for less, and their seeds give the same tokens once more.
+        # those are asked again for less, and their seeds give the same tokens once more. A turn
+        # that streams has its tokens already, and goes on after them.
         if has_new_turns and self._unclaimed_tokens(running, capped) <= 0:
             for turn in running.turns:
                 self._cancel(turn)
@@ -100,6 +102,8 @@ class TurnServer:
             running.play.sampled += len(delta.tokens)
             running.sampled_by_version[self.version] += len(delta.tokens)
             turn.granted -= len(delta.tokens)
+            if turn.request.on_tokens:
+                turn.request.on_tokens(delta.tokens)
             if turn.prefill:
                 self._counts["reprefill"] += turn.prefill - delta.cached_tokens
                 turn.prefill = 0
@@ -162,6 +166,8 @@ class TurnServer:
             episode.cache_version = self.version
 
         request = turn.request.sampling.request(running.play.id, episode, max_tokens)
+        if turn.request.on_tokens:
+            request = replace(request, streams=True)
         self.unsent[request.id] = request
         self.open[request.id] = running, turn
         turn.engine_id = request.id
