@@ -14,7 +14,7 @@ from megarl.models.spec import ModelSpec
 from megarl.models.tokenizer import load_tokenizer
 from megarl.renderers import completeness, harmony, pictures, reasoning
 from megarl.renderers.fitting import Fitter
-from megarl.renderers.messages import RAW, Messages
+from megarl.renderers.messages import RAW, Message, Messages
 from megarl.renderers.template import MARK, QUESTION, ChatTemplate, Options, Tools
 from megarl.renderers.vocabulary import Vocabulary
 from megarl.types import PlacedImage
@@ -109,6 +109,10 @@ class Renderer(Vocabulary):
         """Return the text between a sampled turn, which made the tool `calls`, and the next."""
         options = self._options(template_kwargs)
         return self._fitter.write_after_turn(calls, messages, tools or self.tools, options)
+
+    def render_turn(self, message: Message, template_kwargs: TemplateKwargs = None) -> str:
+        """Return the text that the model would write after a prompt, to say a given message."""
+        return self.template.after_prompt(message, self._options(template_kwargs))
 
     def _options(self, template_kwargs: TemplateKwargs) -> Options:
         """Check a row's `chat_template_kwargs`, and drop those that are empty and never read."""
@@ -218,6 +222,10 @@ class Renderer(Vocabulary):
             text: The turn, decoded with its special tokens.
         """
         _, answer = self.reasoning.split(text, self.opens_reasoning(context))
+        return self.plain_text(answer)
+
+    def plain_text(self, answer: str) -> str:
+        """Return the part of a turn after its reasoning, without headers or special tokens."""
         if self.reasoning == reasoning.HARMONY:
             answer, _ = harmony.parse(answer)
         return self.without_control(answer)

@@ -10,6 +10,7 @@ from typing import Any
 CHANNEL = "<|channel|>"
 BODY = "<|message|>"  # ends a header
 NEXT_MESSAGE = "<|end|><|start|>assistant"
+_RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
 
 
 def parse(text: str) -> tuple[str, list[dict[str, Any] | None]]:
@@ -23,12 +24,18 @@ def parse(text: str) -> tuple[str, list[dict[str, Any] | None]]:
         header, has_body, body = part.rpartition(BODY)
         if not has_body and CHANNEL in part:  # a limit has cut the turn inside a header
             continue
-        recipient = re.search(r"to=functions\.([\w.-]+)", header)
+        recipient = _RECIPIENT.search(header)
         if recipient:
             calls.append(_call(recipient[1], body))
         else:
             content += body
     return content, calls
+
+
+def text_so_far(text: str) -> str:
+    """Return the plain text of a turn that may go on. Text counts once its header has ended."""
+    messages = (part.partition(BODY) for part in text.split(NEXT_MESSAGE))
+    return "".join(body for header, _, body in messages if not _RECIPIENT.search(header))
 
 
 def _call(name: str, body: str) -> dict[str, Any] | None:

@@ -92,15 +92,26 @@ class ObservationEncoder:
         if not renderer.template.source:
             rendered += "\n\n"
         rendered = self._without_sampled_text(rendered, last_token)
-        if _HIDDEN in rendered:
-            tokens = list(self._encode_hidden(rendered))
-        else:
-            tokens = renderer.tokenizer.encode(_valid(rendered), add_special_tokens=False)
+        tokens = self._encode_part(rendered)
         if tokens and self._closes_turn(last_token, tokens[0]):
             del tokens[0]
         if not tokens:
             raise UserError("the chat template puts nothing between two turns of the model")
         return tokens
+
+    def begun_turn(self, written: str, said: str = "") -> list[int]:
+        """Return the tokens with which a turn is begun for the model.
+
+        Args:
+            written: Text from the chat template, whose special tokens count as such.
+            said: Text from a message, which follows it.
+        """
+        return self._encode_part(written + self._hidden(said))
+
+    def _encode_part(self, rendered: str) -> list[int]:
+        if _HIDDEN in rendered:
+            return list(self._encode_hidden(rendered))
+        return list(self._renderer.tokenizer.encode(_valid(rendered), add_special_tokens=False))
 
     def _without_sampled_text(self, rendered: str, last_token: int) -> str:
         """Strip from an observation's start the end-of-turn text that the model has sampled.

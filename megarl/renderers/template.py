@@ -56,6 +56,11 @@ def _calling(calls: list[Message]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
+def _without_empty_reasoning(text: str) -> str:
+    empty_reasoning = _EMPTY_REASONING.match(text)
+    return text[empty_reasoning.end() :] if empty_reasoning else text
+
+
 # These stand for <think> and </think> in the text of an answer, while the template runs.
 _SHIELDED_OPEN = unique_word()
 _SHIELDED_CLOSE = unique_word()
@@ -131,6 +136,12 @@ class ChatTemplate:
         """Tell whether the chat template is that of a model which may reason before it answers."""
         return any(mark in self.source for mark in THINK) or self._has_other_marks
 
+    def shows_field(self, key: str) -> bool:
+        """Tell whether the chat template writes out a message's field, such as its `name`."""
+        if key not in self.source:
+            return False
+        return MARK in self.probe([message | {"content": "?", key: MARK} for message in _ANSWERED])
+
     # How the template wants its input.
 
     @cached_property
@@ -158,10 +169,10 @@ class ChatTemplate:
         """Tell whether the chat template marks reasoning other than by <think>, as for gpt-oss."""
         if self.reasoning != THINK:
             return True
-        return THINK.close not in self.source and bool(self._around_reasoning)
+        return THINK.close not in self.source and bool(self.after_reasoning)
 
     @cached_property
-    def _around_reasoning(self) -> str:
+    def after_reasoning(self) -> str:
         """Give the text that the chat template writes between a turn's reasoning and its answer."""
         turn = {"role": "assistant", "content": MARK, "reasoning_content": "x7thought7x"}
         return self.probe([*QUESTION, turn]).partition("x7thought7x")[2].partition(MARK)[0]
@@ -177,10 +188,7 @@ class ChatTemplate:
         """Return tool calls as the chat template writes them, without the end-of-turn token."""
         prompt = self.probe(QUESTION, [PROBE_TOOL], add_generation_prompt=True)
         text = self.probe([*QUESTION, _calling(calls)], [PROBE_TOOL])
-        text = text[shared_length(prompt, text) :]
-        empty_reasoning = _EMPTY_REASONING.match(text)
-        if empty_reasoning:
-            text = text[empty_reasoning.end() :]
+        text = _without_empty_reasoning(text[shared_length(prompt, text) :])
         for stop in self.stop_tokens:
             text = text.partition(stop)[0]
         return text.strip()
@@ -209,6 +217,18 @@ class ChatTemplate:
 
     # How turns begin and end.
 
+    def after_prompt(self, message: Message, options: Options) -> str:
+        """Return an assistant's message as the text that follows the generation prompt."""
+        tools = [PROBE_TOOL] if "tool_calls" in message else None
+        prompt = self.probe(QUESTION, tools, add_generation_prompt=True, **options)
+        text = self.probe([*QUESTION, message], tools, **options)
+        if text.startswith(prompt):
+            return text.removeprefix(prompt)
+        # The prompt opens or skips the reasoning, which the template leaves out of a whole turn.
+        text = _without_empty_reasoning(text[shared_length(prompt, text) :])
+        is_open = prompt.rstrip().endswith(self.reasoning.open)
+        return self.reasoning.close + text if is_open and self.reasoning.close not in text else text
+
     @cached_property
     def opens_turn_after_answer(self) -> bool:
         """Tell whether the chat template allows two assistant turns in a row."""
@@ -224,7 +244,7 @@ class ChatTemplate:
     def closing_token(self) -> str | None:
         """Give the token with which the chat template closes an answer, if there is one."""
         # One that also closes the reasoning stands in the middle of turns.
-        inner = self.vocabulary.added_in(self._around_reasoning)
+        inner = self.vocabulary.added_in(self.after_reasoning)
         closing = self.vocabulary.added_in(self.end_of_turn)
         return next((token for token in closing if token not in inner), None)
 

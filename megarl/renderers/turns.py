@@ -27,6 +27,7 @@ _TRIED_FIRST = (
 # Mistral's templates want ids of nine characters, and some of its models write their own.
 _MISTRAL_ID = re.compile(r'(?:"id": ?"|\[CALL_ID\])([A-Za-z0-9]{9})\b')
 _START_OF_CALL = re.compile(r'<[^>]+>|\[[^]]+\]|\{"name"')
+_TAG = re.compile(r"<[^<>=]+[>=]|\[[A-Z_]+\]")  # such as <function= or [TOOL_CALLS]
 
 
 @dataclass
@@ -56,14 +57,14 @@ class TurnParser:
     """A turn parser reads a model's turns in the tool format that `rollout.tool_format` names."""
 
     def __init__(self, renderer: Renderer, tool_format: str = "auto") -> None:
-        self._renderer = renderer
+        self.renderer = renderer
         self._template = renderer.template
         self._chosen = tool_format
 
     def text(self, tokens: Sequence[int]) -> str:
         """Decode a turn without its stop token. Other special tokens, as in tool calls, stay."""
-        ends_in_stop = bool(tokens) and tokens[-1] in self._renderer.stop_ids
-        return self._renderer.decode(tokens[:-1] if ends_in_stop else tokens, skip_special=False)
+        ends_in_stop = bool(tokens) and tokens[-1] in self.renderer.stop_ids
+        return self.renderer.decode(tokens[:-1] if ends_in_stop else tokens, skip_special=False)
 
     def parse(self, context: Sequence[int], text: str, tools: Tools = None, salt: int = 0) -> Turn:
         """Split the text of a sampled turn into reasoning, content and tool calls.
@@ -73,17 +74,29 @@ class TurnParser:
             tools: The schemas of the available tools. Without any, no calls are read.
             salt: Goes into the tool calls' ids, which are deterministic so that a run can repeat.
         """
-        renderer = self._renderer
+        renderer = self.renderer
         reasoning, answer = renderer.reasoning.split(text, renderer.opens_reasoning(context))
+        return self.parse_answer(reasoning, answer, tools, (len(context), salt, text))
+
+    def parse_answer(
+        self, reasoning: str, answer: str, tools: Tools, id_seed: tuple[int, int, str]
+    ) -> Turn:
+        """Read the tool calls in a turn whose reasoning has been split off.
+
+        Args:
+            id_seed: The context's length, a salt and the turn's text, which make the calls' ids.
+        """
+        renderer = self.renderer
+        length, salt, text = id_seed
         content, found = self._calls(answer, tools) if tools else (answer, [])
         if any(found):
             content = renderer.without_control(content.strip())
         else:
-            content = renderer.answer_of(context, text)
+            content = renderer.plain_text(answer)
         own_ids = _MISTRAL_ID.findall(answer) if found and self.format == "mistral" else []
         calls = []
         for number, call in enumerate(found):
-            digest = hashlib.blake2b(ascii((len(context), salt, number, text)).encode())
+            digest = hashlib.blake2b(ascii((length, salt, number, text)).encode())
             id = own_ids[number] if len(own_ids) == len(found) else digest.hexdigest()[:9]
             function = call or {"name": "unknown", "arguments": None}
             calls.append({"id": id, "type": "function", "function": function})
@@ -94,7 +107,29 @@ class TurnParser:
         """Give an example of a tool call, to show to a model that has written an unreadable one."""
         if self.format == "hermes":
             return hermes.EXAMPLE
-        return self._renderer.without_control(self._template.written_call)
+        return self.renderer.without_control(self._template.written_call)
+
+    @cached_property
+    def reads_templates_calls(self) -> bool:
+        """Tell whether the tool format is the one in which the chat template writes a call."""
+        return self.format != "none" and self._reads_templates_calls(self.format)
+
+    def _reads_templates_calls(self, name: str) -> bool:
+        _, calls = self._read(name, self._template.written_call, [PROBE_TOOL])
+        return calls == [PROBE_CALL["function"]]
+
+    @cached_property
+    def call_markers(self) -> tuple[str, ...]:
+        """Give the texts with which a tool call may start. An empty one says that any text may."""
+        if self.format == "hermes":
+            return (hermes.OPEN,)
+        if self.format in ("none", "openai"):  # gpt-oss's calls are told by their headers
+            return ()
+        if not self.reads_templates_calls:
+            return ("",)
+        written = self._template.written_call
+        tags = _TAG.findall(written.partition(PROBE_CALL["function"]["name"])[0])
+        return tuple(tags) or (written[0],)
 
     @cached_property
     def format(self) -> str:
@@ -111,8 +146,7 @@ class TurnParser:
         problem = "the model's tool format cannot be told from its chat template"
         if template.written_call:
             for name in _formats_to_try():
-                _, calls = self._read(name, template.written_call, [PROBE_TOOL])
-                if calls == [PROBE_CALL["function"]]:
+                if self._reads_templates_calls(name):
                     return name
             problem += f", which writes a call as {template.written_call!r:.300}"
         elif not template.shows_tools or hermes.is_shown_in(template.probe(QUESTION, [PROBE_TOOL])):
@@ -137,7 +171,7 @@ class TurnParser:
         from megarl.compat import vllm_parsers
 
         try:
-            content, calls = vllm_parsers.parse(name, self._renderer.tokenizer, text, tools)
+            content, calls = vllm_parsers.parse(name, self.renderer.tokenizer, text, tools)
         except Exception:  # a parser may raise anything on text that is not in its format
             return text, []
         return content, [call if isinstance(call["arguments"], dict) else None for call in calls]

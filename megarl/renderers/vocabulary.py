@@ -10,6 +10,7 @@ from typing import Any
 from megarl.renderers import harmony, pictures, reasoning
 
 _BYTES = 256
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SENTENCEPIECE_SPACE = "\u2581"  # such tokenizers read it as a space, also in training
 
 
@@ -54,6 +55,15 @@ class Vocabulary:
         shown = [token for token in known if token == header_end or token not in self._control_ids]
         text = str(self.tokenizer.decode(shown))
         return text if header_end is None else text.replace(harmony.BODY, "\n")
+
+    def may_join_next(self, token: int) -> bool:
+        """Tell whether the tokens that follow a token can still change its text.
+
+        SentencePiece decodes a run of byte tokens such as <0xC3> together, and replaces all of
+        them if one is no valid UTF-8. An id without a text does not end such a run.
+        """
+        name = self.tokenizer.convert_ids_to_tokens(token) if token < self._size else None
+        return name is None or bool(_BYTE_TOKEN.fullmatch(name))
 
     def split_at_added(self, text: str) -> list[str]:
         """Split a text at added tokens: plain text at even indices, the tokens at odd ones."""
