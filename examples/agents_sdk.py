@@ -23,7 +23,7 @@ async def agent(row: dict[str, Any], base_url: str) -> dict[str, float]:
         return int(row["stock"].get(item, 0))
 
     async with openai.AsyncOpenAI(base_url=base_url, api_key="any") as client:
-        model = agents.OpenAIChatCompletionsModel("policy", client)
+        model = agents.OpenAIResponsesModel("policy", client)
         tools = [agents.function_tool(stock)]
         clerk = agents.Agent("clerk", instructions="Give a number.", tools=tools, model=model)
         try:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from megarl.data.store import Row
 from megarl.renderers.chat import Renderer
+from megarl.renderers.messages import BEGUN
 from megarl.renderers.pictures import tagged
 from megarl.rewards.transcript import Transcript
 from megarl.rollout.task_rows import TaskRow
@@ -103,9 +104,14 @@ def own_words(row: Row, episode: Episode, renderer: Renderer) -> str:
     opening = episode.opening or row.messages
     if opening and opening[-1]["role"] == "assistant" and episode.last_message is None:
         begun = opening[-1]["content"]
+    replies = (*episode.messages, episode.last_message or {})
+    prefills = [reply["content"][: reply[BEGUN]] for reply in replies if reply.get(BEGUN)]
     answers = []
     for sequence in episode.sequences:
         for start, end in sequence.turn_spans:
+            if prefills:  # with which an agent has begun some of the turns
+                context = renderer.decode(sequence.tokens[:start], False)
+                begun = max(filter(context.endswith, prefills), key=len, default="")
             text = begun + renderer.decode(sequence.tokens[start:end], False)
             answers.append(renderer.answer_of(sequence.tokens[:start], text))
             begun = ""

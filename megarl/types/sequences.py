@@ -58,6 +58,17 @@ class Sequence:
         self.versions += [version] * len(tokens)
         self.loss_mask += [0 if version == NOT_SAMPLED else 1] * len(tokens)
 
+    def head(self, length: int) -> "Sequence":
+        """Return a copy of a sampled sequence that ends after `length` tokens, past its images."""
+        return Sequence(
+            self.tokens[:length],
+            self.loss_mask[:length],
+            logprobs=self.logprobs[:length],
+            versions=self.versions[:length],
+            routes=None if self.routes is None else self.routes[:length],
+            images=self.images,
+        )
+
     @property
     def prompt_length(self) -> int:
         """Return the number of tokens before the first trained one."""

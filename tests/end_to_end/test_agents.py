@@ -16,7 +16,7 @@ import pytest
 from megarl.cli import report
 from tests.end_to_end.test_generate import generate_in_place
 from tests.end_to_end.test_resume import saved_groups, stop_in_a_rollout
-from tests.support import agents
+from tests.support import agents, clients
 from tests.support.models import make_tokenizer
 from tests.support.rigged import write_speaker
 from tests.support.runs import (
@@ -71,11 +71,12 @@ def turns_of(sample):
     return [[token for token, _ in run] for is_sampled, run in runs if is_sampled]
 
 
+def is_updated_in_mid_turn(sample):
+    return any(0 <= earlier < later for earlier, later in itertools.pairwise(sample["versions"]))
+
+
 def has_an_update_in_mid_turn(run):
-    pairs = (
-        pair for step in dumps(run) for s in step for pair in itertools.pairwise(s["versions"])
-    )
-    return any(0 <= earlier < later for earlier, later in pairs)
+    return any(is_updated_in_mid_turn(sample) for step in dumps(run) for sample in step)
 
 
 def test_a_class_equals_the_oracle(train, model_folder, using, tmp_path):
@@ -105,8 +106,9 @@ def test_a_class_equals_the_oracle(train, model_folder, using, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["stop", "budget"])
-def test_an_agent_that_forks_equals_the_oracle(train, model_folder, using, mode):
+def test_an_agent_that_forks_equals_the_oracle_in_each_protocol(train, model_folder, using, mode):
     options = [*using("forks"), *PARTIAL, f"rollout.partial.mode={mode}"]
+    options += [f"rollout.agent={clients.__file__}:forks"]
     options += ["rollout.tensor_parallel=2"] if mode == "stop" else ["actor.pipeline_parallel=2"]
     run = train(2, *options, "rollout.max_response_length=56")
     assert_replays(model_folder("llama"), run, importance_cap=2.0)
@@ -122,6 +124,18 @@ def test_an_agent_that_forks_equals_the_oracle(train, model_folder, using, mode)
             assert forked["tokens"][:shared] == continued["tokens"][:shared]
             assert max(forked["versions"][:shared]) == -1
             assert continued["advantage"] == forked["advantage"] == afresh["advantage"]
+
+    episodes = [lines for samples in dumps(run) for lines in episodes_of(samples)]
+    ways = {way_of(lines) for lines in episodes}
+    assert ways == set(clients.WAYS)
+    assert any(metrics["reward/is_in_pieces"] for metrics in step_metrics(run))
+    if mode == "budget":
+        updated = [lines for lines in episodes if any(map(is_updated_in_mid_turn, lines))]
+        assert {way_of(lines) for lines in updated} == ways
+
+
+def way_of(lines):
+    return clients.WAYS[int(lines[0]["prompt"].partition("way ")[2][0])]
 
 
 @pytest.mark.parametrize("name", ["Counter", "Database", "twice"])

@@ -42,6 +42,17 @@ async def agent(row, base_url):
     return reward
 
 
+async def agent_that_streams(row, base_url):
+    own, reward = client().with_options(base_url=base_url), 0
+    messages = [{"role": "user", "content": f"task {row['seed']}"}]
+    for turn in range(1, TURNS + 1):
+        stream = await own.chat.completions.create(model="policy", messages=messages, stream=True)
+        text = "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
+        messages += [{"role": "assistant", "content": text}, await tool(row["seed"], turn)]
+        reward += len(text)
+    return reward
+
+
 async def agent_with_its_own_client(row, base_url):
     client.cache_clear()
     async with client():

@@ -93,25 +93,6 @@ class Toolbox:
         }
 
 
-async def forks(row, base_url):
-    """Continues one conversation, forks it after the first answer, and then starts afresh."""
-    import openai
-
-    async with openai.AsyncOpenAI(base_url=base_url, api_key="any") as client:
-
-        async def ask(*messages):
-            options = {"max_tokens": 14, "temperature": 0.1, "model": "any"}
-            reply = await client.chat.completions.create(messages=messages, **options)
-            return reply.choices[0].message
-
-        question = {"role": "user", "content": f"agent {row['seed']}"}
-        first = await ask(question)
-        second = await ask(question, first, {"role": "user", "content": "go on"})
-        third = await ask(question, first, {"role": "user", "content": "or else"})
-        summary = await ask({"role": "user", "content": "in short"})
-    return {"score": variety(first.content + second.content + third.content + summary.content)}
-
-
 def post(base_url, body, route="chat/completions"):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     try:

@@ -60,16 +60,20 @@ def renderer_of(folder, *arguments, data=None, **options):
     return Renderer(text_spec(folder, 999), data or DataConfig())
 
 
-def write_speaker(folder, says=(), template=CHATML, eos="<|im_end|>", special=(), **config):
-    """Every turn is the tokens `says`, and then EOS. Without any, the weights are random."""
-    size, ids = write_tokenizer(folder, template, eos, says, special)
+def _one_layer(size, config):
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     shape |= {"vocab_size": size, "eos_token_id": 0, "bos_token_id": None} | config
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
+    return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(shape.pop("family", "llama"), **shape)
     )
+
+
+def write_speaker(folder, says=(), template=CHATML, eos="<|im_end|>", special=(), **config):
+    """Every turn is the tokens `says`, and then EOS. Without any, the weights are random."""
+    size, ids = write_tokenizer(folder, template, eos, says, special)
+    model = _one_layer(size, config)
     with torch.no_grad():
         if says:  # the layers add nothing, so a token follows from the one before it
             for name, weight in model.named_parameters():
@@ -82,5 +86,36 @@ def write_speaker(folder, says=(), template=CHATML, eos="<|im_end|>", special=()
         else:  # so that turns end after a few dozen tokens
             model.model.embed_tokens.weight[:, 0] = 0.1
             model.lm_head.weight[0, 0] = 0.7
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_responder(folder, replies, cue, template=CHATML):
+    """A turn depends on the prompt's last character, and on whether the character `cue` is in it.
+
+    `replies` maps a last character to the turn without the cue, and the turn with it.
+    """
+    words = list(dict.fromkeys(word for pair in replies.values() for word in pair))
+    size, ids = write_tokenizer(folder, template, words=words)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    model = _one_layer(size, {})
+    is_other, is_word, is_cue, has_cue = range(60, 64)  # places in the hidden state
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
+        embedding[:, is_other] = 1
+        embedding[ids] = torch.eye(64)[is_word]
+        embedding[tokenizer.encode(cue).ids] = torch.eye(64)[is_cue]
+        head[0, is_word] = 9
+        for place, (last, (without, with_cue)) in enumerate(replies.items()):
+            embedding[tokenizer.encode(last).ids] = torch.eye(64)[place]
+            head[ids[words.index(without)], [place, has_cue]] = torch.tensor([6.0, -6.0])
+            head[ids[words.index(with_cue)], [place, has_cue]] = 3.0
+        attention = model.model.layers[0].self_attn
+        attention.q_proj.weight[15] = 2  # every token looks for the cue, where RoPE turns least
+        attention.k_proj.weight[15, is_cue] = 2
+        attention.v_proj.weight[0, is_cue] = 1
+        attention.o_proj.weight[has_cue, 0] = 1 / 8
     model.save_pretrained(folder)
     return folder

@@ -1,11 +1,10 @@
-"""Serves the OpenAI-compatible HTTP endpoint through which users' agents call the policy.
+"""Serves the HTTP endpoint through which users' agents call the policy, in any of three APIs.
 
 It listens on loopback, and each episode's URL holds a secret that dies with the episode.
 """
 
-import asyncio
-import json
 import logging
+import re
 import secrets
 import sys
 from collections import deque
@@ -13,15 +12,29 @@ from concurrent.futures import Future
 
 from aiohttp import web
 
-from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest, model_list
-from megarl.envs.agent.session import Agent, Call, Session
+from megarl.envs.agent.delivery import Delivery
+from megarl.envs.agent.protocols import anthropic, chat, responses
+from megarl.envs.agent.protocols.base import ApiError, Exchange
+from megarl.envs.agent.session import Agent, Session
 from megarl.envs.replies import Reply
 from megarl.utils.errors import printable
 from megarl.workers import background
 
 MOST_BODY_BYTES = 16 * 2**20
 HEARTBEAT_S = 4.0  # under httpx's default time-out for a read
-_MOST_NOTED_SETTINGS = 64
+_MOST_NOTED_FIELDS = 256
+# Writing a stream takes the GIL from the step loop, so with many streams each write holds more.
+_MOST_WRITES_PER_S = 200
+_POSTED = (
+    "chat/completions",
+    "responses",
+    "responses/input_tokens",
+    "messages",
+    "messages/count_tokens",
+)
+_SERVED = f"Only GET /v1/models and POST /v1/{', /v1/'.join(_POSTED)} are served."
+# Anthropic's client adds a /v1 of its own to the base URL, and others expect it to be there.
+_PATH = re.compile(r"/*([^/]*)(?:/+v1)*/*(.*?)/*", re.DOTALL)
 
 
 class Endpoint:
@@ -29,7 +42,7 @@ class Endpoint:
 
     Args:
         model_name: the name under which it lists the policy.
-        speaks: it may print a note on settings that it ignores.
+        speaks: it may print a note on fields that it ignores.
         late_events: gets an entry for each call that comes after its episode's end.
 
     Attributes:
@@ -47,6 +60,7 @@ class Endpoint:
         self._server: web.ServerRunner | None = None
         self._port = 0
         self._noted: set[str] = set()
+        self._streams = 0  # that are open now
 
     def run(self, session: Session, agent: Agent) -> Future[Reply]:
         """Start one episode's agent, and serve its chat requests."""
@@ -77,22 +91,25 @@ class Endpoint:
             del self._sessions[secret]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        secret, _, route = request.path.lstrip("/").partition("/")
+        path = _PATH.fullmatch(request.path)
+        assert path
+        secret, route = path.groups()
+        is_anthropics = route.startswith("messages") or "anthropic-version" in request.headers
         try:
             session = self._session(secret)
-            match request.method, route.replace("//", "/").rstrip("/"):
-                case "POST", "v1/chat/completions":
-                    body = await _read_body(request)
-                    # The episode may have ended while the body was arriving.
-                    return await self._complete(request, self._session(secret), body)
-                case "GET", "v1/models":
-                    return web.json_response(model_list(self._model_name))
-            text = "Only POST /v1/chat/completions and GET /v1/models are served."
-            raise ApiError(404, text, "unknown_url")
+            if (request.method, route) == ("GET", "models"):
+                protocol = anthropic if is_anthropics else chat
+                return web.json_response(protocol.model_list(self._model_name))
+            if request.method != "POST" or route not in _POSTED:
+                raise ApiError(404, _SERVED, "unknown_url")
+            body = await _read_body(request)
+            # The episode may have ended while the body was arriving.
+            return await self._post(request, self._session(secret), route, body)
         except ApiError as error:
             if secret in self._sessions:
                 session.counts["agent/refused_calls"] += 1
-            return web.json_response(error.body, status=error.status)
+            kind = anthropic.AnthropicExchange if is_anthropics else chat.ChatExchange
+            return web.json_response(kind.error_body(error), status=error.status)
 
     def _session(self, secret: str) -> Session:
         if secret not in self._sessions:
@@ -100,80 +117,41 @@ class Endpoint:
             raise ApiError(404, "This episode has ended, or the URL is wrong.", "episode_ended")
         return self._sessions[secret]
 
-    async def _complete(
-        self, request: web.BaseRequest, session: Session, body: bytes
+    async def _post(
+        self, request: web.BaseRequest, session: Session, route: str, body: bytes
     ) -> web.StreamResponse:
-        chat = ChatRequest.read(body)
-        self._note_overruled(chat.overruled)
-        call = session.admit(chat)
+        exchange = self._exchange(session, route, body)
+        if route == "messages/count_tokens":
+            return web.json_response(anthropic.token_count(session.count_tokens(exchange.request)))
+        if route == "responses/input_tokens":
+            return web.json_response(responses.token_count(session.count_tokens(exchange.request)))
+        call = session.admit(exchange.request)
         self.calls += 1
-        content_type = "text/event-stream" if chat.streams else "application/json"
-        response = web.StreamResponse(headers={"Content-Type": content_type})
+        self._note_ignored(call.request.ignored | session.unshown_fields(call.request))
+        delivery = Delivery(request, exchange, session, call, HEARTBEAT_S, self._pause_s)
+        self._streams += call.request.streams
         try:
-            await _wait_for_turn(call, request, response)
-            try:
-                answer = _answer(session, call)
-            except ApiError as error:
-                if not response.prepared:
-                    raise
-                # A heartbeat has sent the status already, so only the body can tell.
-                await response.write_eof(_framed(chat, [json.dumps(error.body)]))
-                return response
-
-            rest = self._written(chat, answer)
-            if not response.prepared:  # one write, since each hands the GIL to the step loop
-                response = web.Response(body=rest, content_type=content_type)
-                rest = b""
-            await response.prepare(request)
-            is_connected = request.transport and not request.transport.is_closing()
-            if is_connected and session.is_open(call):
-                session.deliver(call, answer)  # first, since the client's next call extends it
-            await response.write_eof(rest)
-        except ConnectionError:
-            pass
+            return await delivery.run()
         finally:
-            session.abandon(call)
-        return response
+            self._streams -= call.request.streams
 
-    def _written(self, chat: ChatRequest, answer: Answer) -> bytes:
-        model = chat.model if isinstance(chat.model, str) else self._model_name
-        if chat.streams:
-            return _framed(chat, [*answer.chunks(model, chat.wants_usage), "[DONE]"])
-        return _framed(chat, [answer.completion(model)])
+    def _exchange(self, session: Session, route: str, body: bytes) -> Exchange:
+        if route.startswith("messages"):
+            return anthropic.AnthropicExchange(body, self._model_name)
+        if route.startswith("responses"):
+            return responses.ResponsesExchange(body, self._model_name, session.responses)
+        return chat.ChatExchange(body, self._model_name)
 
-    def _note_overruled(self, names: list[str]) -> None:
-        new = set(names) - self._noted
-        if self._speaks and new and len(self._noted) < _MOST_NOTED_SETTINGS:
-            self._noted |= new
-            listed = printable(f"{', '.join(sorted(new)):.300}")
-            text = f"note: the agent's {listed} is ignored: the run's sampling settings win"
+    def _pause_s(self) -> float:
+        return self._streams / _MOST_WRITES_PER_S
+
+    def _note_ignored(self, names: set[str]) -> None:
+        new = sorted(names - self._noted)[: _MOST_NOTED_FIELDS - len(self._noted)]
+        if self._speaks and new:
+            self._noted.update(new)
+            listed = printable(", ".join(f"{name:.80}" for name in new))
+            text = f"note: these fields of the agent's requests are ignored: {listed}"
             print(text, file=sys.stderr)
-
-
-async def _wait_for_turn(
-    call: Call, request: web.BaseRequest, response: web.StreamResponse
-) -> None:
-    """Wait for the model's reply, sending keep-alive bytes so that the agent does not time out."""
-    done = asyncio.wrap_future(call.turn.done)
-    while True:
-        await asyncio.wait([done], timeout=HEARTBEAT_S)
-        if done.done():
-            return
-        await response.prepare(request)
-        await response.write(b": waiting\n\n" if call.request.streams else b" ")
-
-
-def _answer(session: Session, call: Call) -> Answer:
-    if not session.is_open(call):
-        raise ApiError(404, "This episode has ended.", "episode_ended")
-    return session.answer(call)
-
-
-def _framed(chat: ChatRequest, texts: list[str]) -> bytes:
-    """Join pieces of JSON into a body: as server-sent events for a stream, or else as they are."""
-    if chat.streams:
-        texts = [f"data: {text}\n\n" for text in texts]
-    return "".join(texts).encode()
 
 
 async def _read_body(request: web.BaseRequest) -> bytes:

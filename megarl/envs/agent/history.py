@@ -6,14 +6,37 @@ conversation is stored once, however many calls it has grown over.
 """
 
 import hashlib
+import itertools
 import json
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
 from megarl.renderers.chat import Tools
-from megarl.renderers.messages import Message, Messages, answering
+from megarl.renderers.messages import BEGUN, Message, Messages, answering
 from megarl.renderers.observations import ObservationEncoder
+from megarl.renderers.reasoning import THINK, reasoning_and_text
 from megarl.types import NOT_SAMPLED, Episode, PlacedImage, Sequence
+
+
+@dataclass(frozen=True)
+class PlacedReply:
+    """Says where the tokens of a reply stand: from `start` to before `end` in a sequence.
+
+    Attributes:
+        instruction: what its request had the model told about its output format and tools.
+    """
+
+    message: Message
+    sequence: Sequence
+    start: int
+    end: int
+    instruction: str
+
+    @property
+    def images(self) -> list[PlacedImage]:
+        """Return the images that come before the reply."""
+        return [image for image in self.sequence.images if image.start < self.end]
 
 
 @dataclass
@@ -32,43 +55,71 @@ class History:
     _opening: Messages = field(default_factory=list)
     _later_messages: Messages = field(default_factory=list)
     _seen: set[bytes] = field(default_factory=set)  # digests of every start of a conversation
-    # Where the tokens of a conversation end, by the digests of its messages and its tools.
-    _ends: dict[tuple[bytes, bytes], tuple[Sequence, int]] = field(default_factory=dict)
+    # The replies that end a conversation, by the digests of its messages and its tools.
+    _replies: dict[tuple[bytes, bytes], list[PlacedReply]] = field(default_factory=dict)
     _cache_version: int | None = None
 
-    def context(self, messages: Messages, tools: Tools) -> tuple[list[int], list[PlacedImage]]:
-        """Return the prompt tokens for an agent's chat request, and the images among them."""
+    def context(
+        self, messages: Messages, tools: Tools, instruction: str = ""
+    ) -> tuple[list[int], list[PlacedImage]]:
+        """Return the prompt tokens for an agent's chat request, and the images among them.
+
+        Args:
+            instruction: is said to the model after the messages. At the start it would change the
+                tokens of earlier calls.
+        """
         digests = _prefix_digests(messages)
-        tools_digest = _digest(tools)
+        tools_digest = _tools_digest(tools)
         # A call that ends with an earlier reply is continued too, with a new turn.
         for count in range(len(messages), 0, -1):
-            found = self._ends.get((digests[count - 1], tools_digest))
-            if found:
-                return self._continued(*found, messages[count - 1], messages[count:], tools)
+            replies = self._replies.get((digests[count - 1], tools_digest))
+            if replies:
+                reply = _closest(replies, messages[count - 1])
+                if instruction == reply.instruction and messages[-1]["role"] == "tool":
+                    instruction = ""  # a tool loop hears it once
+                new = _instructed(messages[count:], instruction)
+                return self._continued(reply, messages[count - 1], new, tools)
+        messages = _instructed(messages, instruction)
         tokens = self.encoder.opening(messages, tools, self.template_kwargs, new_turn=True)
         return self.encoder.with_images(tokens, messages)
 
-    def _continued(
-        self, sequence: Sequence, end: int, reply: Message, new: Messages, tools: Tools
-    ) -> tuple[list[int], list[PlacedImage]]:
-        calls = reply.get("tool_calls", ())
-        new = answering(calls, new)
-        tokens = self.encoder.observation(
-            new, sequence.tokens[end - 1], calls, tools, self.template_kwargs
-        )
-        tokens, images = self.encoder.with_images(tokens, new, end)
-        earlier_images = [image for image in sequence.images if image.start < end]
-        return sequence.tokens[:end] + tokens, earlier_images + images
+    def find(self, messages: Messages, tools: Tools) -> PlacedReply | None:
+        """Return the earlier reply that a conversation ends with, if it ends with one."""
+        replies = self._replies.get((_prefix_digests(messages)[-1], _tools_digest(tools)))
+        return _closest(replies, messages[-1]) if replies else None
 
-    def add(self, messages: Messages, tools: Tools, reply: Message, turn: Episode) -> None:
+    def _continued(
+        self, reply: PlacedReply, sent_back: Message, new: Messages, tools: Tools
+    ) -> tuple[list[int], list[PlacedImage]]:
+        earlier = reply.sequence.tokens[: reply.end]
+        calls = sent_back.get("tool_calls", ())
+        new = answering(calls, new)
+        tokens = self.encoder.observation(new, earlier[-1], calls, tools, self.template_kwargs)
+        tokens, images = self.encoder.with_images(tokens, new, reply.end)
+        return earlier + tokens, reply.images + images
+
+    def add(
+        self,
+        messages: Messages,
+        tools: Tools,
+        reply: Message,
+        turn: Episode,
+        instruction: str = "",
+        start: int | None = None,
+    ) -> None:
         """Record an agent's chat request and the model's reply that the agent has received.
 
         Args:
-            turn: has one sequence, which is the call's context and then the sampled tokens.
+            turn: has one sequence, which is the call's prompt and then the sampled tokens.
+            start: where the reply starts, if the prompt has begun it.
         """
         sequence = merge(self.sequences, turn.sequence)
         digests = _prefix_digests([*messages, reply])
-        self._ends[digests[-1], _digest(tools)] = sequence, len(sequence.tokens)
+        start = start or turn.sequence.prompt_length
+        placed = PlacedReply(reply, sequence, start, len(sequence.tokens), instruction)
+        if BEGUN in reply:
+            self._drop_earlier_part(placed)
+        self._replies.setdefault((digests[-1], _tools_digest(tools)), []).append(placed)
         if self.exchanges:
             pairs = zip(messages, digests, strict=False)
             self._later_messages += [each for each, digest in pairs if digest not in self._seen]
@@ -79,6 +130,13 @@ class History:
         self.exchanges += 1
         if self._cache_version is None or turn.cache_version < self._cache_version:
             self._cache_version = turn.cache_version
+
+    def _drop_earlier_part(self, whole: PlacedReply) -> None:
+        """Take a cut reply out of the messages, once a later call has continued that very turn."""
+        for reply in itertools.chain.from_iterable(self._replies.values()):
+            if reply.sequence is whole.sequence and reply.start == whole.start:
+                whole.message[BEGUN] = min(whole.message[BEGUN], reply.message.get(BEGUN, 0))
+                self._later_messages = [m for m in self._later_messages if m is not reply.message]
 
     def write_into(self, episode: Episode) -> None:
         """Write an agent's token sequences and messages into its episode, each message once."""
@@ -114,9 +172,33 @@ def merge(sequences: list[Sequence], turn: Sequence) -> Sequence:
     sequence.loss_mask += turn.loss_mask[start:]
     sequence.logprobs += turn.logprobs[start:]
     sequence.versions += turn.versions[start:]
-    sequence.routes = turn.routes
+    if turn.routes is not None:  # a stream that its client has left has none
+        sequence.routes = turn.routes
     sequence.images = turn.images
     return sequence
+
+
+def _instructed(messages: Messages, instruction: str) -> Messages:
+    """Append an instruction to the user's last message, or else as a message of its own."""
+    if not instruction:
+        return messages
+    if not messages or messages[-1]["role"] != "user":
+        return [*messages, {"role": "user", "content": instruction}]
+    last = messages[-1]
+    return [*messages[:-1], last | {"content": f"{last['content']}\n\n{instruction}"}]
+
+
+def _closest(replies: list[PlacedReply], sent_back: Message) -> PlacedReply:
+    """Tell apart replies that say the same by what else a client has kept. Ties go to the last."""
+
+    def details(message: Message) -> list[Any]:
+        ids = [call.get("id") for call in message.get("tool_calls", ())]
+        return [ids, reasoning_and_text(message)[0].strip(), message["content"]]
+
+    def matches(reply: PlacedReply) -> list[bool]:
+        return list(map(operator.eq, details(reply.message), details(sent_back)))
+
+    return max(reversed(replies), key=matches)
 
 
 def _prefix_digests(messages: Messages) -> list[bytes]:
@@ -132,16 +214,30 @@ def _prefix_digests(messages: Messages) -> list[bytes]:
 def _meaning(message: Message) -> bytes:
     """Return the parts of a message that a client does not change when it sends it back.
 
-    Clients trim a reply, drop its reasoning, and add fields of their own.
+    Clients trim a reply, drop its reasoning or write it into the text, and add fields of their own.
     """
     text = message["content"]
     if message["role"] == "assistant":
-        text = text.strip()
+        text = text.rpartition(THINK.close)[2].strip()
     calls = [call["function"] for call in message.get("tool_calls", ())]
+    if calls:  # JavaScript sends 1.0 back as 1
+        calls = json.loads(_as_json(calls), parse_float=_whole_if_possible)
     return _as_json([message["role"], text, calls, message.get("images")])
 
 
-def _digest(value: Any) -> bytes:
+def _whole_if_possible(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _tools_digest(tools: Tools) -> bytes:
+    """Return a digest of what all protocols can say of a tool."""
+    keys = ("name", "description", "parameters")
+    return digest_of([[tool["function"].get(key) or None for key in keys] for tool in tools or ()])
+
+
+def digest_of(value: Any) -> bytes:
+    """Return a digest of a JSON value, in which the order of keys does not matter."""
     return hashlib.blake2b(_as_json(value), digest_size=16).digest()
 
 

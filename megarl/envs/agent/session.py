@@ -7,16 +7,17 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from megarl.envs.agent.call import Call
 from megarl.envs.agent.history import History
-from megarl.envs.agent.protocol import Answer, ApiError, ChatRequest
+from megarl.envs.agent.prompts import Prompt, instruction_of, prompt_of
+from megarl.envs.agent.protocols.base import Answer, ApiError, ChatRequest, invalid
+from megarl.envs.agent.protocols.response_items import ResponseStore
 from megarl.envs.base import Setup
-from megarl.envs.play import Play, TurnRequest
+from megarl.envs.play import Play
 from megarl.envs.replies import Reply
-from megarl.images import BadImage
 from megarl.renderers.messages import with_system_prompt
-from megarl.types import Episode
 from megarl.utils.errors import UserError
 
 # Runs one episode's agent, given its base URL, and gives its reward or its failure. Cancelling what
@@ -25,15 +26,8 @@ Agent = Callable[[str], Awaitable[Reply]]
 
 _LOST_REPLIES_PER_TURN = 8
 _MOST_RETRIES = 64  # of a call that a limit refuses, before the agent is stopped
-
-
-@dataclass(eq=False)
-class Call:
-    """Tracks one chat request of an agent, from its admission until its reply is delivered."""
-
-    number: int
-    request: ChatRequest
-    turn: TurnRequest
+_MOST_COUNTED_CONTEXTS = 8  # a longer text would hold up the other episodes' calls
+_READ_KEYS = {"role", "content", "images", "reasoning_content", "tool_calls", "tool_call_id"}
 
 
 class Session:
@@ -43,6 +37,7 @@ class Session:
         limit_met: the name of the limit that has refused or cut a call, unless the agent has
             found a way on since.
         has_cut_reply: some reply was ended by a limit, the agent's own `max_tokens` included.
+        responses: what the Responses API has stored for later calls.
         counts: metrics by name, which are added to the step's when the agent has ended.
     """
 
@@ -51,6 +46,7 @@ class Session:
         self.limit_met: str | None = None
         self.has_cut_reply = False
         self.has_called = False
+        self.responses = ResponseStore()
         self.counts: Counter[str] = Counter()
         self._play = play
         self._parser = play.parser
@@ -81,23 +77,54 @@ class Session:
 
     def admit(self, request: ChatRequest) -> Call:
         """Queue an agent's chat request for generation, or raise the ApiError that refuses it."""
-        system_prompt = self._play.task.renderer.data.system_prompt
-        request = replace(request, messages=with_system_prompt(request.messages, system_prompt))
+        # This request may extend a stream whose end the server has yet to act on.
+        for earlier in [call for call in self._open if not call.is_connected()]:
+            self.abandon(earlier)
+        request = self._with_system_prompt(request)
         self._check_limits()
-        context = self._context(request)
+        prompt = self._prompt(request, self._sampling.total_limit)
+        if prompt is None or len(prompt) >= self._sampling.total_limit:
+            raise self._refusal("length", self._too_long(), "context_length_exceeded")
+        if request.tool_choice == "required" and not prompt.begun:
+            request.ignored.add("tool_choice")
         number = next(self._numbers)
         sampling = replace(
             self._sampling,
             stop=(*self._sampling.stop, *request.stop),
             seed=hash((self._sampling.seed, number)),  # or a retry would sample the same answer
         )
-        call = Call(number, request, TurnRequest(context, sampling, request.max_tokens))
+        # Where a client hangs up in a live stream depends on the clock.
+        is_live = request.streams and not self._setup.config.deterministic
+        call = Call(number, request, prompt, sampling, self._parser, is_live)
         self._open.add(call)
         self.has_called = True
         self.limit_met = None
         self._retries = 0
         self._play.ask(call.turn)
         return call
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Count the tokens of the prompt that a request would get. This is not a call."""
+        limit = _MOST_COUNTED_CONTEXTS * self._sampling.total_limit
+        prompt = self._prompt(self._with_system_prompt(request), limit)
+        if prompt is None:
+            raise ApiError(400, self._too_long(), "context_length_exceeded")
+        return len(prompt)
+
+    def unshown_fields(self, request: ChatRequest) -> set[str]:
+        """Name the fields of a request's messages that the chat template does not show."""
+        keys = {
+            key
+            for message in request.messages
+            for key in message.keys() - _READ_KEYS
+            if message[key] and (message["role"], key) != ("tool", "name")
+        }
+        template = self._parser.renderer.template
+        return {f"messages.{key}" for key in keys if not template.shows_field(key)}
+
+    def _with_system_prompt(self, request: ChatRequest) -> ChatRequest:
+        text = self._play.task.renderer.data.system_prompt
+        return replace(request, messages=with_system_prompt(request.messages, text))
 
     def _check_limits(self) -> None:
         # A client that hangs up on every call must come to an end too.
@@ -109,23 +136,25 @@ class Session:
         if self._play.sampled >= self._sampling.response_limit:
             raise self._out_of_tokens()
 
-    def _context(self, request: ChatRequest) -> Episode:
-        limit = self._sampling.total_limit
-        if not self.history.encoder.exceeds(request.messages, limit):
-            try:
-                tokens, images = self.history.context(request.messages, request.tools)
-            except (UserError, BadImage) as error:
-                raise ApiError(400, str(error), "invalid_value") from None
-            if not tokens:
-                raise ApiError(400, "The messages have no text.", "invalid_value")
-            if len(tokens) < limit:
-                return Episode.from_prompt(tokens, images)
+    def _prompt(self, request: ChatRequest, limit: int) -> Prompt | None:
+        """Return a request's prompt, or None if it has far more tokens than `limit`."""
+        added = [{"content": instruction_of(request)}, request.prefill or {"content": ""}]
+        if self.history.encoder.exceeds(request.messages + added, limit):
+            return None
+        try:
+            prompt = prompt_of(request, self.history, self._parser)
+        except (UserError, ValueError) as error:
+            raise invalid(str(error)) from None
+        if not prompt.context:
+            raise invalid("The messages have no text.")
+        return prompt
+
+    def _too_long(self) -> str:
         key = self._setup.key("max_total_length")
-        text = (
-            f"This model's maximum context length is {limit} tokens ({key}), and the messages "
-            "leave no room for an answer."
+        return (
+            f"This model's maximum context length is {self._sampling.total_limit} tokens ({key}), "
+            "and the messages leave no room for an answer."
         )
-        raise self._refusal("length", text, "context_length_exceeded")
 
     def _out_of_tokens(self) -> ApiError:
         key = self._setup.key("max_response_length")
@@ -145,42 +174,38 @@ class Session:
         """Build the reply to an agent's chat request, once the engine has finished generating it.
 
         Raises:
-            ApiError: the episode's other calls have used up its tokens.
+            ApiError: the episode has ended, or its other calls have used up its tokens.
         """
-        request = call.request
-        sequence = call.turn.episode.sequence
-        turn = sequence.last_turn
-        if not turn:
+        if not self.is_open(call):
+            raise ApiError(404, "This episode has ended.", "episode_ended")
+        if len(call.turn.episode.sequence.tokens) == call.prompt_tokens:
             self._open.remove(call)
             raise self._out_of_tokens()
-        context = sequence.tokens[: -len(turn)]
-        text = self._parser.text(turn)
-        # As in OpenAI's API, the text ends before the first stop string.
-        stops = [text.index(stop) for stop in request.stop if stop in text]
-        text = text[: min(stops, default=None)]
-        tools = request.tools if request.reads_calls else None
-        message = self._parser.parse(context, text, tools, salt=call.number).message
-        if "tool_calls" in message and not request.allows_parallel_calls:
-            message["tool_calls"] = message["tool_calls"][:1]
-        return Answer(message, call.turn.done.result(), len(context), len(turn))
+        return call.answer()
 
     def deliver(self, call: Call, answer: Answer) -> None:
         """Record that an agent has been sent a reply, so that the reply's tokens are trained."""
-        request = call.request
-        self.history.add(request.messages, request.tools, answer.message, call.turn.episode)
+        call.record(self.history, answer)
         self._open.remove(call)
         if answer.finish == "length":
             self.has_cut_reply = True
-            if answer.completion_tokens != request.max_tokens:  # so it was one of the run's limits
+            if answer.completion_tokens != call.request.max_tokens:  # so it was the run's limit
                 self.limit_met = self.limit_met or "length"
 
     def is_open(self, call: Call) -> bool:
         return call in self._open
 
     def abandon(self, call: Call) -> None:
-        """Cancel an agent's request whose reply was not delivered. Its tokens are not trained."""
-        if call in self._open:
-            self._open.remove(call)
+        """Cancel a request whose reply was not delivered whole.
+
+        The tokens that a stream has sent are trained, since the agent may have acted on them.
+        """
+        if call not in self._open:
+            return
+        self._open.remove(call)
+        if call.sent_tokens:
+            call.record(self.history, None)
+        else:
             self.counts["agent/undelivered_replies"] += 1
-            call.turn.done.cancel()
-            self._play.wake()
+        call.turn.done.cancel()
+        self._play.wake()
