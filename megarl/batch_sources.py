@@ -82,11 +82,17 @@ class SampledBatches:
             self._stream.scheduler.last_step = steps
         self._score_check = ScoreCheck({t.name: t.reward.key for t in job.tasks if t.reward})
         self._policy = policy
+        self._judges = job.judges
         self._steps = steps
         self._wants_halt = wants_halt
         self.snapshot = self._stream.snapshot
-        self.restore = self._stream.restore
         self.close = self._stream.close
+
+    def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
+        """Go on from a checkpoint, whose carried groups are scored again."""
+        if state.groups and self._judges.are_asleep:
+            self._policy.sync_weights()  # the judges wake with the engine
+        self._stream.restore(state, read_part)
 
     def next_batch(self, version: int) -> Rollout | None:
         """Sample the next batch, or return None if the run was asked to end before it was full."""

@@ -32,6 +32,8 @@ from megarl.inputs import (
     open_task_environment,
     read_inputs,
 )
+from megarl.judge.judges import Judges, ranks_beside_leader
+from megarl.judge.model import find_judges
 from megarl.model_checks import check_model, load_teacher
 from megarl.models import adapter_start, vision
 from megarl.models.files import find_model
@@ -64,6 +66,7 @@ class Job:
     Attributes:
         spec: the model as its files describe it.
         prompting: by the run's own keys, for prompts that a script brings.
+        judges: the chat models that its rewards call, which are not started yet.
         validation_tasks: a copy of each task that has validation rows, with their reward.
         weights: each task's share of the prompts.
         remarks: what the user should know, for example of rows that were left out.
@@ -75,6 +78,7 @@ class Job:
     needs: Needs
     spec: ModelSpec
     prompting: Prompting
+    judges: Judges
     inputs: list[TaskInputs] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     validation_tasks: list[Task] = field(default_factory=list)
@@ -112,7 +116,7 @@ class Job:
         for inputs, task in zip(self.inputs, self.tasks, strict=True):
             if task.teacher:
                 folders[f"{inputs.prefix}algorithm.teacher"] = task.teacher.folder
-        return folders
+        return folders | {model.key: model.folder for model in self.judges.models}
 
     def begin_run(self, steps: int, logs: Path) -> None:
         """Tell the rewards the run's number of steps, and send what users' code prints to files."""
@@ -121,6 +125,8 @@ class Job:
         users: list[Reward | Environment] = [*self.rewards, *(t.environment for t in self.tasks)]
         for code in users:
             code.log = logs / f"{code.key}.rank_{self.world.rank}.log"
+        for judge in self.judges.members:
+            judge.log = logs / f"{judge.model.key}.rank_{self.world.rank}.log"
 
 
 @contextlib.contextmanager
@@ -135,7 +141,7 @@ def load_job(
 ) -> Iterator[Job]:
     """This context manager loads and checks all that a config names, on all ranks together.
 
-    Leaving the context ends the worker processes of rewards and environments.
+    Leaving the context ends the worker processes of rewards and environments, and the judges.
 
     Args:
         objects: rows and functions that a script passes in place of files.
@@ -150,6 +156,8 @@ def load_job(
     with contextlib.ExitStack() as stack:
         with failing_together(world):
             algorithm.check_code(config)
+        judges = Judges(world, config)
+        stack.callback(judges.close)  # after the rewards that may still call them
         inputs = []
         if rows != "none":
             inputs = read_inputs(config, needs, world, stack, objects, resumed, rows)
@@ -171,7 +179,8 @@ def load_job(
                 own.environment.check()
                 own.environment.prepare(own.renderer, None)
 
-        job = Job(config, world, algorithm, needs, spec, own, inputs)
+        job = Job(config, world, algorithm, needs, spec, own, judges, inputs)
+        _add_judges(job, needs_weights)
         for task_inputs, prompting in zip(inputs, promptings, strict=True):
             _add_task(job, task_inputs, prompting, resumed, needs_weights)
         weights = task_weights(config)
@@ -226,6 +235,23 @@ def _prompting(
     check_renderer(renderer, rollout.stop if needs.engine else None)
     sampling = make_sampling(rollout, limits, renderer, environment, config.trainer.seed)
     return Prompting(renderer, environment, limits, sampling)
+
+
+def _add_judges(job: Job, needs_weights: bool) -> None:
+    """Check the judges that the job's rewards call, and give each such reward its own."""
+    rewards = {reward: task.name for task in job.inputs for reward in task.rewards}
+    job.remarks += [remark for reward in rewards for remark in reward.remarks]
+    callers = {reward: task for reward, task in rewards.items() if reward.calls_judge}
+    if not callers:
+        return
+    node_size = ranks_beside_leader(job.world, job.config.rollout.tensor_parallel)
+    with failing_together(job.world):
+        models = find_judges(job.config, callers.values(), node_size)
+        for reward, task in callers.items():
+            reward.judge = job.judges.judge_for(models[task])
+        if needs_weights:
+            for model in job.judges.models:
+                model.fetch_weights()
 
 
 def _add_task(

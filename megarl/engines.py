@@ -19,7 +19,7 @@ from megarl.planning import budget, trainer_memory
 from megarl.planning.shape import JobShape, engine_sleeps, models_of
 from megarl.rewards.reward import Reward
 from megarl.rollout import arguments
-from megarl.rollout.memory import GpuShare
+from megarl.rollout.memory import LARGEST_SHARE, GpuShare
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.utils.errors import SharedUserError
@@ -60,7 +60,8 @@ def shape_of(job: Job, ranks: int, longest_sequence: int = 0) -> JobShape:
     else:  # a row is a whole conversation
         longest = max(longest_prompt, 2)
         prompt = 1
-    return JobShape(job.config, ranks, trained, frozen, job.needs.engine, prompt, longest)
+    judges = job.judges.models
+    return JobShape(job.config, ranks, trained, frozen, job.needs.engine, prompt, longest, judges)
 
 
 def preparing_memory(job: Job) -> AbstractContextManager[None]:
@@ -111,7 +112,7 @@ def engine_arguments(
 
 
 def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
-    """Start vLLM on this rank.
+    """Start vLLM on this rank, after the models that the rewards need.
 
     With `from_files` it reads the model's weights, and merges any `model.lora.adapter` into them.
     Otherwise it awaits a trainer's weights, and may sleep.
@@ -124,7 +125,10 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
         for reward in _reward_models_on_gpu(job):
             reward.start_all()  # first, since vLLM sizes its KV cache by the memory that is free
     sleeps = engine_sleeps(job.config) and not from_files
-    share = share_beside_trainer(job, load) if device.is_gpu() and not from_files else None
+    share = None
+    if device.is_gpu():
+        share = _share_beside_judges(job) if from_files else share_beside_trainer(job, load)
+    job.judges.start(sleeps)
     settings = engine_arguments(job, load, sleeps, share)
     if not (from_files and job.config.model.lora.adapter):
         return VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files)
@@ -150,19 +154,33 @@ def share_beside_trainer(job: Job, load: EngineLoad) -> GpuShare:
     rollout = job.config.rollout
     is_sized_by_user = rollout.kv_cache_gb or "gpu_memory_utilization" in rollout.engine_kwargs
     if not is_sized_by_user and share.fraction * gpu_bytes <= shape.engine_sizes.weights:
+        beside = " beside reward.judge" if shape.judges else ""
         raise SharedUserError(
             f"the engine's weights take {shape.engine_sizes.weights / device.GIB:.0f} GiB of each "
-            f"GPU, and it can have only {max(share.fraction, 0) * gpu_bytes / device.GIB:.0f}. "
-            "Raise rollout.tensor_parallel, or let `megarl plan` find a layout that fits."
+            f"GPU, and it can have only {max(share.fraction, 0) * gpu_bytes / device.GIB:.0f}"
+            f"{beside}. Raise rollout.tensor_parallel, or let `megarl plan` find a layout that "
+            "fits."
         )
     return share
+
+
+def _share_beside_judges(job: Job) -> GpuShare:
+    """Return the engine's share of each GPU in a job without a trainer."""
+    gpu_bytes = min(job.world.all_gather(device.describe()[1])) * device.GIB
+    engine_ranks = job.config.rollout.tensor_parallel
+    judges = sum(budget.judges_memory(job.judges.models, engine_ranks, gpu_bytes))
+    if judges >= LARGEST_SHARE * gpu_bytes:
+        raise SharedUserError(
+            f"reward.judge takes {judges / device.GIB:.0f} GiB of each GPU, which leaves the "
+            "engine no room. Raise rollout.tensor_parallel, over whose GPUs a judge is split."
+        )
+    return GpuShare(LARGEST_SHARE - judges / gpu_bytes, gpu_bytes)
 
 
 def _reward_models_on_gpu(job: Job) -> list[Reward]:
     rewards = []
     for task in job.inputs:
         settings = task.config.reward
-        for split in filter(None, (task.training, task.validation)):
-            if split.reward and settings.model and settings.device == "cuda":
-                rewards.append(split.reward)
+        if settings.model and settings.device == "cuda":
+            rewards += task.rewards
     return rewards

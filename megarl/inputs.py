@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from megarl.algorithms.base import Needs
 from megarl.checkpoint.migrations.rows import reading_for
 from megarl.config import Config, RolloutConfig, key_prefix, task_configs
+from megarl.config.tasks import deciding_key
 from megarl.data.loading import TRAIN, VALIDATION, Reading, failing_together_if, read_rows
 from megarl.data.store import Rows
 from megarl.envs.base import Environment
 from megarl.envs.registry import open_environment
 from megarl.rewards.reward import Reward, open_reward
+from megarl.utils.errors import SharedUserError
 from megarl.utils.user_code import GIVEN_OBJECT, pickled
 
 if TYPE_CHECKING:
@@ -96,6 +98,12 @@ class TaskInputs:
     training: Split
     validation: Split | None
 
+    @property
+    def rewards(self) -> list[Reward]:
+        """The rewards of its training rows and of its validation rows."""
+        splits = filter(None, (self.training, self.validation))
+        return [split.reward for split in splits if split.reward]
+
 
 def open_task_environment(
     config: Config, needs: Needs, objects: ScriptObjects, prefix: str = ""
@@ -127,6 +135,7 @@ def read_inputs(
         use: with "each once", only the validation rows are read, or else the training rows.
     """
     tasks = []
+    is_judge_called: dict[str, bool] = {}  # by the key that names a judge
     for name, task in task_configs(config).items():
         prefix = key_prefix(config, name)
         own = (objects or ScriptObjects()).used_by(task)
@@ -134,6 +143,10 @@ def read_inputs(
             environment = open_task_environment(task, needs, own, prefix)
             stack.callback(environment.close)
         reward, val_reward = _open_rewards(task, needs, environment, own, prefix, world, stack)
+        if task.reward.judge and _opens_all_rewards(task, needs):
+            key = deciding_key(config, name, "reward.judge")
+            is_called = any(each.calls_judge for each in (reward, val_reward) if each)
+            is_judge_called[key] = is_called or is_judge_called.get(key, False)
         source = name if config.tasks else None
 
         validation = None
@@ -152,7 +165,19 @@ def read_inputs(
         with failing_together_if(world):
             _show_rows_to_rewards([training, validation] if validation else [training])
         tasks.append(TaskInputs(name, task, prefix, environment, training, validation))
+    for key, is_called in is_judge_called.items():
+        if not is_called:
+            raise SharedUserError(
+                f"{key} is set, but no reward function asks for it. Give a function the parameter "
+                "judge_url, which reward.kwargs must not set, or drop the key."
+            )
     return tasks
+
+
+def _opens_all_rewards(config: Config, needs: Needs) -> bool:
+    """Tell whether a task uses every function that it names. Of the others a note tells."""
+    validates = needs.engine and bool(config.data.val_files)
+    return validates or (needs.rewards and config.reward.val_function is None)
 
 
 def _open_rewards(

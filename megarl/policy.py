@@ -82,7 +82,9 @@ class Policy(Trainable):
             raise UserError("another Policy with a different parallel layout is open. Close it.")
         actor = engines.start_trainer(job, job.actor_spec)
         actor.reads_routes = True
-        self._sync = WeightSync(actor, engine_sleeps(config), trainer_offloads(config))
+        self._sync = WeightSync(
+            actor, engine_sleeps(config), trainer_offloads(config), judges=job.judges
+        )
         samplings = [task.sampling for task in job.tasks] or [job.prompting.sampling]
         response_limit = max(sampling.response_limit for sampling in samplings)
         super().__init__(actor, self._to_trainer, config.algorithm.aggregation, response_limit)

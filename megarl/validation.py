@@ -131,4 +131,6 @@ def _fingerprint(job: Job) -> str:
     ]
     settings = [task.config.reward for task in job.inputs if task.validation]
     rewards = [reward.val_function or reward.model or reward.function for reward in settings]
+    judges = [task.reward.judge for task in job.validation_tasks if task.reward]
+    rewards += [judge.model.name for judge in judges if judge]
     return f"{zlib.crc32(repr((parts, rewards)).encode()):08x}"

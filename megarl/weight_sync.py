@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from megarl.distributed import device
 
 if TYPE_CHECKING:
+    from megarl.judge.judges import Judges
     from megarl.rollout.engine import VllmEngine
     from megarl.training.engine import TrainEngine
 
@@ -22,6 +23,7 @@ class WeightSync:
     sleeps: bool  # the engine drops its weights and KV cache while the trainer works
     offloads: bool  # the trainer's models wait in host memory while the engine works
     others: list["TrainEngine"] = field(default_factory=list)  # reference, critic, teacher
+    judges: "Judges | None" = None  # they sleep when the engine does
     engine: "VllmEngine | None" = None
     is_with_engine: bool = False  # the trainer's models cannot compute before `to_trainer`
     _engine_is_current: bool = False
@@ -69,12 +71,16 @@ class WeightSync:
         device.release_cached_memory()
         if self.sleeps:
             self.engine.wake("kv_cache")
+        if self.sleeps and self.judges:
+            self.judges.wake()
         self._engine_is_current = True
 
     def to_trainer(self) -> None:
         """Hand the GPU to the trainer: let vLLM sleep if enabled, and reload offloaded models."""
         if not self.is_with_engine:
             return
+        if self.sleeps and self.judges:
+            self.judges.sleep()
         if self.sleeps and self.engine:
             self.engine.sleep()
         for model in (self.actor, *self.others):

@@ -14,6 +14,7 @@ from megarl.distributed.world import World
 from megarl.models.files import find_model
 from megarl.observability.banner import banner
 from megarl.renderers.chat import QUESTION
+from megarl.rewards.reward import Reward
 from megarl.utils.errors import UserError
 from megarl.validation import check_validation
 
@@ -48,13 +49,20 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
         show(doctor.data(job))
         show(Finding("warn", remark.removeprefix("warning: ")) for remark in job.remarks)
         for reward in job.rewards:
-            task = next(t for t in (*job.tasks, *job.validation_tasks) if t.reward is reward)
-            show(doctor.reward(reward, task))
+            show(doctor.judge(reward) if reward.judge else _try_reward(job, reward))
         if world.rank == 0:
             show(doctor.memory(engines.shape_of(job, ranks), gib))
         if parity:
             show(_parity(job))
+            for reward in job.rewards:
+                if reward.judge and reward.judge.is_started:
+                    show(_try_reward(job, reward))
     stop_if_failed()
+
+
+def _try_reward(job: Job, reward: Reward) -> Iterable[Finding]:
+    task = next(t for t in (*job.tasks, *job.validation_tasks) if t.reward is reward)
+    return doctor.reward(reward, task)
 
 
 def _parity(job: Job) -> Iterable[Finding]:
@@ -64,6 +72,8 @@ def _parity(job: Job) -> Iterable[Finding]:
     rollout.cuda_graphs = False  # a compiled model calls no hooks
     rollout.sleep = False
     rollout.calculate_log_probs = True
+    for judge in job.judges.models:
+        judge.fetch_weights()
     engine = engines.start_engine(job, engines.load_of_tasks(job), from_files=False)
     actor = engines.start_trainer(job, job.spec)
     task = job.tasks[0]

@@ -16,6 +16,7 @@ from megarl.config.lengths import length_limits
 from megarl.config.loading import print_note
 from megarl.distributed import device
 from megarl.dry_run.processes import confirmed
+from megarl.judge.model import USUAL_NODE, find_judges
 from megarl.models import adapter_start, fit, vision
 from megarl.models.files import find_model
 from megarl.models.overrides import overridden
@@ -52,7 +53,8 @@ def run(config: Config, named: Collection[str], cluster: Cluster, as_json: bool)
     check_keys(layouts.unplanned(config, fixed))
     for note in ineffective_keys(config):
         print_note(note)
-    with device.planning_for_gpu(True), shaped(config, cluster.ranks) as job:
+    shape = shaped(config, cluster.ranks, cluster.ranks_per_node)
+    with device.planning_for_gpu(True), shape as job:
         _check_fixed_keys(replace(job, config=layouts.unplanned(config, fixed)))
         gpu_bytes = cluster.gpu_gib * device.GIB
         plans = layouts.fitting_plans(job, fixed, gpu_bytes, cluster.ranks_per_node)
@@ -66,9 +68,10 @@ def run(config: Config, named: Collection[str], cluster: Cluster, as_json: bool)
 
 
 @contextlib.contextmanager
-def shaped(config: Config, ranks: int) -> Iterator[JobShape]:
+def shaped(config: Config, ranks: int, ranks_per_node: int = USUAL_NODE) -> Iterator[JobShape]:
     """This context manager describes a job by its config, and reads neither rows nor weights."""
-    needs = find_algorithm(config.algorithm.name).needs(config)
+    algorithm = find_algorithm(config.algorithm.name)
+    needs = algorithm.needs(config)
     tasks = list(task_configs(config).values())
     with tempfile.TemporaryDirectory(prefix="megarl-model-") as folder:
         spec = find_model(config.model.path, with_weights=False)
@@ -81,7 +84,9 @@ def shaped(config: Config, ranks: int) -> Iterator[JobShape]:
         trained, frozen = models_of(with_adapters(spec, config), spec, needs, teachers)
         lengths = [_lengths(task, spec, needs.engine) for task in tasks]
         prompt, longest = max(lengths, key=lambda each: each[1])
-        yield JobShape(config, ranks, trained, frozen, needs.engine, prompt, longest)
+        scored = [n for n, t in task_configs(config).items() if algorithm.reads(t, "reward.judge")]
+        judges = tuple(dict.fromkeys(find_judges(config, scored, ranks_per_node).values()))
+        yield JobShape(config, ranks, trained, frozen, needs.engine, prompt, longest, judges)
 
 
 def _lengths(task: Config, spec: ModelSpec, has_engine: bool) -> tuple[int, int]:
@@ -127,6 +132,8 @@ def _why_nothing_fits(job: JobShape, fixed: Collection[str], cluster: Cluster) -
         ways.append("model.lora.rank")
     if job.config.rollout.partial.keep_kv:
         ways.append("rollout.partial.keep_kv=false")
+    if job.judges:
+        ways.append("a smaller reward.judge or reward.judge_kv_cache_gb")
     if fixed:
         ways.append(f"leaving {', '.join(sorted(fixed))} to the plan")
     return (
@@ -148,6 +155,12 @@ def _figures(plan: Plan, cluster: Cluster) -> dict[str, Any]:
         "kv_cache_gib": round(budget.cache / device.GIB, 2),
         "step_s": round(plan.step_seconds, 2),
     }
+
+
+def _on_judges(plan: Plan) -> list[str]:
+    taken = sum(plan.budget.judges) / device.GIB
+    line = f"In the first layout's rollouts, reward.judge takes {taken:.1f} GiB of a GPU."
+    return [line] if taken else []
 
 
 def _report(job: JobShape, best: list[Plan], others: list[Plan], cluster: Cluster) -> str:
@@ -175,6 +188,7 @@ def _report(job: JobShape, best: list[Plan], others: list[Plan], cluster: Cluste
             f"{job.config.model.path}: {_billions(job)} on {cluster.ranks} GPUs of "
             f"{cluster.gpu_gib} GiB, {cluster.ranks_per_node} to a node",
             f"Sequences have up to {job.longest} tokens{prompts}.",
+            *_on_judges(best[0]),
             "",
             *table,
             "",

@@ -75,6 +75,12 @@ def key_prefix(config: Config, name: str) -> str:
     return f"tasks.{name}." if config.tasks else ""
 
 
+def deciding_key(config: Config, name: str, key: str) -> str:
+    """Return the config key from which a task has a value: its own `tasks.NAME.KEY`, or `key`."""
+    is_own = config.tasks and key in task_settings(config, name)
+    return f"tasks.{name}.{key}" if is_own else key
+
+
 @contextmanager
 def naming_task(config: Config, name: str) -> Iterator[None]:
     """This context manager adds a task's name and key prefix to each UserError raised inside.

@@ -119,6 +119,18 @@ def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
         yield Finding("warn", f"{text}. If answers should state the label, check both.")
 
 
+def judge(scorer: Reward) -> Iterator[Finding]:
+    """Name the judge that a reward calls. The reward can be tried only once that is loaded."""
+    assert scorer.judge is not None
+    model = scorer.judge.model
+    yield Finding(
+        "ok",
+        f"{scorer.key} calls {model.key}={model.name}, which has a chat template and "
+        f"{model.weight_bytes / device.GIB:.2f} GiB of weights. --parity loads it, and tries the "
+        "reward",
+    )
+
+
 def memory(job: JobShape, device_gib: float) -> Iterator[Finding]:
     """List each pipeline stage's memory by phase, and compare the peak with the device's."""
     budget = budget_of(job, trainer_memory.estimated(job), device_gib * device.GIB)
@@ -152,5 +164,7 @@ def memory(job: JobShape, device_gib: float) -> Iterator[Finding]:
         verdict = "FAIL" if needed > 1.25 * device_gib else "warn"
     if verdict != "ok":
         text += ". Raise TP or PP, lower actor.max_tokens_per_microbatch, or set actor.recompute."
+        if job.judges:
+            text += " A judge takes less with a higher rollout.tensor_parallel."
         text += " `megarl plan` lists the layouts that fit some GPUs."
     yield Finding(verdict, "\n".join([text, *lines]))

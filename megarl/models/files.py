@@ -5,8 +5,8 @@ from pathlib import Path
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
-_CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "tokenization_*.py"]
-_WEIGHTS = ["model*.safetensors"]
+CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "tokenization_*.py"]
+WEIGHTS = ["model*.safetensors"]
 
 
 def find_model(path: str, with_weights: bool = True) -> ModelSpec:
@@ -14,26 +14,27 @@ def find_model(path: str, with_weights: bool = True) -> ModelSpec:
 
     The weights are downloaded last, so an unsupported config is refused before that.
     """
-    folder = Path(path).expanduser()
-    if folder.is_dir():
-        return ModelSpec.read(folder.resolve())
-    is_no_hub_name = path.count("/") > 1 or path.startswith(("/", ".", "~"))
-    if folder.exists() or is_no_hub_name:
-        raise UserError(f"model.path: there is no folder {path}")
-    spec = ModelSpec.read(_download(path, _CONFIG_AND_TOKENIZER))
+    spec = ModelSpec.read(find_folder("model.path", path, CONFIG_AND_TOKENIZER))
     if with_weights:
-        _download(path, _WEIGHTS)
+        find_folder("model.path", path, WEIGHTS)
     return spec
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def find_folder(key: str, path: str, patterns: list[str]) -> Path:
+    """Return a model's folder. If `path` is a name, the files that match are downloaded first."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    is_no_hub_name = path.count("/") > 1 or path.startswith(("/", ".", "~"))
+    if folder.exists() or is_no_hub_name:
+        raise UserError(f"{key}: there is no folder {path}")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         cause = str(error).strip().splitlines()[0]
         raise UserError(
-            f"model.path: {name} is not a folder, and Hugging Face does not serve it ({cause}). "
+            f"{key}: {path} is not a folder, and Hugging Face does not serve it ({cause}). "
             "Check the name, your login and the network."
         ) from None

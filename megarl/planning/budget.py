@@ -1,8 +1,10 @@
-"""Divides a device's memory between trainer and engine, in each phase of a step."""
+"""Divides a device's memory between trainer, engine and judges, in each phase of a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megarl.distributed import device
+from megarl.judge.model import JudgeMemory, JudgeModel
 from megarl.planning.shape import JobShape, engine_sleeps, trainer_offloads
 from megarl.planning.trainer_memory import TrainerMemory
 from megarl.rollout.memory import LARGEST_SHARE, WORKING_BYTES, GpuShare
@@ -11,12 +13,21 @@ Parts = dict[str, float]  # bytes, by what they hold
 _LIBRARIES_ON_CPU = 1 * device.GIB  # Python, torch, vLLM and Megatron
 _LIBRARIES_ON_GPU = 5 * device.GIB  # assumed, for CUDA, NCCL and a sleeping engine
 _SPARE_ACTIVATIONS = 0.1  # on a GPU, for fragmentation and for uneven loads of the experts
+_PINNED_ROUNDING = 2  # at worst: torch rounds each of a sleeping judge's blocks up to a power of 2
+
+
+def judges_memory(
+    judges: Sequence[JudgeModel], engine_ranks: int, device_bytes: float
+) -> JudgeMemory:
+    """Add up what an engine replica's judges take of its fullest device."""
+    memories = [judge.memory(engine_ranks, device_bytes) for judge in judges]
+    return JudgeMemory(*map(sum, zip(JudgeMemory(0, 0, 0, 0), *memories, strict=True)))
 
 
 def engine_share(
     job: JobShape, stages: list[TrainerMemory], gpu_bytes: float, taken: float = 0
 ) -> GpuShare:
-    """Give the engine what the trainer leaves of a GPU, in the phases in which both are on it.
+    """Give the engine what the trainer and any judges leave of a GPU, while they are on it too.
 
     Args:
         taken: the bytes that are known to be in use outside torch, as by a reward model's process.
@@ -29,7 +40,8 @@ def engine_share(
             trainers.append(stage.peak + _SPARE_ACTIVATIONS * stage.working)
             trainers.append(stage.resident + _bucket_bytes(job))
     left = gpu_bytes - _LIBRARIES_ON_GPU - taken - max(trainers)
-    return GpuShare(min(left / gpu_bytes, LARGEST_SHARE), gpu_bytes)
+    judges = sum(judges_memory(job.judges, job.config.rollout.tensor_parallel, gpu_bytes))
+    return GpuShare(min(left / gpu_bytes, LARGEST_SHARE) - judges / gpu_bytes, gpu_bytes)
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,17 @@ class Budget:
     def pinned(self) -> float:
         """Return the most pinned host memory that a rank needs."""
         offloads = trainer_offloads(self.job.config) and self.job.has_engine
-        return max(s.always_on_host + (s.offloaded if offloads else 0) for s in self.stages)
+        trainer = max(s.always_on_host + (s.offloaded if offloads else 0) for s in self.stages)
+        sleeps = engine_sleeps(self.job.config)
+        return trainer + (_PINNED_ROUNDING * self.judges.weights if sleeps else 0)
+
+    @property
+    def judges(self) -> JudgeMemory:
+        """Return the judges' bytes on a rank's device. On a CPU a replica's ranks share them."""
+        engine_ranks = self.job.config.rollout.tensor_parallel
+        memory = judges_memory(self.job.judges, engine_ranks, self.device_bytes)
+        sharers = 1 if device.is_gpu() else engine_ranks
+        return JudgeMemory(*(size / sharers for size in memory))
 
     @property
     def holds_a_sequence(self) -> bool:
@@ -89,13 +111,17 @@ class Budget:
         engine = engine_weights | {"KV cache": max(self.cache, 0)}
         if is_gpu:
             engine["engine's activations"] = WORKING_BYTES
+        judge = self.judges
+        libraries["judge's libraries"] = judge.libraries
+        engine["judge's weights"] = judge.weights
+        engine["judge's KV cache and activations"] = judge.cache + judge.activations
         sleeps = engine_sleeps(job.config) and device.sleep_frees_memory()
         offloads = trainer_offloads(job.config) and device.sleep_frees_memory()
         syncing = (weights if offloads else trainer) | (engine_weights if sleeps else engine)
         return {
             "weight sync": libraries | syncing | {"bucket": _bucket_bytes(job)},
             "rollout": libraries | ({} if offloads else trainer) | engine,
-            "update": updating | ({} if sleeps else engine),
+            "update": libraries | updating | ({} if sleeps else engine),
         }
 
 

@@ -11,6 +11,7 @@ import torch
 from megarl.algorithms.base import Needs
 from megarl.config import Config
 from megarl.distributed import device
+from megarl.judge.model import JudgeModel
 from megarl.models.spec import ModelSpec
 from megarl.rollout.memory import EngineSizes
 from megarl.rollout.scheduler import training_rules
@@ -48,6 +49,7 @@ class JobShape:
         frozen: any reference and teachers.
         prompt_tokens: the length of the longest prompt.
         longest: the most tokens of a sequence, with its prompt.
+        judges: the chat models that each engine replica serves to its rewards.
     """
 
     config: Config
@@ -57,6 +59,7 @@ class JobShape:
     has_engine: bool
     prompt_tokens: int
     longest: int
+    judges: tuple[JudgeModel, ...] = ()
 
     @property
     def actor(self) -> ModelSpec:

@@ -8,10 +8,11 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from megarl.rewards.function import Outcome, Outcomes, Requirements
+from megarl.rewards.function import JUDGE_URL, Outcome, Outcomes, Requirements
 from megarl.rewards.transcript import Problem, Transcript
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
@@ -52,7 +53,14 @@ class Form(ABC):
         self._named = {each.name: each for each in parameters if each.kind not in _VARIADIC}
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.keywords = self._accepted(keywords)
-        self.description = self._inspect()
+        judge = self._named.get(JUDGE_URL)
+        is_named = bool(judge) or (self._takes_any and JUDGE_URL in _quoted_names(function))
+        names_judge = is_named and JUDGE_URL not in keywords
+        needs_judge = names_judge and judge and judge.default is judge.empty
+        self._further_keywords = [*self.keywords, *([JUDGE_URL] if names_judge else [])]
+        self.description = replace(
+            self._inspect(), names_judge=names_judge, needs_judge=name if needs_judge else None
+        )
 
     @abstractmethod
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
@@ -64,6 +72,12 @@ class Form(ABC):
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in arguments.items() if self._takes_any or k in self._named}
+
+    def _own_arguments(self, problem: Problem) -> dict[str, Any]:
+        """Return what the function gets in any form: its `reward.kwargs`, and the judge's URL."""
+        if self.description.names_judge and problem.judge_url:
+            return self.keywords | {JUDGE_URL: problem.judge_url}
+        return self.keywords
 
     def _read(self, result: Any) -> Outcome:
         """Convert what a reward function returned for one sample into a score or a failure."""
@@ -87,7 +101,7 @@ class SampleForm(Form):
     """Calls a user's reward function once for each sample, with verl's four keyword arguments."""
 
     def _inspect(self) -> Requirements:
-        taking(self.key, self.name, self.function, [*_VERL_KEYWORDS, *self.keywords])
+        taking(self.key, self.name, self.function, [*_VERL_KEYWORDS, *self._further_keywords])
         return Requirements(named_columns=_in_extra_info(self.function))
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
@@ -103,8 +117,9 @@ class SampleForm(Form):
             except Exception:
                 return Outcome(failure=failure_text())
 
+        arguments = self._own_arguments(problem) | _verl_arguments(problem, transcript)
         try:
-            result = self.function(**self.keywords | _verl_arguments(problem, transcript))
+            result = self.function(**arguments)
         except Exception:
             return Outcome(failure=failure_text())
         return awaited(result) if inspect.isawaitable(result) else self._read(result)
@@ -115,14 +130,14 @@ class BatchForm(Form):
 
     def _inspect(self) -> Requirements:
         plurals = [f"{keyword}s" for keyword in _VERL_KEYWORDS]
-        taking(self.key, self.name, self.function, [*plurals, *self.keywords])
+        taking(self.key, self.name, self.function, [*plurals, *self._further_keywords])
         return Requirements(takes_groups=True, named_columns=_in_extra_info(self.function))
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
         samples = [_verl_arguments(problem, transcript) for transcript in transcripts]
         lists = {f"{name}s": [sample[name] for sample in samples] for name in _VERL_KEYWORDS}
         read = functools.partial(self._read_list, count=len(transcripts))
-        outcomes: Outcomes = then(self.function(**self.keywords | lists), read)
+        outcomes: Outcomes = then(self.function(**self._own_arguments(problem) | lists), read)
         return outcomes
 
 
@@ -132,7 +147,7 @@ class TrlForm(Form):
     may_abstain = True
 
     def _inspect(self) -> Requirements:
-        given = (*_TRL_KEYWORDS, *self.keywords)
+        given = (*_TRL_KEYWORDS, *self._further_keywords)
         columns = [each for name, each in self._named.items() if name not in given]
         required = [each.name for each in columns if each.default is each.empty]
         named = {each.name for each in columns}
@@ -155,7 +170,7 @@ class TrlForm(Form):
             return outcomes
 
         arguments = self._accepted(_trl_arguments(problem, transcripts, logged))
-        outcomes: Outcomes = then(self.function(**arguments | self.keywords), read)
+        outcomes: Outcomes = then(self.function(**arguments | self._own_arguments(problem)), read)
         return outcomes
 
 

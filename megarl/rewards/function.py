@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from megarl.rewards.transcript import Problem, Transcript
 
+JUDGE_URL = "judge_url"  # the keyword by which a function asks for `reward.judge`
+
 
 @dataclass
 class Outcome:
@@ -35,6 +37,8 @@ class Requirements:
         passes_columns: it is handed every column of the row.
         named_columns: the columns that it names, as parameters or in its code.
         required_columns: the parameters that have no default, each with its function's name.
+        names_judge: it takes `judge_url`, and `reward.kwargs` does not give that.
+        needs_judge: the name of a function that cannot be called without `judge_url`.
     """
 
     takes_groups: bool = False
@@ -44,6 +48,8 @@ class Requirements:
     passes_columns: bool = False
     named_columns: frozenset[str] = frozenset()
     required_columns: tuple[tuple[str, str], ...] = ()
+    names_judge: bool = False
+    needs_judge: str | None = None
 
 
 Outcomes = list[Outcome] | Awaitable[list[Outcome]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megarl.config import RewardConfig
 from megarl.rewards import loading
-from megarl.rewards.function import Outcome, Requirements, RewardFunction
+from megarl.rewards.function import JUDGE_URL, Outcome, Requirements, RewardFunction
 from megarl.rewards.transcript import Problem, Transcript
 from megarl.types import Score
 from megarl.utils.errors import UserError
@@ -17,6 +17,7 @@ from megarl.workers.pool import Workers
 
 if TYPE_CHECKING:
     from megarl.data.store import Row, Rows
+    from megarl.judge.process import Judge
 
 
 class Reward(Workers):
@@ -28,6 +29,7 @@ class Reward(Workers):
     Attributes:
         steps: the number of steps in the run, for TRL's `trainer_state`.
         failure_rate: ends the run if too many of the latest samples failed.
+        judge: the one whose URL the user's functions get, if they call one.
     """
 
     def __init__(
@@ -43,6 +45,9 @@ class Reward(Workers):
             config.max_failure_rate,
             f"{key_prefix}reward.max_failure_rate",
         )
+        self.judge: Judge | None = None
+        self._judge_key = f"{key_prefix}reward.judge"
+        self._has_judge = bool(config.judge)
         self._columns: dict[str, None] = {}
 
     def check(self) -> None:
@@ -78,6 +83,23 @@ class Reward(Workers):
         """Tell whether a user's function is handed every column of a row."""
         return self._requirements.passes_columns
 
+    @property
+    def calls_judge(self) -> bool:
+        """Tell whether there is a `reward.judge`, and one of the user's functions asks for it."""
+        return self._has_judge and self._requirements.names_judge
+
+    @property
+    def remarks(self) -> list[str]:
+        """Return a note if a function that could call a judge is left to its own default."""
+        if not self._lacks_judge:
+            return []
+        return [f"note: {self.key} names {JUDGE_URL}, but gets none without {self._judge_key}"]
+
+    @property
+    def _lacks_judge(self) -> bool:
+        is_a_column = self.passes_columns and JUDGE_URL in self._columns
+        return self._requirements.names_judge and not self._has_judge and not is_a_column
+
     def expect_rows(self, *tables: "Rows") -> None:
         """Refuse data that lacks what the reward needs.
 
@@ -88,6 +110,12 @@ class Reward(Workers):
             if self._requirements.check_source:
                 for source in sorted(rows.sources):
                     self._requirements.check_source(source)
+        if self._requirements.needs_judge and self._lacks_judge:
+            raise UserError(
+                f"{self.key}: {self._requirements.needs_judge} takes {JUDGE_URL}, but there is no "
+                f"judge. Set {self._judge_key} to a chat model, or give the address of a server of "
+                f"your own as reward.kwargs.{JUDGE_URL}."
+            )
         for column, function in self._requirements.required_columns:
             if column not in self._columns:
                 raise UserError(
@@ -105,8 +133,9 @@ class Reward(Workers):
     def _problem(self, row: "Row") -> Problem:
         prompt = row.written[0]["content"] if row.is_text else row.written
         columns = self._columns | row.record if self.passes_columns else {}
+        url = self.judge.url if self.judge else None
         return Problem(
-            row.data_source, row.ground_truth, row.extra_info, prompt, columns, self.steps
+            row.data_source, row.ground_truth, row.extra_info, prompt, columns, self.steps, url
         )
 
     def _submit(self, problem: Problem, transcripts: list[Transcript]) -> list[Future[Score]]:
@@ -119,15 +148,23 @@ class Reward(Workers):
             return [_as_score(outcome) for outcome in reply]
 
         def share_out(call: Future[list[Score]]) -> None:
-            error = call.exception()
+            # Also after a success, since a function may catch its client's errors and return 0.
+            error = call.exception() or (self.judge and self.judge.failure())
             for index, future in enumerate(futures):
                 if error:
                     future.set_exception(error)
                 else:
                     future.set_result(call.result()[index])
 
-        arguments = {"problem": problem, "transcripts": transcripts}
-        self.submit_call(arguments, read).add_done_callback(share_out)
+        def send() -> Future[list[Score]]:
+            call = self.submit_call({"problem": problem, "transcripts": transcripts}, read)
+            call.add_done_callback(share_out)
+            return call
+
+        if self.judge:
+            self.judge.when_awake(send)
+        else:
+            send()
         return futures
 
 

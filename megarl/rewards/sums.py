@@ -34,6 +34,8 @@ class WeightedSum:
             passes_columns=any(each.passes_columns for each in needs),
             named_columns=frozenset(name for each in needs for name in each.named_columns),
             required_columns=tuple(pair for each in needs for pair in each.required_columns),
+            names_judge=any(each.names_judge for each in needs),
+            needs_judge=next((each.needs_judge for each in needs if each.needs_judge), None),
         )
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:

@@ -48,6 +48,7 @@ class Problem:
         prompt: the row's prompt as its file has it, which is a text or a list of messages.
         columns: the row as a dict. It is empty unless the reward reads columns.
         steps: the number of steps in the whole run, for TRL's `trainer_state`.
+        judge_url: the base URL of `reward.judge`, if the reward calls one.
     """
 
     data_source: str
@@ -56,3 +57,4 @@ class Problem:
     prompt: str | Messages
     columns: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
+    judge_url: str | None = None

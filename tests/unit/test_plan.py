@@ -180,3 +180,31 @@ def test_the_command_needs_only_a_config_and_prints_json(tmp_path):
     plans = json.loads(done.stdout)
     assert list(plans[0]) == ["keys", "trainer_gib", "host_gib", "kv_cache_gib", "step_s"]
     assert all(0 < each["trainer_gib"] < 19 and each["kv_cache_gib"] > 0 for each in plans)
+
+
+def test_a_judge_takes_its_room_from_the_engine_and_leaves_it_for_the_update(job_of, tmp_path):
+    judge = f"reward.judge={write_config('Qwen/Qwen2.5-7B', tmp_path)}"
+    alone = budget_on(job_of("dapo_qwen3_0.6b"))
+    judged = budget_on(job_of("dapo_qwen3_0.6b", judge))
+    assert judged.judges.weights == pytest.approx(2 * 7.6e9, rel=0.01)
+    assert alone.cache - judged.cache == pytest.approx(judged.judges.weights + (8 + 4) * GIB)
+    assert judged.pinned - alone.pinned == 2 * judged.judges.weights
+
+    def update(budget):
+        return sum(budget.phases(budget.stages[0])["update"].values())
+
+    assert update(judged) - update(alone) == pytest.approx(2 * GIB)
+    awake = budget_on(job_of("dapo_qwen3_0.6b", judge, *KEEP_KV))
+    assert awake.fits and update(awake) == pytest.approx(80 * GIB)
+    # Its 28 heads allow 4 of a replica's 8 GPUs.
+    split = budget_on(job_of("dapo_qwen3_0.6b", judge, "rollout.tensor_parallel=8"))
+    assert split.judges.weights == judged.judges.weights / 4
+
+
+def test_the_plan_widens_the_engine_for_a_judge_that_no_one_gpu_holds(job_of, tmp_path):
+    judge = f"reward.judge={write_config('Qwen/Qwen2.5-32B', tmp_path)}"
+    job = job_of("dapo_qwen3_0.6b", judge)
+    assert not budget_on(job).fits
+    fixed = [key for key in layouts.KEYS if key != "rollout.tensor_parallel"]
+    (best,) = layouts.fitting_plans(job, fixed, 80 * GIB, ranks_per_node=8)
+    assert best.keys["rollout.tensor_parallel"] > 1

@@ -28,6 +28,7 @@ WITH_OWN_REWARDS = Condition(
     lambda config: config.rollout.environment or config.rollout.agent,
 )
 WITH_REWARD_MODEL = Condition("reward.model", lambda config: config.reward.model)
+WITH_JUDGE = Condition("reward.judge", lambda config: config.reward.judge)
 
 
 @dataclass
@@ -60,6 +61,10 @@ class RewardConfig:
     device: Annotated[Literal["cpu", "cuda", "auto"], WITH_REWARD_MODEL] = "cpu"
     """or `cuda`, the engine's first GPU, where it stays during training; or `auto`, which is `cuda`
     if there is a GPU"""
+    judge: str | None = None
+    """a chat model that the job [serves](judge.md) to the functions that name `judge_url`"""
+    judge_kv_cache_gb: Annotated[PositiveFloat | None, WITH_JUDGE] = None
+    """the judge's KV cache on each of its devices. Unset: a tenth of a GPU, or 1 on a CPU"""
     workers: PositiveInt = 2
     """reward processes for each engine"""
     max_concurrent: PositiveInt = 64

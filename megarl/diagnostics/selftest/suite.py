@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.config import ActorConfig, AlgorithmConfig, Config
 from megarl.config.schema.training import KernelsConfig
-from megarl.diagnostics.selftest import checks
+from megarl.diagnostics.selftest import checks, judge
 from megarl.diagnostics.selftest.checks import Measure
 from megarl.diagnostics.selftest.models import has_experts
 from megarl.distributed import device
@@ -87,6 +87,8 @@ class Suite:
         yield self._lora()
         yield self._memory()
         yield self._partial_rollout()
+        if device.is_gpu():  # on a CPU it has no memory to hand over, and would take a minute
+            yield self.judge()
 
     def _config(self, family: str, keys: dict[str, Any], algorithm: str = "grpo") -> Config:
         config = Config(algorithm=AlgorithmConfig(algorithm))
@@ -221,6 +223,14 @@ class Suite:
         ways = [_ASYNC_OFF] if device.is_gpu() else []
         ways.append("rollout.partial.mode=none")
         return Check("a partial rollout's stop", check, ways, True)
+
+    def judge(self) -> Check:
+        size = self._widest_engine()
+        keys = {"reward.judge": str(self.folder / "judge"), "reward.judge_kv_cache_gb": 1.0}
+        check = functools.partial(judge.check, self._config("qwen3", keys | {_ENGINE_TP: size}))
+        ways = [f"{_ENGINE_TP}=1"] if size > 1 else []
+        ways += ["rollout.cuda_graphs=false", "a job without reward.judge"]
+        return Check(f"a judge against transformers (qwen3, engine TP{size})", check, ways, True)
 
 
 def _ways_around_layout(actor: ActorConfig) -> list[str]:
