@@ -36,6 +36,16 @@ def layout(engine: Any) -> dict[str, Any]:
     }
 
 
+def set_watermark(engine: Any, share: float) -> None:
+    """Change an `LLMEngine`'s `watermark`, which vLLM itself reads only at its start.
+
+    It does not go below the one that the engine was started with.
+    """
+    scheduler = engine.engine_core.engine_core.scheduler
+    share = max(share, scheduler.scheduler_config.watermark)
+    scheduler.kv_cache_manager.watermark_blocks = int(share * scheduler.kv_cache_config.num_blocks)
+
+
 def watch(engine: Any, record: Callable[[int, int, int, float], None]) -> None:
     """Report each batch that an `LLMEngine` schedules from now on.
 

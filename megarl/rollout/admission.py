@@ -1,19 +1,21 @@
 """Holds one replica's requests back until its KV cache has room, and says when it can take more.
 
 vLLM starts a request as soon as its prompt fits, and preempts it when the others have grown. Here a
-request waits until cache_forecast.py expects room for that growth too. No clock is read, and no
-forecast is made while the cache would hold even the longest answers.
+request waits until cache_forecast.py expects room for as much growth as caution.py asks for. No
+clock is read, and no forecast is made while the cache would hold even the longest answers.
 """
 
 import sys
+from collections.abc import Mapping
 
 import numpy as np
 
 from megarl.rollout import cache_forecast
 from megarl.rollout.cache_forecast import Demand
+from megarl.rollout.caution import Caution
 from megarl.rollout.replica import Replica, Request
 from megarl.rollout.runner import EpisodeRunner
-from megarl.rollout.survival import LengthHistory, Survival
+from megarl.rollout.survival import LengthHistory, Moments, Survival
 from megarl.types import EpisodeId, Sequence
 
 # A forecast holds until this share of the running requests has ended, or of the cache been written.
@@ -26,9 +28,14 @@ class Admission:
 
     Requests enter strictly in order, and an empty engine always takes the first, so none starves.
     Later turns come first, since their earlier tokens are still cached, and then the oldest groups.
+
+    Args:
+        prefill_cost: a prefilled token's time over the fixed time of an engine step.
     """
 
-    def __init__(self, runner: EpisodeRunner, replica: Replica, history: LengthHistory) -> None:
+    def __init__(
+        self, runner: EpisodeRunner, replica: Replica, history: LengthHistory, prefill_cost: float
+    ) -> None:
         self._runner = runner
         self._turns = runner.turns
         self._replica = replica
@@ -38,16 +45,17 @@ class Admission:
         # So many episodes fit even if all reach their limits.
         largest = self._size.footprint(max(task.longest_sequence for task in runner.tasks))
         self._certain_episodes = int(min(self._size.tokens / largest, sys.maxsize))
-        limit = max(task.sampling.response_limit for task in runner.tasks)
-        self._times = cache_forecast.times_until(min(limit, cache_forecast.horizon(self._size)))
-        self._survival = {}
-        for task in runner.tasks:
-            self._survival[task.name] = Survival(task.sampling.response_limit)
-            self._survival[task.name].add(history.get(task.name, ()))
+        self._refill_steps = prefill_cost * self._size.tokens
+        self._survival = {
+            task.name: Survival(task.sampling.response_limit) for task in runner.tasks
+        }
+        self._moments = Moments()  # of all tasks together
+        self._learn({task.name: history.get(task.name, []) for task in runner.tasks})
 
         self._order: dict[int, tuple[int, int]] = {}  # of the groups
         self._prefixes: dict[str, tuple[int, ...]] = {}  # by request id
         self._resting_since: dict[tuple[EpisodeId, int], int] = {}  # by episode and its tokens
+        self._long_rests: set[tuple[EpisodeId, int]] = set()
         # What the latest forecast has found.
         self._is_full = False  # some request did not fit
         self._spare = 0.0  # room that stays free
@@ -63,7 +71,7 @@ class Admission:
     def take_requests(self) -> list[Request]:
         """Return the waiting requests that enter the engine now."""
         turns = self._turns
-        if not turns.unsent or self._runner.unfinished_episodes <= self._certain_episodes:
+        if not turns.unsent or self._is_ample():
             self._is_full = False
             return turns.take_requests()
         if not self._is_outdated():
@@ -74,6 +82,14 @@ class Admission:
             if self._spare >= 0:
                 return turns.take_requests()
         return turns.take_requests(self._forecast())
+
+    def headroom(self) -> float:
+        """Return the share of the cache that vLLM must leave free as it starts a request."""
+        if self._is_ample():
+            return 0.0
+        self._learn(self._runner.take_lengths())
+        tokens = self._caution().headroom(self._replica.batch_size)
+        return tokens * (1 - self._size.windowed) / self._size.tokens  # a window does not grow
 
     def room(self, asked: int) -> int:
         """Return how many more groups this replica would take. An idle one takes at least one.
@@ -96,6 +112,18 @@ class Admission:
         groups = {self._turns.open[id][0].play.id[0] for id in self._turns.unsent}
         return sorted(groups, key=self._order.__getitem__)
 
+    def _is_ample(self) -> bool:
+        return self._runner.unfinished_episodes <= self._certain_episodes
+
+    def _learn(self, lengths: Mapping[str, list[int]]) -> None:
+        """Count each task's episodes that have ended after sampling so many tokens."""
+        for task, own in lengths.items():
+            self._survival[task].add(own)
+            self._moments.add(own)
+
+    def _caution(self) -> Caution:
+        return Caution(self._refill_steps, self._moments.mean, self._moments.deviation)
+
     def _is_outdated(self) -> bool:
         """Tell whether enough has happened since the latest forecast to make another."""
         turns = self._turns
@@ -107,8 +135,7 @@ class Admission:
         """Forecast the cache anew, and return the ids of the waiting requests that fit."""
         turns = self._turns
         size = self._size
-        for task, lengths in self._runner.take_lengths().items():
-            self._survival[task].add(lengths)
+        self._learn(self._runner.take_lengths())
         running = [id for id in turns.open if id not in turns.unsent]
         waiting = sorted(turns.unsent, key=self._place_in_queue)
         present = [*map(self._demand, running), *self._resting_demands()]
@@ -121,7 +148,8 @@ class Admission:
 
         # A new group is tried at the end of the queue.
         new_group = self._new_group(like=demands[-1])
-        needed = cache_forecast.room_needed(demands + new_group, size, self._survival, self._times)
+        times = cache_forecast.times_until(self._caution().horizon)
+        needed = cache_forecast.room_needed(demands + new_group, size, self._survival, times)
         peaks = needed.max(axis=1)
         fitting = int(np.sum(peaks[len(present) : len(demands)] <= size.tokens))
         admitted = waiting[: max(fitting, int(not running))]
@@ -167,21 +195,23 @@ class Admission:
     def _resting_demands(self) -> list[Demand]:
         """Keep room for episodes that await their environment, until a prefill would cost less.
 
-        Their blocks are free, but stay in the prefix cache until other requests need them.
+        Their blocks are free, but stay in the prefix cache until other requests need them. Where
+        most rests have outlasted that time, room and prefill would both be paid, so none is kept.
         """
         now = self._replica.steps
         demands = []
         for running in self._runner.between_turns():
             play = running.play
-            since = self._resting_since.setdefault((play.id, play.sampled), now)
-            if now - since < cache_forecast.PREFILL_COST * self._size.tokens:
-                sequence = play.episode.sequence
-                left = play.task.sampling.response_limit - play.sampled
-                prefix = self._prefix(sequence)
-                demands.append(
-                    Demand(play.task.name, len(sequence.tokens), play.sampled, left, prefix)
-                )
-        return demands
+            rest = (play.id, play.sampled)
+            if now - self._resting_since.setdefault(rest, now) >= self._refill_steps:
+                self._long_rests.add(rest)
+                continue
+            sequence = play.episode.sequence
+            left = play.task.sampling.response_limit - play.sampled
+            prefix = self._prefix(sequence)
+            demands.append(Demand(play.task.name, len(sequence.tokens), play.sampled, left, prefix))
+        short_rests = len(self._resting_since) - len(self._long_rests) - len(demands)
+        return demands if short_rests >= len(self._long_rests) else []
 
     def _prefix(self, sequence: Sequence) -> tuple[int, ...]:
         prompt = sequence.tokens[: sequence.prompt_length]

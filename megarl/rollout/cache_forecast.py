@@ -1,9 +1,7 @@
 """Forecasts how full the KV cache will get if given requests run side by side. The code is pure.
 
-Each engine step adds a token to every request that has not ended. Room that is kept free for this
-growth slows the rollout, and so does a preemption, which throws a request's cache away. So the
-forecast is not the worst case, but the mean with a margin for its standard deviation. It also looks
-only so far ahead, since a request that is preempted later than that has paid for its prefill.
+Each engine step adds a token to every request that has not ended. The forecast is not the worst
+case, but the mean. caution.py chooses how far ahead to look, and the margin for chance.
 """
 
 import math
@@ -15,13 +13,8 @@ import numpy as np
 from megarl.rollout.kv_cache import CacheSize
 from megarl.rollout.survival import Survival
 
-# About a prefilled token's time over the fixed time of an engine step. That is measured for a small
-# model on a CPU, and estimated for a 7B model on a GPU. A fitted value would let the clock decide.
-PREFILL_COST = 1 / 256
-_SHORTEST_HORIZON = 64  # engine steps
 _FIRST_TIME = 8  # engine steps from now
 _TIME_RATIO = 1.25  # of one forecast time to the one before
-_DEVIATIONS = 1.25  # more of them save prefills, and cost about as much time in engine steps
 
 
 class Demand(NamedTuple):
@@ -40,15 +33,6 @@ def prefix_of(prompt: Sequence[int], salt: object, size: CacheSize) -> tuple[int
     for start in range(0, size.shared_tokens(len(prompt)), size.block):
         hashes.append(hash((hashes[-1], *prompt[start : start + size.block])))
     return tuple(hashes[1:])
-
-
-def horizon(size: CacheSize) -> float:
-    """Return the engine steps after which a request has gained more than its preemption costs.
-
-    In t steps it uses t * t / 2 of room that would have been idle, which is worth that over the
-    capacity in steps. Its second prefill costs t * PREFILL_COST steps.
-    """
-    return max(2 * PREFILL_COST * size.tokens, _SHORTEST_HORIZON)
 
 
 def times_until(limit: float) -> np.ndarray:
@@ -74,9 +58,8 @@ def room_needed(
     own = np.array(lengths) - shared
     grown = size.footprint(own[:, None] + np.minimum(times, most))
     mean = goes_on * grown
-    variance = mean * (grown - mean)
     _add_shared_blocks(mean, goes_on, prefixes, size)
-    return np.asarray(mean.cumsum(axis=0) + _DEVIATIONS * np.sqrt(variance.cumsum(axis=0)))
+    return np.asarray(mean.cumsum(axis=0))
 
 
 def _add_shared_blocks(

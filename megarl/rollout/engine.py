@@ -108,6 +108,10 @@ class VllmEngine:
         params = sampling_params(request, self.with_log_probs, stream=True)
         self.vllm.add_request(request.id, prompt_of(request, self.images), params)
 
+    def keep_free(self, share: float) -> None:
+        """Have vLLM start or resume a request only if this share of its KV cache stays free."""
+        vllm_cache.set_watermark(self.vllm, share)
+
     def step(self) -> list[Delta]:
         """Decode one batch, and return each request's new tokens.
 

@@ -13,7 +13,6 @@ from megarl.rollout.replica import Command, Replica
 from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import Event, State
 from megarl.rollout.status_sync import GroupStatusSync
-from megarl.rollout.survival import LengthHistory
 from megarl.rollout.task_scheduler import TaskScheduler
 
 STEPS_PER_COMMAND = 4  # where a command costs a broadcast, or a round makes leaders wait
@@ -35,7 +34,7 @@ def lead(
     version: int,
     lockstep: bool,
     wants_halt: Callable[[], bool],
-    history: LengthHistory,
+    admission: Admission,
 ) -> Outcome:
     """Decode until the scheduler stops the rollout. The first rank of each replica calls this.
 
@@ -44,7 +43,6 @@ def lead(
     decides nothing.
     """
     status_sync = GroupStatusSync(replica.mesh.collectors)
-    admission = Admission(runner, replica, history)
     dealer = Dealer(scheduler, runner, admission, replica.mesh)
     outcome = Outcome()
     steps = STEPS_PER_COMMAND if lockstep or replica.mesh.has_peers else 1
@@ -55,7 +53,12 @@ def lead(
         status_sync.start([], False, scheduler.spans, dealer.room())
         plan = dealer.deal(status_sync.wait().rooms)
     while not plan.stop:
-        command = Command(runner.take_cancelled(), add=admission.take_requests(), steps=steps)
+        command = Command(
+            runner.take_cancelled(),
+            add=admission.take_requests(),
+            headroom=admission.headroom(),
+            steps=steps,
+        )
         runner.absorb(replica.command(command))
         is_idle = not runner.is_decoding
         wait_s = _IDLE_WAIT_S if is_idle else 0

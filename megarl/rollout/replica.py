@@ -56,6 +56,7 @@ class Engine(Protocol):
     @property
     def busy(self) -> bool: ...
     def add(self, request: Request) -> None: ...
+    def keep_free(self, share: float) -> None: ...
     def step(self) -> list[Delta]: ...
     def drain(self) -> list[Delta]: ...
     def routes(self, request_id: str) -> np.ndarray | None: ...
@@ -72,6 +73,7 @@ class Command:
     abort: Sequence[str] = ()  # ids of requests to end after a drain
     clear_cache: bool = False
     add: Sequence[Request] = ()
+    headroom: float = 0.0  # the share of the KV cache that starting a request must leave free
     steps: int = 0
     drain: bool = False  # collect every token so far; needed before an abort or new weights
     stop: bool = False  # the peers return from `follow`
@@ -113,6 +115,11 @@ class Replica:
         """Return the ids of the requests that got a token in the latest engine step."""
         return {delta.id for delta in self._latest}
 
+    @property
+    def batch_size(self) -> int:
+        """Return the number of requests that got a token in the latest engine step."""
+        return len(self._latest)
+
     def gathered_tokens(self, request_id: str) -> int:
         """Count the tokens of an unfinished request that no command has returned yet."""
         so_far = self._gathered.get(request_id)
@@ -148,6 +155,7 @@ class Replica:
                 self._stops[request.id] = request.stop
             if request.streams:
                 self._streams.add(request.id)
+        self.engine.keep_free(command.headroom)
         deltas: list[Delta] = []
         for _ in range(command.steps):
             if self.engine.busy:

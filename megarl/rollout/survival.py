@@ -55,5 +55,27 @@ class Survival:
         return np.asarray(np.exp(later - now[:, None]))
 
 
+class Moments:
+    """Keeps the mean and the standard deviation of lengths. Both are 0 before the first."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._total = 0
+        self._squares = 0
+
+    def add(self, lengths: Sequence[int]) -> None:
+        self._count += len(lengths)
+        self._total += sum(lengths)
+        self._squares += sum(length * length for length in lengths)
+
+    @property
+    def mean(self) -> float:
+        return self._total / max(self._count, 1)
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self._count * self._squares - self._total**2) / max(self._count, 1)
+
+
 def _binned(lengths: np.ndarray) -> np.ndarray:
     return np.bincount(_EDGES.searchsorted(lengths, "right") - 1, minlength=len(_EDGES) - 1)

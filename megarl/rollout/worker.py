@@ -7,8 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from megarl.config import RolloutConfig
+from megarl.distributed import device
 from megarl.distributed.mesh import Local, Mesh, MeshCoordinate, one_to_all
 from megarl.distributed.world import World
+from megarl.rollout.admission import Admission
+from megarl.rollout.caution import CPU_PREFILL_COST, GPU_PREFILL_COST
 from megarl.rollout.cost_model import Cost, mean_cost
 from megarl.rollout.kv_cache import CacheSize, CacheUse, cache_metrics
 from megarl.rollout.loop import Outcome, lead
@@ -62,6 +65,7 @@ class RolloutWorker:
         self.mesh = mesh
         self.replica = Replica(engine, mesh, decode)
         self.lockstep = config.deterministic
+        self.prefill_cost = GPU_PREFILL_COST if device.is_gpu() else CPU_PREFILL_COST
         self._keeps_kv = config.partial.keep_kv
         self._has_logprobs = config.calculate_log_probs
         self._decode = decode
@@ -156,7 +160,10 @@ class RolloutWorker:
         earlier_reward_s = _reward_seconds(runner.tasks)
         engine = self.replica.engine
         engine.cache_use.take()  # what came before is not this rollout's
-        outcome = lead(scheduler, runner, self.replica, version, self.lockstep, wants_halt, history)
+        admission = Admission(runner, self.replica, history, self.prefill_cost)
+        outcome = lead(
+            scheduler, runner, self.replica, version, self.lockstep, wants_halt, admission
+        )
 
         # A request that is queued or preempted has no KV cache to keep, and starts on a fresh one.
         kept = self.replica.running() if keep else set()

@@ -20,7 +20,7 @@ CHUNKED = {"enable_chunked_prefill": True, "max_num_batched_tokens": 48, "max_nu
 
 
 def overfill(world, folder, blocks, as_on_gpu):
-    """Run one request alone, and then more than the cache holds."""
+    """Run one request alone, then two in turn, and then more than the cache holds."""
     from megarl.rollout.engine import VllmEngine
 
     forget_parallel_state()
@@ -43,10 +43,13 @@ def overfill(world, folder, blocks, as_on_gpu):
         return engine.cache_use.take()
 
     alone = run([REQUESTS])
+    engine.keep_free(1.0)  # which only an empty engine ignores
+    in_turn = run([REQUESTS + 1, REQUESTS + 2])
+    engine.keep_free(0.0)
     together = run(range(REQUESTS))
     size = engine.cache_size
     engine.close()
-    return size, alone, together, inputs
+    return size, alone, in_turn, together, inputs
 
 
 @pytest.mark.parametrize(
@@ -59,13 +62,14 @@ def overfill(world, folder, blocks, as_on_gpu):
     ],
 )
 def test_the_counts_are_those_of_the_engine(ranks, model_folder, name, blocks, as_on_gpu):
-    ((size, alone, together, inputs),) = ranks(1).run(
+    ((size, alone, in_turn, together, inputs),) = ranks(1).run(
         overfill, model_folder(name), blocks, as_on_gpu
     )
     needed = PROMPT + ANSWER - 1  # the last token is no input
     assert (alone.computed_tokens, alone.recomputed_tokens, alone.preemptions) == (needed, 0, 0)
     slack = size.windowed * size.block / 2  # a window spans now more blocks, now fewer
     assert alone.usage_max * size.tokens == pytest.approx(size.footprint(needed), abs=slack + 1e-6)
+    assert (in_turn.steps, in_turn.usage_max) == (2 * alone.steps, alone.usage_max)
 
     # Beside recurrent states a block is longer than these sequences, so that none outgrows its own.
     assert (together.preemptions > 0) == (together.recomputed_tokens > 0) == (size.state == 0)

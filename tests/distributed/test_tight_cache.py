@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from megarl.envs.base import Environment
 from megarl.rollout import cache_forecast
+from megarl.rollout.caution import CPU_PREFILL_COST, GPU_PREFILL_COST
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.dealer import Dealer, can_move, give_away, take_over
 from megarl.rollout.kv_cache import CacheSize
@@ -253,11 +254,12 @@ class TwoTurns(Environment):
                 reply.set_result(None)
 
 
-def with_two_turns(world, told):
+def with_two_turns(world, told, prefill_cost=CPU_PREFILL_COST):
     """The second turn runs to the limit of 64 tokens."""
     lengths = [20 + length % 30 for length in GEOMETRIC]
     engine, stream = stream_on(world, ["data.batch_size=96"], lengths, told, block=4, limit=64)
     engine.real_tokens = 4096
+    stream.worker.prefill_cost = prefill_cost
     (task,) = stream.runner.tasks
     task.environment = TwoTurns(task.environment.setup, engine, delay=12)
     step = engine.step
@@ -281,7 +283,15 @@ def test_an_episode_finds_its_earlier_turn_in_the_cache(ranks):
         once = metrics["engine/computed_tokens"] - metrics["engine/recomputed_tokens"]
         assert once == pytest.approx(96 * N * (2 + 64), rel=0.01)
     recomputed = [rollout.metrics["engine/recomputed_tokens"] for rollout in (before, after)]
-    assert recomputed[1] < recomputed[0] / 4  # only half is saved if no room is kept between turns
+    assert recomputed[1] < 0.4 * recomputed[0]  # not half is saved if no room is kept between turns
+
+    # Here a prefill of the whole cache is quicker than the reply, so keeping room would not pay.
+    (cheap,) = ranks(1).run(with_two_turns, 4096, GPU_PREFILL_COST)
+    at_once, by_room = (
+        metrics["engine/steps"] + GPU_PREFILL_COST * metrics["engine/recomputed_tokens"]
+        for metrics in (before.metrics, cheap.metrics)
+    )
+    assert by_room < 1.05 * at_once
 
 
 def may_move(world, most_open_episodes):

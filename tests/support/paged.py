@@ -47,7 +47,9 @@ class PagedEngine(ScriptedEngine):
         while self.queue and not preemptions:
             request_id = self.queue[0]
             names = self._blocks(request_id)
-            if len(self.users) + sum(name not in self.users for name in names) > self._capacity:
+            needed = sum(name not in self.users for name in names)
+            watermark = int(self.headroom * self._capacity) if self.held else 0
+            if len(self.users) + needed + watermark > self._capacity:
                 break
             whole = names[: (self._length(request_id) - 1) // self.cache_size.block]
             known = [name in self.users or name in self.cached for name in whole]

@@ -44,6 +44,7 @@ class ScriptedEngine:
     prompt_length: int = 2
     cache_size: CacheSize = field(default_factory=CacheSize)
     cache_use: CacheUse = field(default_factory=CacheUse)
+    headroom: float = 0.0
 
     @property
     def busy(self):
@@ -52,6 +53,9 @@ class ScriptedEngine:
     def add(self, request):
         self.log.append(("add", request))
         self.running[request.id] = request, []
+
+    def keep_free(self, share):
+        self.headroom = share
 
     def abort(self, ids):
         self.log.append(("abort", list(ids)))

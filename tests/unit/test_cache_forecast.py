@@ -6,7 +6,7 @@ import pytest
 from megarl.rollout.cache_forecast import Demand, prefix_of, room_needed, times_until
 from megarl.rollout.dealer import pair_up
 from megarl.rollout.kv_cache import CacheSize
-from megarl.rollout.survival import Survival, remember
+from megarl.rollout.survival import Moments, Survival, remember
 
 SIZE = CacheSize(1000, block=16)
 
@@ -51,6 +51,14 @@ def test_a_request_grows_only_to_its_own_limit():
     survival = {"task": survival_of([5000] * 10_000, 5000)}
     (needed,) = room_needed([Demand("task", 60, 0, 100)], SIZE, survival, times_until(5000))
     assert needed.max() == pytest.approx(160, rel=0.01) and needed[-1] == 0
+
+
+def test_the_moments_are_those_of_all_lengths_so_far():
+    moments = Moments()
+    assert (moments.mean, moments.deviation) == (0, 0)
+    moments.add([2, 4, 4, 4])
+    moments.add([5, 5, 7, 9])
+    assert (moments.mean, moments.deviation) == (5, 2)
 
 
 def test_the_history_keeps_the_latest_lengths_and_a_part_of_many():
