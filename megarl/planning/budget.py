@@ -10,7 +10,7 @@ from megarl.planning.trainer_memory import TrainerMemory
 from megarl.rollout.memory import LARGEST_SHARE, WORKING_BYTES, GpuShare
 
 Parts = dict[str, float]  # bytes, by what they hold
-_LIBRARIES_ON_CPU = 1 * device.GIB  # Python, torch, vLLM and Megatron
+_LIBRARIES_ON_CPU = 1.5 * device.GIB  # Python, torch, vLLM, Megatron and the reward workers
 _LIBRARIES_ON_GPU = 5 * device.GIB  # assumed, for CUDA, NCCL and a sleeping engine
 _SPARE_ACTIVATIONS = 0.1  # on a GPU, for fragmentation and for uneven loads of the experts
 _PINNED_ROUNDING = 2  # at worst: torch rounds each of a sleeping judge's blocks up to a power of 2
