@@ -112,16 +112,19 @@ def _read(key: str, settings: RewardConfig, dtype: torch.dtype, node_size: int) 
     quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
     text = model.config.get_text_config()
     itemsize = 2 if device.is_gpu() else dtype.itemsize  # a GPU computes in the files' 16 bits
-    ffn = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    hidden = model.get_input_embeddings().weight.shape[1]
+    ffn = getattr(text, "intermediate_size", None) or 4 * hidden
+    if isinstance(ffn, list):  # one for each layer, as in Gemma 3n
+        ffn = max(ffn)
     context = getattr(text, "max_position_embeddings", None) or math.inf
     return JudgeModel(
         key,
         settings.judge,
         folder,
-        architecture=model.config.architectures[0],
+        architecture=type(model).__name__,
         is_quantized=bool(quantization),
         weight_bytes=_weight_bytes(model, itemsize, quantization),
-        prefill_bytes=context * (3 * ffn + 6 * text.hidden_size) * itemsize,
+        prefill_bytes=context * (3 * ffn + 6 * hidden) * itemsize,
         tensor_parallel_sizes=tuple(n for n in range(1, node_size + 1) if _divides(text, ffn, n)),
         kv_cache_gb=settings.judge_kv_cache_gb,
     )

@@ -13,6 +13,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import transformers
 
 from examples import judge_ranks
 from megarl.algorithms import find_algorithm
@@ -253,3 +254,10 @@ def test_the_example_gives_each_answer_its_own_place():
 def test_the_example_gives_no_score_for_a_reply_that_it_cannot_read():
     with pytest.raises(ValueError, match="lacks"):
         ranked(["a", "b"], lambda _: {"A": -0.1, "The": -3.0})
+
+
+def test_a_judge_whose_layers_differ_in_width_is_split_by_its_heads(tmp_path):
+    shape = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "intermediate_size": [64, 128]}
+    shape |= {"architectures": ["Gemma3nForCausalLM"], "num_attention_heads": 4}
+    transformers.AutoConfig.for_model("gemma3n_text", **shape).save_pretrained(tmp_path)
+    assert model_of(tmp_path).tensor_parallel_sizes == (1, 2, 4)
