@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -26,11 +28,27 @@ def speed_up(llm: Any) -> None:
             module.use_direct_call = True  # and not through torch's dispatcher, for the compiler
         elif type(module) is RMSNorm and _fits_kernel(module):
             module.forward = functools.partial(rms_norm, module)
+        elif type(module) is VocabParallelEmbedding:
+            module.quant_method.process_weights_after_loading = pack_when_multiplied
+            pack_when_multiplied(module)
     drawing = getattr(runner.sampler, "topk_topp_sampler", None)  # only the first model runner's
     if drawing and drawing.logprobs_mode == "processed_logprobs":
         runner.sampler.gather_logprobs = sampled_logprobs
         if runner.model_config.get_vocab_size() >= _LEAST_VOCABULARY:
             drawing.forward = sample
+
+
+def pack_when_multiplied(embedding: Any) -> None:
+    """Put off packing an embedding for matrix products until it is used as the LM head.
+
+    vLLM would pack a copy at each weight sync, which most families never read.
+    """
+
+    def first_product(*arguments: Any) -> Any:
+        dispatch_cpu_unquantized_gemm(embedding, remove_weight=False)  # replaces `cpu_linear`
+        return embedding.cpu_linear(*arguments)
+
+    embedding.cpu_linear = first_product
 
 
 def _fits_kernel(norm: Any) -> bool:

@@ -53,3 +53,23 @@ def test_vllms_cpu_kernels_still_need_their_weights_packed_again(ranks, tmp_path
     ((repaired, errors),) = ranks(1).run(errors_after_a_sync, folder, repairs)
     assert repaired == pytest.approx(0, abs=1e-4)
     assert [repair for repair in repairs if errors[repair] < 1e-3] == []
+
+
+def count_packings(world, folder):
+    """How often a matrix of the embedding's shape is packed for one sync and one token."""
+    from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
+
+    model = load_model(folder)
+    weights = oracle.as_in_files(model, {k: v.detach() for k, v in model.named_parameters()})
+    engine = build(folder)
+    with mock.patch.object(utils.ops, "create_onednn_mm", wraps=utils.ops.create_onednn_mm) as pack:
+        engine.load_weights(weights.items())
+        engine.add(Request("0", PROMPT, 1, 1.0, (), 0, cache_version=0))
+        engine.step()
+    rows = pad_vocab_size(model.config.vocab_size)
+    return sum(call.args[0].shape[1] == rows for call in pack.call_args_list)
+
+
+def test_a_sync_packs_the_lm_head_and_not_the_embedding(ranks, model_folder):
+    assert ranks(1).run(count_packings, model_folder("qwen3")) == [1]
