@@ -78,8 +78,11 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, mask)
         ctx.scale = scale
         output = query.new_empty(query.shape)
-        queries, outputs = (_by_group(each, key.shape[1]) for each in (query, output))
-        keys, values = (each.transpose(0, 1).contiguous() for each in (key, value))
+        groups = key.shape[1]
+        queries = _by_group(query, groups)
+        outputs = _by_group(output, groups)
+        keys = key.transpose(0, 1).contiguous()
+        values = value.transpose(0, 1).contiguous()
         for tile, seen in _tiles(len(query), len(key)):
             rows = queries[:, :, tile].flatten(1, 2)
             probs = _probabilities(rows, keys[:, :seen], mask, tile, scale).to(value.dtype)
@@ -91,11 +94,14 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, mask = ctx.saved_tensors
         grad_query = query.new_empty(query.shape)
-        queries, grad_queries, grad_outputs = (
-            _by_group(each, key.shape[1]) for each in (query, grad_query, grads[0])
-        )
-        keys, values = (each.transpose(0, 1).contiguous() for each in (key, value))
-        grad_keys, grad_values = keys.new_zeros(2, *keys.shape, dtype=torch.float32)
+        groups = key.shape[1]
+        queries = _by_group(query, groups)
+        grad_queries = _by_group(grad_query, groups)
+        grad_outputs = _by_group(grads[0], groups)
+        keys = key.transpose(0, 1).contiguous()
+        values = value.transpose(0, 1).contiguous()
+        grad_keys = torch.zeros_like(keys, dtype=torch.float32)
+        grad_values = torch.zeros_like(values, dtype=torch.float32)
         for tile, seen in _tiles(len(query), len(key)):
             rows = queries[:, :, tile].flatten(1, 2)
             grad_rows = grad_outputs[:, :, tile].flatten(1, 2)
@@ -108,5 +114,6 @@ class _Attention(torch.autograd.Function):
             torch.mul(product.view(target.shape), ctx.scale, out=target)
             grad_keys[:, :seen].add_(torch.bmm(grad_scores.mT, rows), alpha=ctx.scale)
             grad_values[:, :seen].add_(torch.bmm(probs.to(query.dtype).mT, grad_rows))
-        grad_key, grad_value = (g.to(key.dtype).transpose(0, 1) for g in (grad_keys, grad_values))
+        grad_key = grad_keys.to(key.dtype).transpose(0, 1)
+        grad_value = grad_values.to(value.dtype).transpose(0, 1)
         return grad_query, grad_key, grad_value, None, None
