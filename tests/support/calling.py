@@ -40,7 +40,7 @@ class _ThreadAgent(Environment):
 
 @dataclass
 class CallingStage(Stage):
-    """Its engine streams. A turn waits after `held_after` tokens, until `goes_on` is set."""
+    """Its engine streams. A request waits after `held_after` tokens, until `goes_on` is set."""
 
     held_after: int | None = None
     goes_on: threading.Event = field(default_factory=threading.Event)

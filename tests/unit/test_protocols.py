@@ -189,6 +189,26 @@ def test_a_client_that_hangs_up_has_the_tokens_trained_that_it_was_sent(stage, k
     assert stage.runner.counts["agent/undelivered_replies"] == 0 and not stage.decoding
 
 
+def test_a_stream_keeps_its_tokens_when_a_second_call_shares_the_episodes(stage):
+    stage.says = lambda prompt: "abcdefghijklmnopqrstuvwxyz"
+    stage.held_after = 10
+    said = []
+
+    def agent(url):
+        conversation = Chat(url, streams=True)
+
+        def call_again():
+            if joined(conversation.deltas, "text") == "abcdefghij":
+                said.append(Chat(url).say("Two.").text)
+
+        conversation.on_delta = call_again
+        said.append(conversation.say("One.").text)
+
+    texts = stage.run_agent(agent, max_response_length=20)
+    assert said == ["abcde", "abcdefghijklmno"]
+    assert {text.partition("⟦")[2] for text in texts} == {f"{each}⟧" for each in said}
+
+
 @pytest.mark.parametrize(("streams", "deterministic"), [(False, False), (True, True)])
 def test_the_engine_streams_only_what_is_read_live(stage, streams, deterministic):
     def agent(url):

@@ -18,6 +18,8 @@ from megarl.renderers.observations import ObservationEncoder
 from megarl.renderers.reasoning import THINK, reasoning_and_text
 from megarl.types import NOT_SAMPLED, Episode, PlacedImage, Sequence
 
+_JSON = json.JSONEncoder(sort_keys=True, default=str)  # json.dumps would make one for each call
+
 
 @dataclass(frozen=True)
 class PlacedReply:
@@ -190,6 +192,8 @@ def _instructed(messages: Messages, instruction: str) -> Messages:
 
 def _closest(replies: list[PlacedReply], sent_back: Message) -> PlacedReply:
     """Tell apart replies that say the same by what else a client has kept. Ties go to the last."""
+    if len(replies) == 1:
+        return replies[0]
 
     def details(message: Message) -> list[Any]:
         ids = [call.get("id") for call in message.get("tool_calls", ())]
@@ -242,4 +246,4 @@ def digest_of(value: Any) -> bytes:
 
 
 def _as_json(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, default=str).encode()
+    return _JSON.encode(value).encode()
