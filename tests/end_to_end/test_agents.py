@@ -134,6 +134,20 @@ def test_an_agent_that_forks_equals_the_oracle_in_each_protocol(train, model_fol
         assert {way_of(lines) for lines in updated} == ways
 
 
+@pytest.mark.slow
+def test_deterministic_agents_sample_the_same_in_every_protocol(
+    ranks, model_folder, using, tmp_path
+):
+    samples = []
+    for way in range(len(clients.WAYS)):
+        options = [*using("forks", way=way, shown=0), f"rollout.agent={clients.__file__}:forks"]
+        lines = generate(
+            ranks, tmp_path, model_folder("llama"), *options, "rollout.deterministic=true"
+        )
+        samples.append([(line["tokens"], line["logprobs"]) for line in lines])
+    assert len(samples[0]) == 3 and all(each == samples[0] for each in samples)
+
+
 def way_of(lines):
     return clients.WAYS[int(lines[0]["prompt"].partition("way ")[2][0])]
 

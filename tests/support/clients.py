@@ -235,12 +235,15 @@ def hang_up():
 def forks(row, base_url):
     """Continues one conversation, forks it after the first answer, and then starts afresh.
 
-    Episodes take the `WAYS` in turn. One that streams leaves its last reply at the first words.
+    Episodes take the `WAYS` in turn, unless the row names one. One that streams leaves its last
+    reply at the first words.
     """
-    way = next(_NUMBERS) % len(WAYS)
+    way = row.get("way", next(_NUMBERS) % len(WAYS))
     kind, streams = WAYS[way]
     conversation = kind(base_url, streams=streams)
-    texts = [conversation.say(f"way {way}, row {row['seed']}", max_tokens=14).text]
+    texts = [
+        conversation.say(f"way {row.get('shown', way)}, row {row['seed']}", max_tokens=14).text
+    ]
     for each, question in ((conversation, "go on"), (conversation.fork(), "or else")):
         texts.append(each.say(question, max_tokens=14).text)
         assert not streams or "".join(text for _, text in each.deltas) == texts[-1]

@@ -157,7 +157,7 @@ class AnthropicExchange(Exchange):
 
     def opening(self, prompt_tokens: int) -> str:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         fields = {"type": "message_start", "message": self._header | empty}
         return named_event(checked(types.RawMessageStartEvent, fields))
 

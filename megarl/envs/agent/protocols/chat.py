@@ -32,7 +32,7 @@ _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 class _Schema(Fields):
     name: str | None = None
     description: str | None = None
-    value: Json | None = pydantic.Field(None, alias="schema")
+    value: Json | None = pydantic.Field(default=None, alias="schema")
 
 
 class _Format(Fields):
@@ -200,7 +200,7 @@ def _take_hints(body: _Body) -> set[str]:
     """
     lists = [message["content"] for message in body.messages if _has_parts(message)]
     parts = [part for each in lists for part in each if isinstance(part, dict)]
-    names = set()
+    names: set[str] = set()
     for holder in (*body.messages, *parts, *(body.tools or ())):
         names.update(hint for hint in _CACHE_HINTS if holder.pop(hint, None))
     for part in parts:

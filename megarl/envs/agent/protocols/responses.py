@@ -64,7 +64,7 @@ class _Format(Fields):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    value: Json | None = pydantic.Field(None, alias="schema")
+    value: Json | None = pydantic.Field(default=None, alias="schema")
 
 
 class _TextOptions(Fields):
