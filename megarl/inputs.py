@@ -163,7 +163,10 @@ def read_inputs(
             rows = read_rows(prefix + TRAIN, task.data, reading, world, own.records.get(TRAIN))
             training = Split(prefix + TRAIN, rows, reward, reading, use == "training")
         with failing_together_if(world):
-            _show_rows_to_rewards([training, validation] if validation else [training])
+            splits = [training, validation] if validation else [training]
+            _show_rows_to_rewards(splits)
+            for split in splits:
+                environment.check_rows(split.rows)
         tasks.append(TaskInputs(name, task, prefix, environment, training, validation))
     for key, is_called in is_judge_called.items():
         if not is_called:

@@ -16,6 +16,7 @@ from megarl.config import Config, key_prefix, load_config, task_configs, to_yaml
 from megarl.config.checks import check_keys, check_rollout, check_training, ineffective_keys
 from megarl.config.loading import named_keys, print_note, user_functions
 from megarl.data.readers import find_sources
+from megarl.utils.command import Command
 from megarl.utils.errors import UserError, exit_before_start, exit_now
 from megarl.utils.user_code import locate
 
@@ -40,6 +41,9 @@ def _check_files(config: Config) -> None:
         prefix = key_prefix(config, name)
         find_sources(f"{prefix}data.train_files", task.data.train_files)
         find_sources(f"{prefix}data.val_files", task.data.val_files)
+        if task.rollout.agent_command:
+            key = f"{prefix}rollout.agent_command"
+            Command.read(key, task.rollout.agent_command).located(key)
     for key, reference in user_functions(config):
         locate(key, reference)
 

@@ -151,7 +151,7 @@ def _names_math_beside_episodes(config: Config, given: Settings, arguments: Sett
     """
 
     def has_own_rewards(each: Config) -> bool:
-        return bool(each.rollout.environment or each.rollout.agent)
+        return each.rollout.may_give_rewards
 
     # If some task has single turns, the run's math reward is meant for that task.
     is_beside = has_own_rewards(config) or all(map(has_own_rewards, task_configs(config).values()))

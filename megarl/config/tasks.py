@@ -17,7 +17,12 @@ DEFAULT_TASK = "default"  # the one task of a run without `tasks`
 
 # Each line has the ways to settle one matter. A task that takes one inherits none of the others.
 _ALTERNATIVES = (
-    (("rollout.environment",), ("rollout.agent",), ("rollout.tools", "rollout.mcp_servers")),
+    (
+        ("rollout.environment",),
+        ("rollout.agent",),
+        ("rollout.agent_command",),
+        ("rollout.tools", "rollout.mcp_servers"),
+    ),
     (("reward.function",), ("reward.model",)),
     (("data.prompt_key",), ("data.prompt_template",)),
 )
@@ -29,6 +34,7 @@ _COMPANIONS = {
     "reward.model": ("reward.label", "reward.val_function"),
     "rollout.environment": ("reward.add_math",),
     "rollout.agent": ("reward.add_math",),
+    "rollout.agent_command": ("reward.add_math",),
 }
 
 
@@ -146,7 +152,7 @@ def _task_config(config: Config, name: str) -> Config:
             value = defaults[key]
         assign(task, key, copy.deepcopy(value))
     if own.get("reward.function") == "math" and "reward.add_math" not in own:
-        task.reward.add_math = bool(task.rollout.environment or task.rollout.agent)
+        task.reward.add_math = task.rollout.may_give_rewards
     # The run's option that would be refused here, as `reward.kwargs` beside the math reward, is
     # meant for the other tasks.
     for key, declared in FIELDS.items():

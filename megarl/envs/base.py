@@ -19,7 +19,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +36,7 @@ from megarl.workers.pool import Workers
 from megarl.workers.process import Handler
 
 if TYPE_CHECKING:
+    from megarl.data.store import Row
     from megarl.data.stream import Prompts
 
 OPEN_EPISODES = 256  # on each replica, of a kind whose episodes may each hold a sandbox
@@ -96,8 +97,9 @@ class Environment(ABC):
         may_fork: an episode may have several sequences.
         most_open_episodes: set if an episode holds state beyond its tokens, such as a sandbox.
             Validation then keeps at most that many open on a replica, and a resumed episode starts
-            again
-            unless its state was saved.
+            again unless its state was saved.
+        most_running_episodes: if set, further episodes of a rollout wait, and `play` is called for
+            each when an earlier one has ended.
         counted: the names in `Tally.counts` that are its metrics.
         late_events: pairs of a metric's name and perhaps a failure, which any thread may add
             after an episode's end.
@@ -108,6 +110,7 @@ class Environment(ABC):
     gives_reward = False
     may_fork = False
     most_open_episodes: int | None = None
+    most_running_episodes: int | None = None
     counted: tuple[str, ...] = ("tools/errors", "tools/failures")
     failure_outcome = "ends the episode without a score"
 
@@ -198,6 +201,9 @@ class Environment(ABC):
         """Load the user's code now, so that a mistake in it shows before any model is loaded."""
         if self.workers:
             _ = self.workers.description
+
+    def check_rows(self, given: Iterable["Row"]) -> None:  # noqa: B027
+        """Refuse rows for training or validation that the user's code could not be given."""
 
     def reads_calls(self, prompts: "Prompts | None") -> bool:
         """Tell whether the model's turns will be parsed for tool calls, given a task's rows."""

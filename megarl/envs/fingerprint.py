@@ -1,4 +1,4 @@
-"""A resumed run compares digests of a user's class or agent to see whether it has been edited.
+"""A resumed run compares digests of a user's class, agent or program, to notice an edit.
 
 Their rewards cannot be computed again from an episode's tokens, so a group that was begun under
 other code has to start again.
@@ -6,13 +6,19 @@ other code has to start again.
 
 import functools
 import hashlib
+import os
+import re
 import sys
 import sysconfig
 import types
 from pathlib import Path
 from typing import Any
 
+from megarl.utils.command import Command
+from megarl.utils.secrets import masked
+
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_SOURCE = re.compile(r".+\.(py|[cm]?[jt]s|sh|rb|pl|lua|jl|R|jar|ya?ml|toml)")
 
 
 def code_fingerprint(code: Any) -> str:
@@ -27,6 +33,41 @@ def code_fingerprint(code: Any) -> str:
             digest.update(Path(file).read_bytes())
     digest.update(_described(code, {}).encode())
     return digest.hexdigest()
+
+
+def command_fingerprint(command: Command) -> str:
+    """Return a digest of a located command, its program and the source files that it names.
+
+    It does not depend on where those files lie, or on the command's secrets.
+    """
+    program, *arguments = command.words
+    files = [Path(program)]
+
+    def without_folder(match: re.Match[str]) -> str:
+        module = f"{match[0].replace('.', os.sep)}.py"  # as after `python -m`
+        for name in (match[0], module):
+            if _SOURCE.fullmatch(name) and os.path.isfile(name):
+                files.append(Path(name))
+                return files[-1].name
+        return match[0]
+
+    words = [f"{name}={value}" for name, value in command.variables.items()] + arguments
+    # A word such as `sh -c`'s may name several files, and a path may have blanks.
+    named = [re.sub(r".+" if os.path.isfile(w) else r"[^\s=]+", without_folder, w) for w in words]
+    digest = hashlib.blake2b(masked(" ".join(named)).encode(errors="replace"), digest_size=12)
+    for file in files:  # the list grows meanwhile
+        content = file.read_bytes() if os.access(file, os.R_OK) else b""
+        digest.update(content)
+        if _SOURCE.fullmatch(file.name):
+            files += [other for other in _mentioned_beside(file, content) if other not in files]
+    return digest.hexdigest()
+
+
+def _mentioned_beside(file: Path, content: bytes) -> list[Path]:
+    """List the source files in a script's folder whose names it has, as an import would."""
+    words = set(re.findall(r"[\w-]+", content.decode(errors="replace")))
+    others = (other for other in sorted(file.parent.iterdir()) if other.stem in words)
+    return [other for other in others if _SOURCE.fullmatch(other.name) and other.is_file()]
 
 
 def _is_users(file: Path) -> bool:

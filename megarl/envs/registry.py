@@ -42,6 +42,10 @@ def open_environment(
         from megarl.envs.agent.environment import AgentEnvironment  # aiohttp is slow to import
 
         return AgentEnvironment(setup)
+    if config.agent_command:
+        from megarl.envs.program.environment import ProgramEnvironment
+
+        return ProgramEnvironment(setup)
     if config.has_tools:
         return ToolUse(setup)
     if not config.environment:

@@ -20,6 +20,7 @@ from megarl.rollout.scheduler import Event, State
 from megarl.rollout.scores import Scoring
 from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
+from megarl.rollout.waiting_line import WaitingLine
 from megarl.tasks.task import Task
 from megarl.types import NOT_SAMPLED, EpisodeId, Group
 
@@ -42,6 +43,11 @@ class EpisodeRunner:
         self._rows = TaskRows(tasks, self.counts)
         self.turns = TurnServer(self.counts, budget_steps, keep_kv)
         self._running: dict[EpisodeId, RunningEpisode] = {}
+        self._lines = {
+            task.name: WaitingLine(task.environment.most_running_episodes, self._running)
+            for task in tasks
+            if task.environment.most_running_episodes
+        }
         self._with_workers: dict[EpisodeId, RunningEpisode] = {}  # those that await users' code
         self._arrived: SimpleQueue[EpisodeId] = SimpleQueue()  # episodes to act on, from any thread
         self.scoring = Scoring(self._arrived.put)
@@ -86,10 +92,13 @@ class EpisodeRunner:
         for index, episode in enumerate(group.episodes):
             if (group_id, index) in self._running:
                 self._advance(self._running[group_id, index])
-            elif episode.finish is None:
-                self._open(source, group, index)
-            else:
+            elif episode.finish is not None:
                 self.scoring.ask(source, group, index)
+            elif source.task.name in self._lines:
+                self._lines[source.task.name].join((group_id, index))
+            else:
+                self._open(source, group, index)
+        self._open_waiting()
         self._report_if_idle(group_id)
 
     def take_cancelled(self) -> list[str]:
@@ -149,6 +158,11 @@ class EpisodeRunner:
             arrived = self._take_arrivals(wait_s)
         for id in arrived:
             self._receive(id)
+        self._open_waiting()
+        for line in self._lines.values():
+            if line.is_stalled:
+                for group_id in sorted({group_id for group_id, _ in line.waiting}):
+                    self._report_if_idle(group_id)
         self._count_late_events()
 
     def release(self, kept: Container[str] = ()) -> list[str]:
@@ -267,6 +281,11 @@ class EpisodeRunner:
         self._running[id] = RunningEpisode(play, source)
         self._advance(self._running[id], go_on=True)
 
+    def _open_waiting(self) -> None:
+        for line in self._lines.values():
+            for group_id, index in line.let_in():
+                self._open(self._rows.read(group_id), self.groups[group_id], index)
+
     def _advance(self, running: RunningEpisode, go_on: bool = False) -> None:
         """Take an episode as far as it can go without waiting, and have it scored if it ends.
 
@@ -367,6 +386,9 @@ class EpisodeRunner:
             self._events.append((group_id, self.state_of(group_id)))
 
     def _is_busy(self, id: EpisodeId) -> bool:
+        for line in self._lines.values():
+            if id in line.waiting:
+                return not line.is_stalled
         running = self._running.get(id)
         return id in self.scoring.pending or (running is not None and not running.is_paused)
 

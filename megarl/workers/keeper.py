@@ -13,7 +13,7 @@ import threading
 import time
 from typing import NoReturn
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _KILLING_S = 5  # a child under another user cannot be killed
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -26,7 +26,7 @@ def fork_worker(grace_s: float) -> None:
     """
     # SLURM signals every process of a job, and the rank needs its rewards until it has saved.
     # Programs that the worker starts would inherit SIG_IGN, but not a handler.
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even in a session of their own
     worker = os.fork()
@@ -36,7 +36,7 @@ def fork_worker(grace_s: float) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A fork, as in multiprocessing.Pool, does inherit handlers. Signals wait until they are gone.
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS),
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
         after_in_parent=_unblock_signals,
         after_in_child=_obey_signals,
     )
@@ -48,11 +48,11 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _unblock_signals() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _obey_signals() -> None:
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     _unblock_signals()
 

@@ -167,9 +167,12 @@ class WorkerLink:
 
 
 def _environment() -> dict[str, str]:
-    # A cluster's HTTP proxy cannot reach the agents' endpoint on this host.
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | without_proxy()
+
+
+def without_proxy() -> dict[str, str]:
+    """Return the variables that keep calls to this host from a cluster's HTTP proxy."""
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if direct != "*":
         direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
-    paths = os.pathsep.join(sys.path)
-    return os.environ | {"PYTHONPATH": paths, "no_proxy": direct, "NO_PROXY": direct}
+    return {"no_proxy": direct, "NO_PROXY": direct}

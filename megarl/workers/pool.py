@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -40,6 +41,7 @@ class Workers:
 
     calls_per_process = 1  # that wait at once, if the code is async
     grace_s = 0.0  # for a process to shut down
+    most_log_bytes = math.inf  # a longer log replaces NAME.log.old, and a new one begins
 
     def __init__(
         self, key: str, load: Callable[[], Handler], count: int, timeout_s: float, timeout_key: str
@@ -129,7 +131,7 @@ class Workers:
             self._changed.set()
             return answer
 
-        link = WorkerLink(self.grace_s, self._write_output, self._changed.set)
+        link = WorkerLink(self.grace_s, self.write_output, self._changed.set)
         link.ended.add_done_callback(lambda _: self._links.pop(link))
         self._links[link] = asyncio.create_task(load())
 
@@ -178,7 +180,8 @@ class Workers:
         finally:
             self._queued -= 1
 
-    def _write_output(self, data: bytes) -> None:
+    def write_output(self, data: bytes) -> None:
+        """Add what the user's code has printed to the log. This runs on the background loop."""
         text = hide_secrets(data.decode(errors="surrogateescape"))
         if self.log is None:
             sys.stderr.write(printable(text))
@@ -187,5 +190,7 @@ class Workers:
             if not self.log.exists():
                 self.log.parent.mkdir(exist_ok=True)
                 print(f"note: what {self.key} prints goes to {self.log}", file=sys.stderr)
+            elif self.log.stat().st_size > self.most_log_bytes:
+                self.log.replace(f"{self.log}.old")
             with self.log.open("ab") as file:
                 file.write(text.encode(errors="surrogateescape"))

@@ -115,7 +115,8 @@ def _notes_on_added_reward(config: Config, key: str, tasks: dict[str, Config]) -
     notes = []
     for name in config.tasks:
         own = task_settings(config, name)
-        if name in tasks and (own.get("rollout.environment") or own.get("rollout.agent")):
+        kinds = ("rollout.environment", "rollout.agent", "rollout.agent_command")
+        if name in tasks and any(map(own.get, kinds)):
             notes.append(
                 f"{key} also scores the task {name}, on top of any reward from its environment or "
                 f"agent. To prevent that, set tasks.{name}.reward.function=null."

@@ -25,7 +25,7 @@ WITH_ANY_OWN_FUNCTION = Condition(
 )
 WITH_OWN_REWARDS = Condition(
     "rollout.environment or rollout.agent",
-    lambda config: config.rollout.environment or config.rollout.agent,
+    lambda config: config.rollout.may_give_rewards,
 )
 WITH_REWARD_MODEL = Condition("reward.model", lambda config: config.reward.model)
 WITH_JUDGE = Condition("reward.judge", lambda config: config.reward.judge)

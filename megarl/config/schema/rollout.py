@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.schema.fields import PER_TASK, WITH_VALIDATION, Condition, Share, UserCode
+from megarl.utils.command import Command
 from megarl.utils.errors import UserError
 
 TopK = Annotated[int, Field(ge=-1)]
@@ -29,6 +30,10 @@ WITH_SAMPLED_VALIDATION = Condition(
 )
 WITH_TURNS = Condition(
     "rollout.environment or rollout.tools", lambda config: config.rollout.has_environment
+)
+WITH_PROGRAM = Condition("rollout.agent_command", lambda config: config.rollout.agent_command)
+WITHOUT_PROGRAM = Condition(
+    "rollout.environment or rollout.tools", lambda config: not config.rollout.agent_command
 )
 
 
@@ -103,6 +108,11 @@ class RolloutConfig:
     """`FILE.py:NAME`, a [function or a class](tools.md) that answers the model's turns"""
     agent: Annotated[str | None, UserCode(), PER_TASK] = None
     """`FILE.py:NAME`, a program that [calls the policy as it would call OpenAI](agents.md)"""
+    agent_command: Annotated[str | None, PER_TASK] = None
+    """the command line of [any program as the agent](agent-programs.md), run for each episode"""
+    max_programs: Annotated[PositiveInt | None, WITH_PROGRAM, PER_TASK] = None
+    """the most of those that run at once, for each engine. Unset: 4 for each of its CPU cores, up
+    to 64"""
     tools: Annotated[list[str], UserCode(("calculator",)), PER_TASK] = field(default_factory=list)
     """`calculator` or `FILE.py:NAME`, or a list of these; see [tools](tools.md)"""
     mcp_servers: Annotated[list[str], PER_TASK] = field(default_factory=list)
@@ -112,11 +122,11 @@ class RolloutConfig:
     `none`. `auto`: as the chat template does"""
     max_turns: Annotated[PositiveInt, WITH_TURNS, PER_TASK] = 8
     """the model's turns, or an agent's calls, in one episode"""
-    max_observation_length: Annotated[PositiveInt, WITH_TURNS, PER_TASK] = 1024
+    max_observation_length: Annotated[PositiveInt, WITH_TURNS, WITHOUT_PROGRAM, PER_TASK] = 1024
     """tokens between two turns, the template's included"""
-    tool_workers: Annotated[PositiveInt, WITH_TURNS, PER_TASK] = 16
+    tool_workers: Annotated[PositiveInt, WITH_TURNS, WITHOUT_PROGRAM, PER_TASK] = 16
     """the most calls of tools or of an environment function that run at once, for each engine"""
-    episode_workers: Annotated[PositiveInt, WITH_TURNS, PER_TASK] = 4
+    episode_workers: Annotated[PositiveInt, WITH_TURNS, WITHOUT_PROGRAM, PER_TASK] = 4
     """processes that one engine's environment instances or agents share"""
     tool_timeout_s: Annotated[PositiveFloat, WITH_TURNS, PER_TASK] = 60.0
     """for the reply to one turn, or for an agent's next call"""
@@ -126,7 +136,12 @@ class RolloutConfig:
 
     @property
     def has_environment(self) -> bool:
-        return bool(self.environment or self.agent or self.has_tools)
+        return self.may_give_rewards or self.has_tools
+
+    @property
+    def may_give_rewards(self) -> bool:
+        """Tell whether an environment or an agent is named, which may score episodes itself."""
+        return bool(self.environment or self.agent or self.agent_command)
 
     @property
     def has_tools(self) -> bool:
@@ -137,8 +152,15 @@ class RolloutConfig:
         if self.environment and self.has_tools:
             key = "rollout.tools" if self.tools else "rollout.mcp_servers"
             raise UserError(f"{key} is an environment itself. Drop it or rollout.environment.")
-        if self.agent and (self.environment or self.has_tools):
-            raise UserError("rollout.agent brings its own tools and environment. Drop those keys.")
+        if self.agent and self.agent_command:
+            raise UserError(
+                "rollout.agent and rollout.agent_command both name the agent. Drop one."
+            )
+        if (self.agent or self.agent_command) and (self.environment or self.has_tools):
+            key = "rollout.agent" if self.agent else "rollout.agent_command"
+            raise UserError(f"{key} brings its own tools and environment. Drop those keys.")
+        if self.agent_command is not None:
+            Command.read("rollout.agent_command", self.agent_command)
         if self.has_tools and self.tool_format == "none":
             raise UserError("with rollout.tool_format=none no tool could be called. Drop that key.")
         if "" in self.stop:
