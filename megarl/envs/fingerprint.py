@@ -54,18 +54,20 @@ def command_fingerprint(command: Command) -> str:
     words = [f"{name}={value}" for name, value in command.variables.items()] + arguments
     # A word such as `sh -c`'s may name several files, and a path may have blanks.
     named = [re.sub(r".+" if os.path.isfile(w) else r"[^\s=]+", without_folder, w) for w in words]
-    digest = hashlib.blake2b(masked(" ".join(named)).encode(errors="replace"), digest_size=12)
+    line = masked(" ".join(named)).encode(errors="replace")
+    digest = hashlib.blake2b(line, digest_size=12)
     for file in files:  # the list grows meanwhile
         content = file.read_bytes() if os.access(file, os.R_OK) else b""
         digest.update(content)
         if _SOURCE.fullmatch(file.name):
-            files += [other for other in _mentioned_beside(file, content) if other not in files]
+            mentioned = _mentioned_beside(file, line + b" " + content)
+            files += [other for other in mentioned if other not in files]
     return digest.hexdigest()
 
 
-def _mentioned_beside(file: Path, content: bytes) -> list[Path]:
-    """List the source files in a script's folder whose names it has, as an import would."""
-    words = set(re.findall(r"[\w-]+", content.decode(errors="replace")))
+def _mentioned_beside(file: Path, text: bytes) -> list[Path]:
+    """List the source files in a script's folder whose names a text has, as an import would."""
+    words = set(re.findall(r"[\w-]+", text.decode(errors="replace")))
     others = (other for other in sorted(file.parent.iterdir()) if other.stem in words)
     return [other for other in others if _SOURCE.fullmatch(other.name) and other.is_file()]
 
