@@ -4,15 +4,15 @@ model:
 data:
   train_files: examples/data/seeds_train.jsonl
   val_files: examples/data/seeds_val.jsonl
-  batch_size: 4
+  batch_size: 3
 rollout:
   agent_command: .venv-verifiers/bin/python examples/verifiers_env/agent.py sums sums
   n: 8
   max_response_length: 24
   val_temperature: 1.0
 actor:
-  lr: 2.0e-5
+  lr: 3.0e-5
 trainer:
-  steps: 6
+  steps: 5
   save_every: 0
   output_dir: outputs/verifiers

@@ -15,6 +15,7 @@ from typing import Any
 from megarl.utils.secrets import hide_secrets
 
 _COMMAND = [sys.executable, "-u", "-P", "-m", "megarl.workers.process"]
+_LOOPBACK = "127.0.0.1,localhost"
 _FRAME = struct.Struct("!i")  # a message's length, as multiprocessing's Connection writes it
 
 
@@ -174,5 +175,5 @@ def without_proxy() -> dict[str, str]:
     """Return the variables that keep calls to this host from a cluster's HTTP proxy."""
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if direct != "*":
-        direct = f"{direct},127.0.0.1" if direct else "127.0.0.1"
+        direct = f"{direct},{_LOOPBACK}" if direct else _LOOPBACK
     return {"no_proxy": direct, "NO_PROXY": direct}

@@ -1,11 +1,13 @@
 """The real loop, scheduler, status sync and commands on four ranks, around a scripted engine."""
 
 import math
+from unittest import mock
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from megarl.envs.single_turn import SingleTurn
 from megarl.rollout.cost_model import Cost
 from megarl.rollout.replica import Command, Request
 from megarl.rollout.simulation import Simulation
@@ -38,6 +40,12 @@ def roll_out(world, tp, overrides, lengths, constant=(False,), steps=5, delays=(
     }
 
 
+def roll_out_in_line(world, most_running, *arguments):
+    """Episodes wait for their turn, as those of agent programs do."""
+    with mock.patch.object(SingleTurn, "most_running_episodes", most_running):
+        return roll_out(world, *arguments)
+
+
 def assert_exact(episode, length):
     """One stop at most, one budget, and each log-prob beside its token and its version."""
     sampled, sample = episode.sampled, episode.sequence
@@ -60,9 +68,10 @@ def assert_exact(episode, length):
     extra=st.sampled_from(["", "rollout.deterministic=true", "rollout.partial.keep_kv=true"]),
     lengths=st.lists(st.sampled_from([1, 2, 3, 5, 15, 16, 17, 40]), min_size=4, max_size=13),
     constant=st.none() | st.lists(st.booleans(), max_size=3).map(lambda some: [*some, False]),
+    most_running=st.none() | st.integers(1, 5),
 )
 def test_every_group_is_accounted_for(
-    ranks, tp, mode, batch, max_age, oversample, extra, lengths, constant
+    ranks, tp, mode, batch, max_age, oversample, extra, lengths, constant, most_running
 ):
     def is_dropped(group):
         scores = {min(scripted.scripted_length(lengths, group, i), LIMIT) for i in range(N)}
@@ -78,7 +87,8 @@ def test_every_group_is_accounted_for(
         "algorithm.max_dropped_batches=1000",
         *filter(None, [extra]),
     ]
-    results = ranks(4).run(roll_out, tp, overrides, lengths, constant or [False])
+    arguments = (tp, overrides, lengths, constant or [False])
+    results = ranks(4).run(roll_out_in_line, most_running, *arguments)
     leaders, scheduler = results[::tp], results[0]["scheduler"]
 
     trained = []

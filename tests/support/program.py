@@ -70,7 +70,7 @@ match habit:
         print(1)
         raise KeyError("planted")
     case "sleeps":
-        time.sleep(0.4)
+        time.sleep(0.5)
     case "is_signalled" if not os.path.exists(f"{ROW['log']}.signalled"):
         open(f"{ROW['log']}.signalled", "w").close()
         for pid in (os.getppid(), os.getpid()):  # as SLURM signals each process of a job

@@ -151,13 +151,9 @@ def test_a_signal_to_the_whole_job_is_no_failure(stage, task_of, log):
     assert (runner.counts["tools/failures"], runner.counts["partial/restarted_episodes"]) == (0, 1)
 
 
-@pytest.mark.parametrize("lockstep", [False, True])
-def test_a_group_may_be_larger_than_the_limit_and_waiting_is_no_time_out(
-    stage, task_of, log, lockstep
-):
-    task = task_of({"habit": "sleeps"}, n=7, max_programs=2, tool_timeout_s=1.2)
-    episodes = episodes_of(stage.play(task, lockstep=lockstep))
-    assert [episode.score.value for episode in episodes] == [1] * 7
+def test_a_group_may_be_larger_than_the_limit_and_waiting_is_no_time_out(stage, task_of, log):
+    task = task_of({"habit": "sleeps"}, n=9, max_programs=2, tool_timeout_s=2)
+    assert [episode.score.value for episode in episodes_of(stage.play(task))] == [1] * 9
     assert most_at_once(log) == 2
 
 
@@ -168,7 +164,7 @@ def test_paused_programs_hold_up_neither_a_step_nor_validation(stage, task_of, l
     paused = stage.roll_out(training, [0, 1], capped=True)
     assert paused == {0: State.PAUSED, 1: State.PAUSED} and len(logged(log, "start")) == 2
 
-    validation = stage.play(replace(task), groups=[0])
+    validation = stage.play(replace(task), groups=[0], lockstep=True)
     assert [episode.score.value for episode in episodes_of(validation)] == [1] * 3
     # Without its own budget the younger group still waits, and says so, until the older has none.
     assert stage.roll_out(training, [1]) == {1: State.PAUSED}
@@ -195,7 +191,8 @@ def test_a_program_gets_its_row_as_data_and_no_key_of_the_users(
     assert SECRET not in str(seen) and "PYTHONPATH" not in seen
     assert seen["OPENAI_BASE_URL"] == seen["OPENAI_API_BASE"] == seen["ANTHROPIC_BASE_URL"] + "/v1"
     assert seen["OPENAI_API_KEY"] == seen["ANTHROPIC_API_KEY"] == "megarl"
-    assert (seen["no_proxy"], seen["E2B_API_KEY"]) == ("cluster.test,127.0.0.1", "wanted")
+    assert seen["no_proxy"] == seen["NO_PROXY"] == "cluster.test,127.0.0.1,localhost"
+    assert seen["E2B_API_KEY"] == "wanted"
     assert "GEMINI_API_KEY" in capsys.readouterr().err
 
 
