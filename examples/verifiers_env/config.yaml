@@ -3,7 +3,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train_files: examples/data/seeds_train.jsonl
-  val_files: examples/data/seeds_val.jsonl
+  val_files: examples/verifiers_env/val.jsonl
   batch_size: 3
 rollout:
   agent_command: .venv-verifiers/bin/python examples/verifiers_env/agent.py sums sums
