@@ -79,6 +79,10 @@ def data(job: Job) -> Iterator[Finding]:
         for validation in job.validation_tasks:
             if inputs.validation and validation.name == task.name:
                 yield _size(inputs.validation.key, validation)
+        most_running = task.environment.most_running_episodes
+        if most_running:
+            key = task.environment.key
+            yield Finding("ok", f"{key}: each engine runs at most {most_running} episodes at once")
         text = task.prompts.as_the_model_reads()
         if text:
             renderer = task.renderer

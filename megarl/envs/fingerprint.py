@@ -41,34 +41,38 @@ def command_fingerprint(command: Command) -> str:
     It does not depend on where those files lie, or on the command's secrets.
     """
     program, *arguments = command.words
+    settings = [f"{name}={value}" for name, value in command.variables.items()]
     files = [Path(program)]
+    line = ""
+    for word in settings + arguments:
+        # The word after `sh -c` may name several files, but a path may have blanks too.
+        for part in [word] if os.path.isfile(word) else re.split(r"([\s=])", word):
+            named = _source_files(part)
+            files += named
+            line += named[0].name if named else part
+        line += " "
 
-    def without_folder(match: re.Match[str]) -> str:
-        module = f"{match[0].replace('.', os.sep)}.py"  # as after `python -m`
-        for name in (match[0], module):
-            if _SOURCE.fullmatch(name) and os.path.isfile(name):
-                files.append(Path(name))
-                return files[-1].name
-        return match[0]
-
-    words = [f"{name}={value}" for name, value in command.variables.items()] + arguments
-    # A word such as `sh -c`'s may name several files, and a path may have blanks.
-    named = [re.sub(r".+" if os.path.isfile(w) else r"[^\s=]+", without_folder, w) for w in words]
-    line = masked(" ".join(named)).encode(errors="replace")
-    digest = hashlib.blake2b(line, digest_size=12)
+    digest = hashlib.blake2b(ascii(masked(line)).encode(), digest_size=12)
     for file in files:  # the list grows meanwhile
         content = file.read_bytes() if os.access(file, os.R_OK) else b""
         digest.update(content)
         if _SOURCE.fullmatch(file.name):
-            mentioned = _mentioned_beside(file, line + b" " + content)
+            mentioned = _mentioned_beside(file, line + content.decode(errors="replace"))
             files += [other for other in mentioned if other not in files]
     return digest.hexdigest()
 
 
-def _mentioned_beside(file: Path, text: bytes) -> list[Path]:
+def _source_files(word: str) -> list[Path]:
+    """List the source files that a word names, as a path or as a module after `python -m`."""
+    module = word.replace(".", os.sep)
+    names = (word, f"{module}.py", f"{module}{os.sep}__main__.py")
+    return [Path(name) for name in names if _SOURCE.fullmatch(name) and os.path.isfile(name)]
+
+
+def _mentioned_beside(file: Path, text: str) -> list[Path]:
     """List the source files in a script's folder whose names a text has, as an import would."""
-    words = set(re.findall(r"[\w-]+", text.decode(errors="replace")))
-    others = (other for other in sorted(file.parent.iterdir()) if other.stem in words)
+    words = set(re.findall(r"[\w-]+", text))
+    others = (other for other in sorted(file.parent.glob("*")) if other.stem in words)
     return [other for other in others if _SOURCE.fullmatch(other.name) and other.is_file()]
 
 

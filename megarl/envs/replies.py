@@ -17,6 +17,7 @@ class Reply:
         is_done: the episode is over.
         errors: the number of tool calls that were malformed or raised.
         failure: why the code gave no answer.
+        is_own_fault: that failure cannot have come from a limit on the episode.
         mistake: a misuse of the API, such as Gym's keys, which ends the run.
         extras: further numbers, for the metrics.
         tools: after `reset`, the instance's own tool schemas.
@@ -30,6 +31,7 @@ class Reply:
     reward: float = 0.0
     extras: dict[str, float] = field(default_factory=dict)
     tools: list[dict[str, Any]] | None = None
+    is_own_fault: bool = False
 
 
 def as_reply(result: Reply | str) -> Reply:

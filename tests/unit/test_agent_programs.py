@@ -111,12 +111,17 @@ def test_a_program_that_fails_is_counted_and_leaves_nothing(stage, task_of, log,
     assert "[0], group 0, sample 0, standard error\nstuck here" in output
 
 
+def test_a_limit_excuses_a_crash_but_not_a_flood(stage, task_of):
+    stage.says = lambda prompt: "x" * 99
+    habits = [{"habit": "crashes"}, {"habit": "floods", "stream": 1}]
+    runner = stage.play(task_of(*habits, max_response_length=9, max_tool_failure_rate=1))
+    assert [episode.finish for episode in episodes_of(runner)] == ["length", "failure"]
+
+
 KILLED_JOB = """
-import asyncio, json, sys, time
+import functools, os, sys
 from megarl.envs.program.host import ProgramHost
-from megarl.workers import background
 from megarl.workers.pool import Workers
-import functools, os
 workers = Workers("key", functools.partial(ProgramHost, "key"), 1, 60, "key")
 workers.grace_s = 0.5
 words = ["sh", "-c", sys.argv[1]]

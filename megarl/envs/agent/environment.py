@@ -49,7 +49,7 @@ class AgentEnvironment(Environment):
         session.history.write_into(play.episode)
 
         has_replies = bool(session.history.sequences)
-        if reply.failure and session.limit_met and has_replies:
+        if reply.failure and session.limit_met and has_replies and not reply.is_own_fault:
             raise LimitReached(session.limit_met)  # the limit's error is no fault of the agent
         if reply.failure:
             raise EpisodeFailed(reply.failure)

@@ -29,7 +29,7 @@ class Ending:
 
     Attributes:
         stdout, stderr: the end of what it has printed there.
-        is_clean: none of its processes is left, so the worker may take another episode.
+        is_clean: none of its processes had to be ended, so the worker may take another episode.
         was_signalled: a stop signal has come to the worker, and so to all of the job's processes.
     """
 
@@ -100,7 +100,7 @@ class ProgramHost:
     async def run(
         self, words: list[str], variables: dict[str, str], folder: str, row: bytes
     ) -> Reply | str:
-        """Run the program on a row, and return its reward, or a text that says why it has none."""
+        """Run the program on a row, and return its reward or its failure."""
         self._was_signalled = False
         output = self._output = _Output()
         try:
@@ -120,12 +120,14 @@ class ProgramHost:
         left = {} if output.is_flooded else await self._wait_for_processes()
         code = process.get_returncode()
         if output.is_flooded:
-            return f"it printed more than {MOST_OUTPUT_BYTES // 2**20} MiB"
+            text = f"it printed more than {MOST_OUTPUT_BYTES // 2**20} MiB"
+            return Reply(failure=text, is_own_fault=True)
         if code:
             return f"it exited with code {code}" if code > 0 else f"it died of signal {-code}"
         if left:
             names = ", ".join(sorted(set(left.values())))
-            return f"it exited and left processes running: {names:.200}"
+            text = f"it exited and left processes running: {names:.200}"
+            return Reply(failure=text, is_own_fault=True)
         return _reward(output.streams[_STDOUT])
 
     async def end(self) -> Ending:
@@ -138,10 +140,11 @@ class ProgramHost:
         for each in left:
             with contextlib.suppress(psutil.Error):
                 each.terminate()
-        is_clean = not (left and await self._wait_for_processes())
+        if left:
+            await self._wait_for_processes()
         if process:
             process.close()
-        return Ending(output.end_of(_STDOUT), output.end_of(_STDERR), is_clean, self._was_signalled)
+        return Ending(output.end_of(_STDOUT), output.end_of(_STDERR), not left, self._was_signalled)
 
     async def shut_down(self, grace_s: float) -> None:
         """Let the program clean up, since the run is over or the rank has died."""
