@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -109,6 +108,7 @@ def test_a_program_that_fails_is_counted_and_leaves_nothing(stage, task_of, log,
     output = task.environment.log.read_text()
     assert len(output) < 4 * 2**14 and SECRET not in output
     assert "[0], group 0, sample 0, standard error\nstuck here" in output
+    assert "group 7" not in output  # it has printed only its reward
 
 
 def test_a_limit_excuses_a_crash_but_not_a_flood(stage, task_of):
@@ -199,14 +199,6 @@ def test_a_program_gets_its_row_as_data_and_no_key_of_the_users(
     assert seen["no_proxy"] == seen["NO_PROXY"] == "cluster.test,127.0.0.1,localhost"
     assert seen["E2B_API_KEY"] == "wanted"
     assert "GEMINI_API_KEY" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
-def test_the_example_in_node(stage):
-    stage.says = lambda prompt: "It is 12."
-    records = [{"question": "5 + 7?", "answer": "12"}, {"question": "1 + 1?", "answer": 2}]
-    task = stage.task(records, agent_command=f"node {ROOT / 'examples' / 'node_agent.mjs'}", n=1)
-    assert [episode.score.value for episode in episodes_of(stage.play(task))] == [1, 0]
 
 
 def row_of(**record):

@@ -1,5 +1,6 @@
-"""The examples on others' packages, with a scripted engine. Each needs its virtual environment."""
+"""The examples of programs, with a scripted engine. Some need their own virtual environment."""
 
+import shutil
 import socket
 
 import pytest
@@ -26,6 +27,14 @@ def command_of(monkeypatch):
 
     monkeypatch.chdir(ROOT)
     return find
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_the_example_in_node(stage):
+    stage.says = lambda prompt: "It is 12."
+    records = [{"question": "5 + 7?", "answer": "12"}, {"question": "1 + 1?", "answer": 2}]
+    task = stage.task(records, agent_command=f"node {ROOT / 'examples' / 'node_agent.mjs'}", n=1)
+    assert [episode.score.value for episode in episodes_of(stage.play(task))] == [1, 0]
 
 
 def test_a_verifiers_taskset_scores_its_answers(stage, command_of):

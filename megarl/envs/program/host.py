@@ -128,7 +128,7 @@ class ProgramHost:
             names = ", ".join(sorted(set(left.values())))
             text = f"it exited and left processes running: {names:.200}"
             return Reply(failure=text, is_own_fault=True)
-        return _reward(output.streams[_STDOUT])
+        return _take_reward(output.streams[_STDOUT])
 
     async def end(self) -> Ending:
         """Ask whatever still runs of the program to end, and return what is left."""
@@ -171,11 +171,12 @@ class ProgramHost:
         return names
 
 
-def _reward(stdout: bytearray) -> Reply | str:
-    """Read the reward from the last line that is not blank."""
-    line = stdout.rstrip().replace(b"\r", b"\n").rpartition(b"\n")[2]
+def _take_reward(stdout: bytearray) -> Reply | str:
+    """Read the reward from the last line that is not blank, and remove it from what is logged."""
+    earlier, _, line = stdout.rstrip().replace(b"\r", b"\n").rpartition(b"\n")
     with contextlib.suppress(ValueError, RecursionError):
         numbers = named_numbers(json.loads(line))
         if not isinstance(numbers, str):
+            del stdout[len(earlier) :]
             return Reply(is_done=True, reward=numbers.pop("score"), extras=numbers)
     return 'its last line is no reward, such as 0.5 or {"score": 0.5}'
