@@ -31,7 +31,7 @@ def test_a_program_in_node_equals_the_oracle(train, model_folder, tmp_path):
         f"data.val_files={tmp_path / 'held_out.jsonl'}",
         *("reward.function=math", "reward.add_math=false", "data.shuffle=false"),
         *("rollout.partial.mode=budget", "rollout.partial.oversample=2", "rollout.n=3"),
-        *("rollout.max_programs=2", "rollout.max_response_length=42"),
+        *("rollout.max_programs=2", "rollout.max_response_length=42", "data.batch_size=1"),
         *("trainer.steps=2", "trainer.eval_every=1", "trainer.eval_at_start=false"),
     ]
     run = train(2, *options, function=leaves_nothing)
