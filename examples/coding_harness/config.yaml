@@ -5,7 +5,7 @@ data:
   train_files: examples/data/repairs.jsonl
   batch_size: 4
 rollout:
-  agent_command: .venv-mini/bin/python examples/coding_harness/agent.py
+  agent_command: .venv-mini/bin/python examples/coding_harness/repair.py
   max_turns: 8
   max_response_length: 2048
   max_total_length: 8192
