@@ -156,6 +156,7 @@ def test_a_signal_to_the_whole_job_is_no_failure(stage, task_of, log):
     assert (runner.counts["tools/failures"], runner.counts["partial/restarted_episodes"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_group_may_be_larger_than_the_limit_and_waiting_is_no_time_out(stage, task_of, log):
     task = task_of({"habit": "sleeps"}, n=9, max_programs=2, tool_timeout_s=2)
     assert [episode.score.value for episode in episodes_of(stage.play(task))] == [1] * 9
