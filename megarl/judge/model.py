@@ -157,7 +157,7 @@ def _weight_bytes(model: Any, itemsize: int, quantization: dict[str, Any] | None
     table: int = model.get_input_embeddings().weight.numel()
     is_tied = getattr(model.config, "tie_word_embeddings", False)
     unquantized = table if is_tied else 2 * table  # the embedding and the LM head
-    bits = 8 * itemsize
+    bits: float = 8 * itemsize
     if quantization:
         usual_bits = 4 if quantization.get("quant_method") == "mxfp4" else 8
         bits = (quantization.get("bits") or usual_bits) + 0.25  # with the scales

@@ -208,3 +208,5 @@ def test_the_plan_widens_the_engine_for_a_judge_that_no_one_gpu_holds(job_of, tm
     fixed = [key for key in layouts.KEYS if key != "rollout.tensor_parallel"]
     (best,) = layouts.fitting_plans(job, fixed, 80 * GIB, ranks_per_node=8)
     assert best.keys["rollout.tensor_parallel"] > 1
+    report = plan._report(job, [best], [], plan.Cluster(8, 80, 8))
+    assert f"reward.judge takes {sum(best.budget.judges) / GIB:.1f} GiB of a GPU" in report
