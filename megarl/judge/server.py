@@ -26,7 +26,6 @@ from megarl.workers import keeper
 
 Start = Callable[[str, dict[str, Any]], Awaitable[tuple[Any, Application]]]
 GRACE_S = 5.0  # for the process to clean up, after its rank has gone
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _WATCH_S = 0.2
 _KEEP_ALIVE_S = 75  # far beyond clients' own, so that no connection is closed as they reuse it
 
@@ -116,9 +115,9 @@ def _block_stop_signals() -> None:
     SLURM sends them to every process, and the rank needs its judge until it has saved. vLLM's
     processes set handlers of their own, but they inherit the mask.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, keeper.STOP_SIGNALS)
     resource_tracker.ensure_running()  # its start unblocks two of them, so it must not come later
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, keeper.STOP_SIGNALS)
 
 
 async def start_vllm(architecture: str, arguments: dict[str, Any]) -> tuple[Any, Application]:
