@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from vllm import LLM, _custom_ops
+from vllm import LLM
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.model_loader import dummy_loader
@@ -23,7 +23,7 @@ from megarl.compat.noise import quiet
 def start(arguments: dict[str, Any], is_gpu: bool) -> Any:
     """Create a `vllm.LLM`, without its side effects on the rest of the process."""
     vllm_sampler.keep_ties()
-    for_device = contextlib.nullcontext() if is_gpu else _on_cpu(arguments)
+    for_device = contextlib.nullcontext() if is_gpu else _on_cpu()
     with quiet(), _keeping_random_state(is_gpu), for_device:
         llm = LLM(**arguments)
     # Garbage collection would destroy every process group, the trainer's included.
@@ -50,13 +50,8 @@ def _keeping_random_state(is_gpu: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_cpu(arguments: dict[str, Any]) -> Iterator[None]:
-    packing: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if arguments.get("load_format") == "dummy" and arguments.get("enforce_eager"):
-        # Nothing is computed before the first weight sync, which packs all weights again.
-        packing = mock.patch.object(_custom_ops, "create_onednn_mm", lambda *_: None)
+def _on_cpu() -> Iterator[None]:
     with (
-        packing,
         # On AVX-512 the TP ranks would meet in shared memory, under a name that all jobs share
         # and that a killed job leaves taken. This sends them over gloo, as on other CPUs.
         mock.patch.object(
