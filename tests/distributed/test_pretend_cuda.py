@@ -111,7 +111,7 @@ class RandomEngine:
         self.is_asleep = False
 
     drain = step
-    abort = clear_cache = close = routes = lambda *_: None
+    abort = clear_cache = close = keep_free = routes = lambda *_: None
 
 
 def train_on_guesses(world, overrides):
