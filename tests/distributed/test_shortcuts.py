@@ -85,11 +85,10 @@ def memory_of_an_update(world, folder, layout, samples, overrides=()):
     """The largest tensor made, and how many numbers the forward pass kept for the backward pass."""
     engine, _ = cases.build(world, folder, layout, overrides)
     batch = cases.batch_of(world, engine, samples)
-    parameters, kept, model = (
-        {p.data_ptr() for p in engine.chunks[0].parameters()},
-        [],
-        engine.chunks[0],
-    )
+    assert engine.optimizer  # making it moves the weights, and activations may get their addresses
+    model = engine.chunks[0]
+    parameters = {p.data_ptr() for p in model.parameters()}
+    kept = []
 
     def keep(tensor):
         kept.append(0 if tensor.data_ptr() in parameters else tensor.numel())
