@@ -236,10 +236,10 @@ def test_the_variables_that_a_program_inherits(monkeypatch, tmp_path):
     kept += ["MAX_TOKENS", "TOKENIZERS_PARALLELISM", "ANSWER_KEY", "PYTHONPATH"]
     for name in gone + kept:
         monkeypatch.setenv(name, SECRET)
-    monkeypatch.setenv("LD_PRELOAD", "/v/site-packages/vllm/libs/libtcmalloc.so:/opt/mine.so")
+    monkeypatch.setenv("LD_PRELOAD", "/v/site-packages/vllm/libs/libtcmalloc.so:/lib/mine.so")
     seen = variables.inherited(Command([sys.executable], {}))
     assert [name for name in gone + kept if name in seen] == kept
-    assert seen["LD_PRELOAD"] == "/opt/mine.so"
+    assert seen["LD_PRELOAD"] == "/lib/mine.so"
 
     venv.create(tmp_path / "other", symlinks=True)
     seen = variables.inherited(Command.read(KEY, f"{tmp_path}/other/bin/python").located(KEY))
