@@ -32,16 +32,14 @@ from tests.support.worlds import Ranks
 SAMPLES = branching(random_samples())
 TP, PP = "actor.tensor_parallel=2", "actor.pipeline_parallel=2"
 KL, LORA = "algorithm.kl_coef=0.1", "model.lora.rank=4"
-KEEP = "rollout.partial.keep_kv=true"
+# With more groups in flight, the clock would choose each run's batch.
+KEEP = ["rollout.partial.mode=stop", "rollout.partial.keep_kv=true", "rollout.partial.oversample=1"]
 CUT = ["rollout.top_k=50", "rollout.top_p=0.9"]
 RUNS = {  # the model, and keys
     "DP2-critic-reference": ("qwen3", ["algorithm.name=ppo", KL, "algorithm.kl_in=reward"]),
     "TP2-LoRA": ("qwen2", [TP, LORA, KL, "actor.mini_batch_size=1", *CUT]),
     "PP2-reference": ("qwen3", [PP, KL, "rollout.partial.mode=stop", "rollout.deterministic=true"]),
-    "optimizer-on-host": (
-        "qwen3",
-        ["algorithm.name=ppo", "actor.optimizer_offload=true", "rollout.partial.mode=stop", KEEP],
-    ),
+    "optimizer-on-host": ("qwen3", ["algorithm.name=ppo", "actor.optimizer_offload=true", *KEEP]),
     "CP2-gspo": ("llama", ["actor.context_parallel=2", "algorithm.name=gspo"]),
     "interleaved-teacher": ("qwen3", [PP, "actor.virtual_pipeline=2", "algorithm.name=distill"]),
     "EP2": ("qwen3_moe", ["actor.expert_parallel=2", "actor.moe_balance_coef=0.01"]),
