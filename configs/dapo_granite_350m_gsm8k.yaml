@@ -16,6 +16,6 @@ actor:
 algorithm:
   name: dapo
 trainer:
-  steps: 16
-  save_every: 4
+  steps: 10
+  save_every: 2
   output_dir: outputs/dapo_granite_350m_gsm8k
