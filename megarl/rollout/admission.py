@@ -15,7 +15,7 @@ from megarl.rollout.cache_forecast import Demand
 from megarl.rollout.caution import Caution
 from megarl.rollout.replica import Replica, Request
 from megarl.rollout.runner import EpisodeRunner
-from megarl.rollout.survival import LengthHistory, Moments, Survival
+from megarl.rollout.survival import LengthHistory, LengthMoments, Survival
 from megarl.types import EpisodeId, Sequence
 
 # A forecast holds until this share of the running requests has ended, or of the cache been written.
@@ -49,7 +49,7 @@ class Admission:
         self._survival = {
             task.name: Survival(task.sampling.response_limit) for task in runner.tasks
         }
-        self._moments = Moments()  # of all tasks together
+        self._moments = LengthMoments()  # of all tasks together
         self._learn({task.name: history.get(task.name, []) for task in runner.tasks})
 
         self._order: dict[int, tuple[int, int]] = {}  # of the groups

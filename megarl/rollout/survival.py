@@ -55,7 +55,7 @@ class Survival:
         return np.asarray(np.exp(later - now[:, None]))
 
 
-class Moments:
+class LengthMoments:
     """Keeps the mean and the standard deviation of lengths. Both are 0 before the first."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 from megarl.rollout.cache_forecast import Demand, prefix_of, room_needed, times_until
 from megarl.rollout.dealer import pair_up
 from megarl.rollout.kv_cache import CacheSize
-from megarl.rollout.survival import Moments, Survival, remember
+from megarl.rollout.survival import LengthMoments, Survival, remember
 
 SIZE = CacheSize(1000, block=16)
 
@@ -54,7 +54,7 @@ def test_a_request_grows_only_to_its_own_limit():
 
 
 def test_the_moments_are_those_of_all_lengths_so_far():
-    moments = Moments()
+    moments = LengthMoments()
     assert (moments.mean, moments.deviation) == (0, 0)
     moments.add([2, 4, 4, 4])
     moments.add([5, 5, 7, 9])
