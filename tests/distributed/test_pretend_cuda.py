@@ -32,8 +32,8 @@ from tests.support.worlds import Ranks
 SAMPLES = branching(random_samples())
 TP, PP = "actor.tensor_parallel=2", "actor.pipeline_parallel=2"
 KL, LORA = "algorithm.kl_coef=0.1", "model.lora.rank=4"
-# With more groups in flight, the clock would choose each run's batch.
-KEEP = ["rollout.partial.mode=stop", "rollout.partial.keep_kv=true", "rollout.partial.oversample=1"]
+# If a group could be carried over, the clock would choose each run's batch.
+KEEP = ["rollout.partial.mode=stop", "rollout.partial.keep_kv=true", "rollout.partial.max_age=0"]
 CUT = ["rollout.top_k=50", "rollout.top_p=0.9"]
 RUNS = {  # the model, and keys
     "DP2-critic-reference": ("qwen3", ["algorithm.name=ppo", KL, "algorithm.kl_in=reward"]),
