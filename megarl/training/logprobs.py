@@ -34,6 +34,7 @@ class Vocabulary:
         truncation: the sampler's top-k and top-p, if any.
         merged_tokens: ids that count as one token. Each gets the log-prob of them all together.
             That needs a softmax without truncation, and has no gradient.
+        cap: if set, each logit becomes cap * tanh(logit / cap), before the temperature.
     """
 
     start: int
@@ -41,6 +42,7 @@ class Vocabulary:
     group: dist.ProcessGroup
     truncation: Truncation | None = None
     merged_tokens: tuple[int, ...] = ()
+    cap: float | None = None
 
 
 def chunk_columns(tokens: int, logits_per_chunk: int) -> int:
@@ -94,18 +96,30 @@ def _share_of_merged(
     for row, token in zip(rows, ids, strict=True):
         if vocabulary.start <= token < vocabulary.start + vocabulary.size:
             row.copy_(weight[token - vocabulary.start])
-    logits = _logits(hidden, rows, temperature)  # 0 for the tokens of other shards
+    logits = _logits(hidden, rows, temperature, vocabulary.cap)  # 0 for the tokens of other shards
     if vocabulary.group.size() > 1:
         dist.all_reduce(logits, group=vocabulary.group)
     is_target = torch.stack([targets == token for token in ids], dim=1)
     return (logits.log_softmax(dim=1) * is_target).sum(dim=1)
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> torch.Tensor:
-    """Return float32 logits [tokens, rows of `weight`], divided by the temperature."""
+def _capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    """Soft-cap logits in place. Each step rounds to their own dtype, as in the engine."""
+    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+
+
+def _slope_of_cap(capped: torch.Tensor, cap: float) -> torch.Tensor:
+    """Return the derivative of `_capped` in float32, from its result."""
+    return (capped.float() / cap).square_().neg_().add_(1)
+
+
+def _logits(
+    hidden: torch.Tensor, weight: torch.Tensor, temperature: float, cap: float | None
+) -> torch.Tensor:
+    """Return float32 logits [tokens, rows of `weight`], capped and divided by the temperature."""
     if hidden.dtype == torch.float32:
-        return product(hidden / temperature, weight.T)
-    rounded = hidden @ weight.T  # to 16 bits first, as the engine's product is
+        return _capped(product(hidden / temperature, weight.T), cap and cap / temperature)
+    rounded = _capped(hidden @ weight.T, cap)  # to 16 bits first, as the engine's product is
     if temperature == 1:
         return rounded.float()
     return rounded / hidden.new_full((1, 1), temperature, dtype=torch.float32)  # casts and divides
@@ -129,7 +143,7 @@ def _floors(
     rows = max(budget // len(weight) // _SORTING_COPIES, _COLUMN_ALIGNMENT)
     floors = []
     for block in hidden.split(rows):
-        logits = _logits(block, weight[: vocabulary.size], temperature)
+        logits = _logits(block, weight[: vocabulary.size], temperature, vocabulary.cap)
         floors.append(floor_of(logits, vocabulary.truncation, vocabulary.group))
     return torch.cat(floors)
 
@@ -227,7 +241,7 @@ class _FusedSoftmax(torch.autograd.Function):
         ctx.chunks = _chunks(vocabulary, chunk_columns)
         parts = []
         for chunk in ctx.chunks:
-            logits = hidden @ weight[chunk].T
+            logits = _capped(hidden @ weight[chunk].T, vocabulary.cap)
             parts.append(softmax.statistics(logits, ids, floors, chunk.start, temperature))
             ctx.kept.append(logits)
             del logits  # before the next chunk's are made
@@ -235,6 +249,7 @@ class _FusedSoftmax(torch.autograd.Function):
 
         ctx.save_for_backward(hidden, weight, ids, floors, whole)
         ctx.temperature = temperature
+        ctx.cap = vocabulary.cap
         ctx.set_materialize_grads(False)
         _, log_prob, entropy = whole
         return log_prob.clone(), entropy.clone()
@@ -247,9 +262,11 @@ class _FusedSoftmax(torch.autograd.Function):
             grad_log_prob = torch.zeros_like(whole[0])
         gradients = _HeadGradients(ctx, hidden, weight)
         for chunk in reversed(ctx.chunks):
-            logits = ctx.kept.pop() if ctx.kept else hidden @ weight[chunk].T
+            logits = ctx.kept.pop() if ctx.kept else _capped(hidden @ weight[chunk].T, ctx.cap)
             forward_arguments = (logits, ids, floors, chunk.start, ctx.temperature)
             grad = softmax.gradient(*forward_arguments, whole, grad_log_prob, grad_entropy)
+            if ctx.cap:
+                grad.mul_(_slope_of_cap(logits, ctx.cap))
             gradients.add(chunk, grad)
         return gradients.of_arguments()
 
@@ -279,11 +296,13 @@ class _ChunkedSoftmax(torch.autograd.Function):
         chunks = _chunks(vocabulary, chunk_columns)
         floors = _floors(hidden, weight, vocabulary, temperature, len(hidden) * chunk_columns)
 
-        ctx.kept = deque(maxlen=kept_chunks if any(ctx.needs_input_grad) else 0)
+        # A cap's derivative needs the logits, which the kept probabilities do not tell.
+        keeps = any(ctx.needs_input_grad) and not vocabulary.cap
+        ctx.kept = deque(maxlen=kept_chunks if keeps else 0)
         parts = hidden.new_empty(len(chunks), 3, len(hidden), dtype=torch.float32)
         for chunk, part in zip(chunks, parts, strict=True):
             columns, is_inside = _locate(ids, chunk)
-            logits = _logits(hidden, weight[chunk], temperature)
+            logits = _logits(hidden, weight[chunk], temperature, vocabulary.cap)
             logits = _truncated(logits, floors, columns, is_inside)
             log_probs = logits.log_softmax(dim=1)
             log_prob = log_probs.gather(1, columns)
@@ -302,6 +321,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, ids, log_masses, entropy)
         ctx.chunks = chunks
         ctx.temperature = temperature
+        ctx.cap = vocabulary.cap
         ctx.floors = floors
         ctx.set_materialize_grads(False)
         return log_prob.clone(), entropy.clone()
@@ -322,17 +342,19 @@ class _ChunkedSoftmax(torch.autograd.Function):
             grad_entropy = grad_entropy[:, None] / ctx.temperature
 
         gradients = _HeadGradients(ctx, hidden, weight)
-
-        def logits(chunk: slice) -> torch.Tensor:
-            whole = _logits(hidden, weight[chunk], ctx.temperature)
-            return _truncated(whole, ctx.floors, *_locate(ids, chunk))
-
         for chunk, log_mass in reversed(list(zip(ctx.chunks, log_masses[..., None], strict=True))):
             # `probs` is the chunk's own softmax. The gradient is `probs * factor`, plus the onehot.
             mass = log_mass.exp()
             factor = -grad_log_prob * mass
+            columns, is_inside = _locate(ids, chunk)
+            if grad_entropy is not None or not ctx.kept:
+                logits = _logits(hidden, weight[chunk], ctx.temperature, ctx.cap)
+                if ctx.cap:
+                    cap_slope = _slope_of_cap(logits, ctx.cap / ctx.temperature)
+                logits = _truncated(logits, ctx.floors, columns, is_inside)
             if grad_entropy is not None:
-                log_probs = logits(chunk).log_softmax(dim=1)
+                log_probs = logits.log_softmax(dim=1)
+                del logits
                 probs = log_probs.exp()
                 slope = -grad_entropy * mass
                 offset = factor + slope * (log_mass + entropy[:, None])
@@ -340,11 +362,13 @@ class _ChunkedSoftmax(torch.autograd.Function):
             elif ctx.kept:
                 probs = ctx.kept.pop()
             else:
-                probs = logits(chunk).softmax(dim=1)
+                probs = logits.softmax(dim=1)
+                del logits
             # The target's 1 - p is taken in float32. In 16 bits it would cancel when p is near 1.
-            columns, is_inside = _locate(ids, chunk)
             at_target = probs.gather(1, columns) * factor.expand_as(probs).gather(1, columns)
             at_target += grad_log_prob * is_inside
             grad = probs.mul_(factor).scatter_(1, columns, at_target)
+            if ctx.cap:
+                grad.mul_(cap_slope)
             gradients.add(chunk, grad.to(weight.dtype))
         return gradients.of_arguments()

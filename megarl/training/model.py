@@ -128,7 +128,8 @@ class ModelChunk(GPTModel):
         self.spec = spec
         self.stage = stage
         start = tp.rank() * vocabulary_rows
-        self.vocabulary = Vocabulary(start, min(vocabulary_rows, spec.vocab - start), tp)
+        size = min(vocabulary_rows, spec.vocab - start)
+        self.vocabulary = Vocabulary(start, size, tp, cap=spec.family.logit_cap(spec.hf_config))
 
         if spec.values and self.post_process:
             self.output_layer = torch.nn.Linear(spec.hidden, spec.values, bias=False, dtype=dtype)

@@ -53,12 +53,12 @@ def on_shard(world, hidden, weight, targets, **softmax):
     return log_probs_and_entropy(hidden, shard, targets, vocabulary, TEMPERATURE, 64, 1)
 
 
-def truncated(world, dtype):
+def truncated(world, dtype, cap):
     results = []
     for truncation, entropy_coef in CASES:
         hidden, weight, targets = problem(dtype)
         values, entropy = on_shard(
-            world, hidden, weight, targets, truncation=Truncation(*truncation)
+            world, hidden, weight, targets, truncation=Truncation(*truncation), cap=cap
         )
         loss = values + entropy_coef * entropy if entropy_coef else values
         loss.sum().backward()
@@ -67,16 +67,19 @@ def truncated(world, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", [1, 2])
-def test_log_probs_entropy_and_gradients_under_truncation(ranks, size, dtype):
-    check_truncation(ranks(size), dtype)
+@pytest.mark.parametrize(("size", "cap"), [(1, None), (2, None), (2, 16.0)])
+def test_log_probs_entropy_and_gradients_under_truncation(ranks, size, cap, dtype):
+    check_truncation(ranks(size), dtype, cap)
 
 
-def check_truncation(ranks, dtype):
-    by_case = zip(*ranks.run(truncated, dtype), strict=True)
+def check_truncation(ranks, dtype, cap=None):
+    by_case = zip(*ranks.run(truncated, dtype, cap), strict=True)
     for (truncation, entropy_coef), by_rank in zip(CASES, by_case, strict=True):
         hidden, weight, targets = problem(dtype)
-        logits = (hidden @ weight.T).float() / TEMPERATURE
+        logits = hidden @ weight.T
+        if cap:
+            logits = torch.tanh(logits / cap) * cap
+        logits = logits.float() / TEMPERATURE
         table = oracle.cut(logits, targets, *truncation).log_softmax(-1)
         values = table[range(TOKENS), targets]
         entropy = -(table.exp() * table).sum(-1)

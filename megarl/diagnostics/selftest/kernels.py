@@ -77,7 +77,8 @@ def _log_probs(hidden: Tensor, weight: Tensor) -> list[Tensor]:
     hidden = _rounded(hidden) / 8
     weight = _rounded(weight)
     outputs: list[Tensor] = []
-    for softmax, kept_chunks in ((vocabulary, 0), (truncated, 1)):
+    capped = replace(vocabulary, cap=4.0)
+    for softmax, kept_chunks in ((vocabulary, 0), (truncated, 1), (capped, 1)):
         outputs += logprobs.log_probs_and_entropy(
             hidden, weight, targets, softmax, 0.5, chunk_columns=1216, kept_chunks=kept_chunks
         )

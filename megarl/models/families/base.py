@@ -130,6 +130,10 @@ class Family(ABC):
         """Return the factor on the model's embeddings, and the divisor of its logits."""
         return 1.0, 1.0
 
+    def logit_cap(self, hf: Any) -> float | None:
+        """Return c if each logit becomes c * tanh(logit / c), before the divisor of `scales`."""
+        return None
+
     def routing(self, hf: Any) -> Routing:
         """Return the rule by which the model's routers choose and weigh experts."""
         return Routing()
