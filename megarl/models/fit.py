@@ -1,5 +1,6 @@
 """Checks that a model fits the job, from its config and tokenizer alone."""
 
+import math
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -13,17 +14,7 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
     """Refuse a parallel layout of the trainer over which the model cannot be split."""
     spec.check_tensor_parallel("actor.tensor_parallel", actor.tensor_parallel)
     spec.stage_sizes(actor.stages)
-    if spec.heads % (actor.tensor_parallel * actor.context_parallel):
-        raise UserError(
-            f"actor.tensor_parallel={actor.tensor_parallel} x actor.context_parallel="
-            f"{actor.context_parallel} does not divide this model's {spec.heads} attention heads"
-        )
-    splits_context = all(mixer.allows_context_parallel for mixer in spec.mixers)
-    if actor.context_parallel > 1 and not splits_context:
-        raise UserError(
-            "actor.context_parallel is not supported for this model, whose layers pass a state "
-            "from token to token. Use actor.tensor_parallel, or actor.recompute."
-        )
+    _check_context_parallel(spec, actor)
     levels = spec.tower.extra_levels if spec.tower else 0
     if actor.virtual_pipeline > 1 and levels > spec.stage_sizes(actor.stages)[0]:
         raise UserError(
@@ -35,6 +26,26 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
             f"actor.expert_parallel={actor.expert_parallel} does not divide this model's "
             f"{spec.experts} experts"
         )
+
+
+def _check_context_parallel(spec: ModelSpec, actor: ActorConfig) -> None:
+    """Refuse a context-parallel size over which some layer's heads cannot be divided."""
+    splits_context = all(mixer.allows_context_parallel for mixer in spec.mixers)
+    if actor.context_parallel > 1 and not splits_context:
+        raise UserError(
+            "actor.context_parallel is not supported for this model, whose layers pass a state "
+            "from token to token. Use actor.tensor_parallel, or actor.recompute."
+        )
+    tp = actor.tensor_parallel
+    counts = [spec.heads, *(mixer.heads(spec) for mixer in spec.mixers)]
+    for heads in counts:
+        if heads % (tp * actor.context_parallel):
+            kind = "attention heads" if heads == spec.heads else "heads in a recurrent layer"
+            raise UserError(
+                f"actor.tensor_parallel={tp} x actor.context_parallel={actor.context_parallel} "
+                f"does not divide this model's {heads} {kind}. "
+                f"Make that product a divisor of {math.gcd(*counts)}."
+            )
 
 
 def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:

@@ -51,6 +51,14 @@ class Mixer:
         """Return the sizes, such as numbers of heads, that tensor parallel must divide evenly."""
         return spec.heads, spec.query_width + 2 * spec.kv_width
 
+    def heads(self, spec: "ModelSpec") -> int:
+        """Return the number of heads that tensor and context parallel divide among their ranks."""
+        return spec.heads
+
+    def exchanged_width(self, spec: "ModelSpec") -> int:
+        """Return how many numbers of each token pass through context parallel's all-to-alls."""
+        return 2 * spec.query_width + 2 * spec.kv_width  # queries and outputs, keys and values
+
     def engine_arguments(self, on_gpu: bool) -> dict[str, Any]:
         """Return the arguments that vLLM needs in order to compute this layer rightly."""
         return {}

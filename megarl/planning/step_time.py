@@ -143,7 +143,7 @@ class PassModel:
         has_dense_mlp = not layer.expert or "shared_ffn" in spec.other_sizes
         gather = self._collective(tp * self._own_bytes(spec.hidden), tp)
         gathers = (2 if has_dense_mlp else 1) * gather
-        heads = self._own_bytes(2 * spec.query_width + 2 * spec.kv_width)
+        heads = self._own_bytes(layer.mixer.exchanged_width(spec))
         if tp > spec.kv_heads and not layer.mixer.state_size(spec):  # ranks share a key-value head
             gathers += self._collective(tp * heads, tp)
         all_to_all = self._all_to_all(heads, actor.context_parallel, tp)

@@ -45,6 +45,7 @@ LAYOUTS = {
 CASES = [
     *(pytest.param((4, 2, 2), name, [], id=f"{name}-TP2xPP2") for name in MODELS),
     *(pytest.param(layout, "qwen3_vl", keys, id=id) for id, (layout, keys) in LAYOUTS.items()),
+    pytest.param((2, 1, 1), "qwen3_5", LAYOUTS["CP2"][1], id="qwen3_5-CP2", marks=pytest.mark.slow),
 ]
 
 

@@ -42,6 +42,7 @@ def test_gradients(run, model_folder, name, dtype, layers, tolerance, record_pro
         ((1, 1, 1), "qwen3_moe", []),
         ((2, 1, 1), "mixtral", ["actor.expert_parallel=2"]),
         ((2, 1, 1), "qwen3", ["actor.context_parallel=2"]),
+        ((2, 1, 1), "qwen3_5_text", ["actor.context_parallel=2"]),
         ((2, 1, 2), "qwen3", ["actor.virtual_pipeline=2"]),
     ],
 )

@@ -132,6 +132,11 @@ def test_the_fastest_plan_pays_only_for_the_memory_that_it_lacks(job_of):
     assert fastest("dapo_qwen3_30b_a3b", 8, 64).keys["actor.optimizer_offload"]
 
 
+def test_delta_nets_get_context_parallel_wherever_attention_does(job_of):
+    plans = layouts.fitting_plans(job_of("dapo_qwen3.5_2b", ranks=16), [], 80 * GIB, 8)
+    assert {plan.keys["actor.context_parallel"] for plan in plans} == {1, 2, 4, 8}
+
+
 def test_keys_on_the_command_line_stay(job_of):
     keys = ["actor_rollout_ref.actor.megatron.tensor_model_parallel_size=4", "actor.recompute=true"]
     plans = layouts.fitting_plans(job_of("dapo_qwen2.5_7b", *keys), named_keys(keys), 80 * GIB, 8)

@@ -120,10 +120,8 @@ def _accumulation(grad_output: Tensor, inputs: Tensor) -> list[Tensor]:
 def _delta_net(is_fused: bool, *tensors: Tensor) -> list[Tensor]:
     inputs, convolution, step, strength, gate, weight = tensors
     layout = _layout()
-    if is_fused:
-        qkv = fused_delta.convolve(inputs, convolution, layout)
-    else:
-        qkv = F.silu(delta_net.convolved(inputs, convolution, layout))
+    convolve = fused_delta.convolve if is_fused else delta_net.convolved
+    qkv = convolve(inputs, convolution, layout)
     query, key, value = qkv.unflatten(1, (4, -1)).split([1, 1, 2], dim=1)
     scan = fused_delta.scan if is_fused else delta_rule.scan
     output = scan(layout, query, key, value, -0.1 * F.softplus(step.float()), strength.sigmoid())

@@ -48,6 +48,9 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
         shape["hidden_size"] = 32 * heads
     if "kv_lora_rank" in shape:
         shape["num_key_value_heads"] = heads
+    if "linear_num_key_heads" in shape:
+        shape["linear_num_key_heads"] = math.lcm(2, tp)
+        shape["linear_num_value_heads"] = math.lcm(heads, 2 * shape["linear_num_key_heads"])
     for key in filter(shape.get, _COUNTS_OF_EXPERTS):
         shape[key] = math.lcm(shape[key], actor.expert_parallel)
         shape["moe_intermediate_size"] = math.lcm(128, 32 * tp)

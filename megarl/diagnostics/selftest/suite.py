@@ -128,7 +128,8 @@ class Suite:
 
     def _allows(self, family: str, layout: dict[str, int]) -> bool:
         if "actor.context_parallel" in layout:
-            return not ModelSpec.read(self.folder / family).has_state
+            mixers = ModelSpec.read(self.folder / family).mixers
+            return all(mixer.allows_context_parallel for mixer in mixers)
         return "actor.expert_parallel" not in layout or has_experts(family)
 
     def _kernels(self) -> Iterator[Check]:

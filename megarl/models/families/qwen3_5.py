@@ -88,12 +88,19 @@ class DeltaNet(RecurrentMixer):
     """Describes the gated delta net, whose state is a matrix [key dim, value dim] for each head."""
 
     module = "megarl.training.mixers.delta_net:DeltaNet"
+    allows_context_parallel = True
 
     def state_size(self, spec: "ModelSpec") -> int:
         return spec.size("linear_key_dim") * spec.size("linear_value_width")
 
     def split_sizes(self, spec: "ModelSpec") -> tuple[int, ...]:
         return (spec.size("linear_key_heads"),)
+
+    def heads(self, spec: "ModelSpec") -> int:
+        return spec.size("linear_value_heads")  # key heads are repeated where ranks share one
+
+    def exchanged_width(self, spec: "ModelSpec") -> int:
+        return 2 * spec.size("linear_key_width") + 2 * spec.size("linear_value_width")
 
     def flops(self, spec: "ModelSpec", tokens: int, attended_pairs: int) -> int:
         return 6 * tokens * self.state_size(spec)  # the state is read by the key too

@@ -1,13 +1,12 @@
 """Implements the gated delta net of Qwen3.5 (Yang et al., 2024): linear attention with a state."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from megarl.distributed import device
-from megarl.training import kernels
+from megarl.training import context_parallel, kernels
 from megarl.training.attention import Packed
 from megarl.training.kernels import linear_attention
 from megarl.training.layers import RMSNorm
@@ -17,21 +16,26 @@ from megarl.training.packing import Layout
 
 
 class DeltaNet(MixerModule):
+    """Computes a gated delta net on a packed row.
+
+    Under context parallel (CP) the convolution and the delta rule see all tokens of this rank's
+    heads. The projections, the norm and the gate see all heads of this rank's tokens.
+    """
+
     def build(self) -> None:
         size = self.spec.size
         key_width = size("linear_key_width")
         value_width = size("linear_value_width")
         heads = size("linear_value_heads")
-        qkv_width = 2 * key_width + value_width
 
         # Queries, keys and values; the output's gate; the writing strength; the decay's step.
-        projections = [qkv_width, value_width, heads, heads]
-        self._gate_widths = [width // self.tp for width in projections[1:]]
-        self._qkv_widths = [width // self.tp for width in (key_width, key_width, value_width)]
+        widths = [key_width, key_width, value_width, value_width, heads, heads]
+        self._widths = [width // self.tp for width in widths]
         self._key_heads = size("linear_key_heads") // self.tp
+        self._value_heads = heads // self.tp
 
-        self.linear_in = self.column_parallel(self.spec.hidden, sum(projections))
-        self.convolution = self.sharded_parameter(qkv_width, 1, size("kernel"))
+        self.linear_in = self.column_parallel(self.spec.hidden, sum(widths))
+        self.convolution = self.sharded_parameter(sum(widths[:3]), 1, size("kernel"))
         self.log_rate = self.sharded_parameter(heads)
         self.step_bias = self.sharded_parameter(heads)
         eps = self.config.layernorm_epsilon
@@ -42,48 +46,58 @@ class DeltaNet(MixerModule):
         layout = packed_seq_params.layout
         projected = self.linear_in(hidden)[0].squeeze(1)
         is_fused = kernels.is_used("delta_net", projected)
-        if is_fused and device.has_linear_attention_kernel(projected):
-            gated = self._fused(projected, layout)
+        is_fused = is_fused and device.has_linear_attention_kernel(projected)
+
+        # Each is [tokens, heads, dim]. The strength and the step have one number for each head.
+        query, key, *others = projected.split(self._widths, dim=-1)
+        query, key = (part.unflatten(1, (self._key_heads, -1)) for part in (query, key))
+        value, gate, strength, step = (
+            part.unflatten(1, (self._value_heads, -1)) for part in others
+        )
+        inputs = [query, key, value, strength, step]
+        if context_parallel.size() == 1:
+            output = self._scanned(inputs, layout, is_fused)
         else:
-            gated = self._plain(projected, layout)
-        return self.linear_proj(gated[:, None])
+            inputs = context_parallel.to_all_tokens_at_once(inputs)
+            output = context_parallel.to_all_heads(self._scanned(inputs, layout, is_fused))
+            gate = gate.contiguous()  # a view would keep all of `projected` for the backward pass
 
-    def _plain(self, projected: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """Compute the gated output [tokens, value width] from the input projection, in torch."""
-        widths = [sum(self._qkv_widths), *self._gate_widths]
-        qkv, gate, strength, step = projected.split(widths, dim=-1)
-        qkv = F.silu(convolved(qkv, self.convolution.squeeze(1), layout))
-        inputs = self._inputs_of_rule(qkv.split(self._qkv_widths, dim=-1), strength, step)
-        output: torch.Tensor = self.output_norm(delta_rule.scan(layout, *inputs))
-        return output.flatten(1) * F.silu(gate)
+        if is_fused:
+            eps = self.config.layernorm_epsilon
+            gated = linear_attention.gated_norm(output, gate, self.output_norm.weight, eps)
+        else:
+            gated = self.output_norm(output) * F.silu(gate)
+        return self.linear_proj(gated.flatten(1)[:, None])
 
-    def _fused(self, projected: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """Compute what `_plain` does, with flash-linear-attention's kernels."""
-        *qkv, gate, strength, step = projected.split(self._qkv_widths + self._gate_widths, dim=-1)
+    def _scanned(self, inputs: list[torch.Tensor], layout: Layout, is_fused: bool) -> torch.Tensor:
+        """Run the convolution and the delta rule over the whole row, for this rank's heads.
+
+        Args:
+            inputs: the queries, keys, values, strengths and steps, each [tokens, heads, dim].
+            is_fused: uses flash-linear-attention's kernels, in place of plain torch.
+
+        Returns:
+            The outputs, [tokens, heads, value dim].
+        """
+        *unconvolved, strength, step = inputs
+        convolve = fused_delta.convolve if is_fused else convolved
+        weights = self.convolution.squeeze(1).split(self._widths[:3])
+        head_counts = (self._key_heads, self._key_heads, self._value_heads)
+        qkv = []
         # One call for each of the three, since the delta rule would copy slices of a single result.
-        weights = self.convolution.squeeze(1).split(self._qkv_widths)
-        qkv = [fused_delta.convolve(*pair, layout) for pair in zip(qkv, weights, strict=True)]
-        output = fused_delta.scan(layout, *self._inputs_of_rule(qkv, strength, step))
-        gate = gate.unflatten(-1, output.shape[1:])
-        eps = self.config.layernorm_epsilon
-        return linear_attention.gated_norm(output, gate, self.output_norm.weight, eps).flatten(1)
+        for part, weight, heads in zip(unconvolved, weights, head_counts, strict=True):
+            own_weight = context_parallel.own_heads(weight, heads)
+            qkv.append(convolve(part.flatten(1), own_weight, layout).view(part.shape))
 
-    def _inputs_of_rule(
-        self, qkv: Sequence[torch.Tensor], strength: torch.Tensor, step: torch.Tensor
-    ) -> list[torch.Tensor]:
-        """Return queries, keys and values by head, the decay's log, and the writing strength."""
-        query, key, value = qkv
-        return [
-            query.unflatten(-1, (self._key_heads, -1)),
-            key.unflatten(-1, (self._key_heads, -1)),
-            value.unflatten(-1, (strength.shape[1], -1)),
-            -self.log_rate.float().exp() * F.softplus(step.float() + self.step_bias),
-            strength.sigmoid(),
-        ]
+        log_rate = context_parallel.own_heads(self.log_rate, self._value_heads)
+        step_bias = context_parallel.own_heads(self.step_bias, self._value_heads)
+        log_decay = -log_rate.float().exp() * F.softplus(step.squeeze(2).float() + step_bias)
+        scan = fused_delta.scan if is_fused else delta_rule.scan
+        return scan(layout, *qkv, log_decay, strength.squeeze(2).sigmoid())
 
 
 def convolved(inputs: torch.Tensor, weight: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Apply a causal depthwise convolution to [tokens, channels], along each token's history.
+    """Return the SiLU of a causal convolution along each token's history, [tokens, channels].
 
     Args:
         weight: [channels, width], with the last column for the token itself.
@@ -94,4 +108,4 @@ def convolved(inputs: torch.Tensor, weight: torch.Tensor, layout: Layout) -> tor
     for factor in reversed(earlier):
         shifted = shifted.index_select(0, layout.previous)
         total = torch.addcmul(total, shifted[:-1], factor)
-    return total.to(inputs.dtype)
+    return F.silu(total.to(inputs.dtype))
