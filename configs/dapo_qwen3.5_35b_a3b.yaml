@@ -13,14 +13,15 @@ rollout:
     mode: stop
     oversample: auto
 actor:
+  context_parallel: 4
+  pipeline_parallel: 2
   expert_parallel: 8
   routing_replay: true
-  recompute: true
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1
   mini_batch_size: 32
-  max_tokens_per_microbatch: 17408
+  max_tokens_per_microbatch: 5120
 algorithm:
   name: dapo
 trainer:

@@ -110,14 +110,15 @@ def test_lora_has_the_gradients_of_one_rank(ranks, model_folder, record_property
 
 
 @slow
-def test_the_fused_kernels_on_the_pretend_device(model_folder, tmp_path, record_property):
-    folder = model_folder("qwen3_5_text")
+def test_the_fused_kernels_on_the_pretend_device(tmp_path, record_property):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_family(tmp_path / "model", "qwen3_5_text", **layers)
     gpus = Ranks(2, pretend_cuda=True)
     try:
         results = gpus.run(test_kernels.update, folder, torch.bfloat16, [CP2])
     finally:
         gpus.close()
-    expected = test_kernels.expected_gradients(folder, tmp_path)
+    expected = test_kernels.expected_gradients(folder, tmp_path / "gradients")
     for result, launches, waits in results:
         assert_gradients([result], expected, record_property, 0.15)
         assert launches["causal_conv1d_bwd_kernel"] and launches["layer_norm_gated_bwd_kernel"]
