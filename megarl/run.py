@@ -30,6 +30,7 @@ from megarl.models.export import write_description
 from megarl.observability.banner import announce, banner
 from megarl.observability.folder_lock import locked
 from megarl.observability.metrics import Throughput, step_metrics
+from megarl.observability.profiling import profiled, unreached_steps
 from megarl.observability.run_folder import RunFolder
 from megarl.observability.samples import SampleLog
 from megarl.observability.step_log import StepLog, check_state
@@ -199,7 +200,10 @@ class Run:
             self.steps = planned_steps(job, resume.manifest.step, resume.manifest.pool.trained)
         with failing_together(world):
             folder.refuse_inputs_inside(job.model_folders)
-        announce(world, ineffective_keys(config) + adapter_notes(job.actor_spec), job.remarks)
+        notes = ineffective_keys(config) + adapter_notes(job.actor_spec)
+        done_steps = resume.manifest.step if resume else 0
+        notes += unreached_steps(config.trainer.profile_steps, done_steps, self.steps)
+        announce(world, notes, job.remarks)
         with failing_together(world):
             if resume and world.rank == 0:
                 check_belongs(resume, identity, world)
@@ -258,7 +262,7 @@ class Run:
         with garbage.collector() as collect_garbage:
             while self.step < self.steps and not self._reason_to_stop():
                 self._is_saved = False
-                with timed("step"):
+                with self._profiled(self.step + 1), timed("step"):
                     rollout = self._source.next_batch(version=self.step)
                     if rollout is None:  # a stop in mid-rollout; the checkpoint keeps its tokens
                         break
@@ -277,6 +281,10 @@ class Run:
                     self._export()
                     break
         self._finish()
+
+    def _profiled(self, step: int) -> contextlib.AbstractContextManager[None]:
+        wanted = self._job.config.trainer.profile_steps
+        return profiled(self.world, step, wanted, self._folder.profiles)
 
     def _begin(self) -> None:
         """Validate before training if that is due, and log the step that the run starts from."""

@@ -19,6 +19,7 @@ from megarl.formulas.tokens import RETURNED, LossFunction
 from megarl.models.export import export
 from megarl.models.overrides import source_of
 from megarl.models.storage import NamedTensors
+from megarl.observability import profiling
 from megarl.types import Batch, Metrics, Sequence
 from megarl.utils.errors import UserError
 from megarl.utils.statistics import Moments, Stats, merge, stats_of
@@ -94,6 +95,7 @@ class Trainable:
             image_token=engine.spec.tower.token if engine.spec.tower else None,
         )
 
+    @profiling.phase("forward")
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
         """Compute a batch's log-probs, or a critic's values, and store them as the field `into`.
 
@@ -136,6 +138,7 @@ class Trainable:
         return results
 
     @library_call()
+    @profiling.phase("forward_backward")
     def forward_backward(
         self,
         sequences: Iterable[SequenceOrList] | Batch,
@@ -177,6 +180,7 @@ class Trainable:
         return results
 
     @library_call()
+    @profiling.phase("optim_step")
     def optim_step(self, lr: float) -> Metrics:
         """Clip the gradients, take an AdamW step and clear them. "grad_norm" is before clipping."""
         norm, expert_load = self.engine.optim_step(lr)

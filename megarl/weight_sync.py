@@ -1,8 +1,10 @@
 """Syncs weights from trainer to engine, which take turns on a GPU as in verl's hybrid engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import torch
 
 from megarl.distributed import device
 
@@ -65,7 +67,7 @@ class WeightSync:
         if self.sleeps:
             self.engine.wake("weights")
         if self.sleeps or not self._engine_is_current:
-            self.engine.load_weights(self.actor.weights())
+            self.engine.load_weights(self._weights())
         if self.offloads:
             self.actor.offload(weights=True)
         device.release_cached_memory()
@@ -74,6 +76,12 @@ class WeightSync:
         if self.sleeps and self.judges:
             self.judges.wake()
         self._engine_is_current = True
+
+    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the actor's weights, with a heartbeat after each, as a large model's take long."""
+        for named in self.actor.weights():
+            yield named
+            self.actor.mesh.world.note_progress()
 
     def to_trainer(self) -> None:
         """Hand the GPU to the trainer: let vLLM sleep if enabled, and reload offloaded models."""

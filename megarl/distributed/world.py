@@ -4,7 +4,7 @@ import itertools
 import os
 import resource
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ class World:
         # The watchdog reads these two.
         self.phase = "start-up"
         self.last_progress = 0.0
+        self.on_progress: Callable[[], None] | None = None  # the profiler's, in a profiled step
         self.dispatch_s = 0.0  # spent on sending samples between ranks
         self.launched_at: float | None = None  # of the process, if it runs one of our commands
         self.has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
@@ -160,6 +161,8 @@ class World:
     def note_progress(self) -> None:
         """Send the watchdog a heartbeat. After the first, a gap of `timeout` ends the job."""
         self.last_progress = time.monotonic()
+        if self.on_progress:
+            self.on_progress()
 
 
 def _raise_open_file_limit() -> None:

@@ -29,9 +29,10 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 WORKER_LOGS = "worker_logs"
 BEST = "best"
+PROFILES = "profiles"
 _FINAL_MODELS = ("hf", "adapter")
 _LOGS = ("checkpoints", METRICS, EXAMPLES, ROLLOUTS)
-_RESULTS = (*_LOGS, CONFIG, "samples", "tensorboard", WORKER_LOGS, *_FINAL_MODELS, BEST)
+_RESULTS = (*_LOGS, CONFIG, "samples", "tensorboard", PROFILES, WORKER_LOGS, *_FINAL_MODELS, BEST)
 
 
 def json_lines(records: Iterable[Record]) -> str:
@@ -50,6 +51,7 @@ class RunFolder:
         self.writes = world.rank == 0
         self.checkpoints = CheckpointManager(self.path / "checkpoints")
         self.worker_logs = self.path / WORKER_LOGS
+        self.profiles = self.path / PROFILES
         self._config = config
         self._trackers: Trackers | None = None
 
@@ -152,6 +154,7 @@ class RunFolder:
         lora = self._config.model.lora
         optional = {
             "samples": trainer.dump_samples,
+            PROFILES: trainer.profile_steps,
             BEST: trainer.keep_best,
             "adapter": lora.rank or lora.adapter,
         }

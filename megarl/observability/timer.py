@@ -7,13 +7,15 @@ from contextlib import contextmanager
 
 from megarl.distributed import device
 from megarl.distributed.world import World
+from megarl.observability import profiling
 from megarl.types import Metrics
 
 
 class PhaseTimer:
     """A phase timer adds up each phase's seconds, and tells the watchdog which phase is running.
 
-    For example, `with timer("gen"):` adds to the metric `timing_s/gen`.
+    For example, `with timer("gen"):` adds to the metric `timing_s/gen`, and names that
+    span in a profiled step's trace.
     """
 
     def __init__(self, world: World) -> None:
@@ -27,8 +29,9 @@ class PhaseTimer:
         outer = world.phase if world.last_progress else "bookkeeping"
         world.phase = phase
         world.note_progress()
-        yield
-        device.synchronize()
+        with profiling.phase(phase):
+            yield
+            device.synchronize()
         self._seconds[phase] += time.perf_counter() - start
         world.phase = outer
         world.note_progress()

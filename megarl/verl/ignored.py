@@ -14,8 +14,8 @@ IGNORED = {
         *under(MEGATRON, "dynamic_context_parallel max_seqlen_per_dp_cp_rank"),
         "trainer.balance_batch",
     ],
-    "profiling and tracing are not offered; metrics.jsonl has the timings": [
-        *("*profiler.*", "*npu_profile.*", "trainer.profile_*", "*_nsight_options*"),
+    "the only trace is torch's, of every rank, in the steps of trainer.profile_steps": [
+        *("*profiler.*", "*npu_profile.*", "trainer.profile_continuous_steps", "*_nsight_options*"),
         *under(ROLLOUT, "trace.* prometheus.* disable_log_stats moe_load_balance_metrics_interval"),
     ],
     "reference, critic and teacher are laid out and offloaded like the actor": [

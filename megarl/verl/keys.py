@@ -25,6 +25,7 @@ REWARD_MODEL_PATHS = ("reward_model.model_path", "reward_model.model.path")
 SAME_IN_BOTH = (
     *("data.train_files", "data.val_files", "data.prompt_key", "data.image_key", "data.shuffle"),
     *("data.max_prompt_length", "algorithm.gamma", "algorithm.lam", "critic.grad_clip"),
+    "trainer.profile_steps",
 )
 
 # Other releases' names for a key or a section, with the one that the tables use.
@@ -104,6 +105,7 @@ RENAMED = {
     "trainer.default_local_dir": "trainer.output_dir",
     "trainer.max_actor_ckpt_to_keep": "trainer.keep_checkpoints",
     "trainer.project_name": "trainer.project",
+    "global_profiler.steps": "trainer.profile_steps",
     "actor_rollout_ref.nccl_timeout": "trainer.timeout_s",
 }
 

@@ -39,6 +39,7 @@ class Model:
         self.gpu = gpu
         self.parts = [part for part in SIZES if part.startswith(name)]
         self.version = 0
+        self.mesh = mock.Mock()
 
     def offload(self, weights):
         self.gpu.free(*(self.parts if weights else self.parts[1:]))

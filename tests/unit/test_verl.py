@@ -53,6 +53,8 @@ def translated(arguments):
     ("arguments", "expected"),
     [
         (f"+{ROLLOUT}n=5 ++data.train_batch_size=4", {"rollout.n": 5, "data.batch_size": 4}),
+        ("global_profiler.steps=[2,5]", {"trainer.profile_steps": [2, 5]}),
+        ("global_profiler.steps=null trainer.profile_steps=null", {}),
         (f"rollout.n=3 {ROLLOUT}n=5", {"rollout.n": 5}),
         (f"{ROLLOUT}n=5 rollout.n=3", {"rollout.n": 3}),
         (
@@ -208,6 +210,7 @@ def test_a_fraction_of_the_optimizer_on_the_host_becomes_all_of_it():
     "argument",
     [
         "trainer.nnodes=4",
+        "global_profiler.tool=nsys",
         f"{HOST_FRACTION}=1",  # without optimizer_cpu_offload
         "critic.optim.override_optimizer_config.optimizer_cpu_offload=True",
         f"{ACTOR}kl_loss_coef=0.1",  # without use_kl_loss

@@ -23,7 +23,8 @@ def written_entries(
     is_logged = has_checkpoint or (folder / "metrics.jsonl").exists()
     trainer = config.get("trainer", {})
     if is_logged and "timeout_s" in trainer:  # a config that megarl wrote has every key
-        names = [name for name in results if name != "best" or trainer.get("keep_best")]
+        asked = {"best": trainer.get("keep_best"), "profiles": trainer.get("profile_steps")}
+        names = [name for name in results if asked.get(name, True)]
         return [name for name in names if (folder / name).exists()]
     return logs if has_checkpoint else []
 

@@ -26,6 +26,7 @@ RUN_CONTROL_KEYS = (
     "trainer.eval_",
     "trainer.epochs",
     "trainer.dump_samples",
+    "trainer.profile_steps",
     "trainer.trackers",
     "trainer.project",
 )

@@ -226,6 +226,9 @@ class TrainerConfig:
     """also evaluate after every this many steps"""
     dump_samples: bool = False
     """write every trained sample to `samples/`"""
+    profile_steps: list[PositiveInt] = field(default_factory=list)
+    """steps of which each rank writes [torch's trace](troubleshooting.md#a-trace-of-a-step) to
+    `profiles/`"""
     trackers: list[str] = field(default_factory=list)
     """some of `tensorboard`, `wandb`, `mlflow`"""
     project: Annotated[str, WITH_TRACKERS] = "megarl"
