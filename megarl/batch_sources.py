@@ -4,6 +4,7 @@ Both have `next_batch`, `validate` and the two methods of a checkpoint's `Stream
 each method together.
 """
 
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -45,7 +46,7 @@ def planned_steps(job: Job, done_steps: int = 0, done_groups: int = 0) -> int:
     Epochs are counted from the rows that are left, since a resume may change the batch size.
     """
     trainer = job.config.trainer
-    rows = sum(len(task.prompts) for task in job.tasks)
+    rows = sum(task.prompts.epoch_size for task in job.tasks)
 
     def steps_for(epochs: int) -> int:
         left = max(epochs * rows - done_groups, 0)
@@ -118,17 +119,20 @@ class StoredBatches:
     def __init__(self, job: Job, policy: Policy) -> None:
         self._job = job
         self._policy = policy
-        self._trained = [0] * len(job.tasks)  # rows of each task
+        self._progress = [TaskProgress(task.name, cursor=0, trained=0) for task in job.tasks]
 
     def next_batch(self, version: int) -> Rollout:
         """Read each task's share of the next batch."""
         job = self._job
-        sizes = next(batch_shares(job.weights, self._trained, job.config.data.batch_size))
+        trained = [progress.trained for progress in self._progress]
+        sizes = next(batch_shares(job.weights, trained, job.config.data.batch_size))
         ids = []
-        for task, size in enumerate(sizes):
-            positions = range(self._trained[task], self._trained[task] + size)
-            ids += [group_id(task, position, len(sizes)) for position in positions]
-            self._trained[task] += size
+        for task, progress in enumerate(self._progress):
+            positions = job.tasks[task].prompts.positions_from(progress.cursor)
+            for position in itertools.islice(positions, sizes[task]):
+                ids.append(group_id(task, position, len(sizes)))
+                progress.cursor = position + 1
+                progress.trained += 1
         return job.algorithm.read_batch(job.tasks, sorted(ids), job.world)
 
     def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics:
@@ -138,11 +142,10 @@ class StoredBatches:
 
     def snapshot(self) -> tuple[StreamState, dict[int, list[Group]]]:
         """Return each task's data cursor for a checkpoint. SFT and DPO have no partial rollouts."""
-        counts = zip(self._job.tasks, self._trained, strict=True)
-        return StreamState([TaskProgress(task.name, rows, rows) for task, rows in counts]), {}
+        return StreamState([replace(progress) for progress in self._progress]), {}
 
     def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
-        self._trained = [task.cursor for task in state.tasks]
+        self._progress = [replace(progress) for progress in state.tasks]
 
     def close(self) -> None:
         pass

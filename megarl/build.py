@@ -184,7 +184,7 @@ def load_job(
         for task_inputs, prompting in zip(inputs, promptings, strict=True):
             _add_task(job, task_inputs, prompting, resumed, needs_weights)
         weights = task_weights(config)
-        job.weights = [weights[t.name] if weights else len(t.prompts) for t in job.tasks]
+        job.weights = [weights[t.name] if weights else t.prompts.epoch_size for t in job.tasks]
         if world.rank % config.rollout.tensor_parallel:  # only a replica's leader plays episodes
             for reward in job.rewards:
                 reward.stop_processes()

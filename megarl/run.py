@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from megarl import forking
 from megarl.algorithms.grading import GRADER_KEYS
 from megarl.batch_sources import Groups, SampledBatches, StoredBatches, planned_steps
 from megarl.build import Job, load_job
 from megarl.checkpoint.identity import identity_of
-from megarl.checkpoint.resume import Resume, check_belongs, find_resume
+from megarl.checkpoint.resume import Resume
 from megarl.checkpoint.saving import Checkpointer
 from megarl.config import Config
 from megarl.config.checks import check_training, ineffective_keys, unused_keys
@@ -188,15 +189,17 @@ class Run:
         stack.enter_context(self._stop)
         with failing_together(world):
             if world.rank == 0:
+                forking.protect_original(config.trainer, folder)
                 stack.enter_context(locked(folder.path))
             folder.refuse_foreign_entries()
-        resume = find_resume(world, folder.checkpoints, config.trainer.resume)
+        resume = forking.find_start(world, config.trainer, folder)
 
         job = self._job = self._load_job(config, objects, resume, stack)
         check_validation(job)
         identity = identity_of(job)
         self.steps = planned_steps(job)
         if resume:
+            resume = forking.fitted(resume, job, identity)
             self.steps = planned_steps(job, resume.manifest.step, resume.manifest.pool.trained)
         with failing_together(world):
             folder.refuse_inputs_inside(job.model_folders)
@@ -206,7 +209,7 @@ class Run:
         announce(world, notes, job.remarks)
         with failing_together(world):
             if resume and world.rank == 0:
-                check_belongs(resume, identity, world)
+                forking.check_start(resume, identity, world)
             logged = folder.open(resume, self.steps)
         stack.enter_context(folder)
         job.begin_run(self.steps, folder.worker_logs)
@@ -241,6 +244,9 @@ class Run:
             self.state = self._checkpoints.restore(resume)
             self.step = resume.manifest.step
             self.metrics = resume.manifest.metrics | world.all_gather(logged)[0]
+            if resume.is_original and config.trainer.save_every:  # the original may be deleted
+                self._checkpoints.save(self.step, self.metrics, self.state)
+                self.policy.timed.take()
         self._stop.listen_for(signal.SIGTERM)  # until here there was nothing to save
 
     def _load_job(

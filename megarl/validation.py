@@ -71,6 +71,7 @@ class Validation:
         self._job = job
         self._algorithm = algorithm
         self._source = source
+        self._first_step = resume.origin.step if resume and resume.origin else 0
         self._best = None
         metric = job.config.trainer.keep_best
         self._is_best_metric_in_doubt = bool(metric) and metric not in _core_metrics(job)
@@ -81,9 +82,9 @@ class Validation:
             self._best = BestModel(folder, metric, _fingerprint(job), save, has_same_files)
 
     def is_due(self, step: int, steps: int) -> bool:
-        """Tell whether the policy is validated after this step, where 0 is the run's start."""
+        """Tell whether the policy is validated after this step, or at the run's start."""
         trainer = self._job.config.trainer
-        if step == 0:
+        if step == self._first_step:
             return trainer.eval_at_start
         return step >= steps or bool(trainer.eval_every and step % trainer.eval_every == 0)
 

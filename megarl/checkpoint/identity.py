@@ -13,6 +13,7 @@ from megarl.utils.errors import UserError
 
 if TYPE_CHECKING:
     from megarl.build import Job
+    from megarl.checkpoint.format import Manifest
 
 # A model reads these columns of a row whatever the user's code does.
 _SHOWN_COLUMNS = ("tools", "system", "images", "chat_template_kwargs")
@@ -57,6 +58,19 @@ def identity_of(job: "Job") -> RunIdentity:
         dtype=str(job.dtype).removeprefix("torch."),
         can_carry=functools.partial(_can_carry, job),
     )
+
+
+def fingerprints_by_task(manifest: "Manifest") -> dict[str, tuple[str, dict[str, int]]]:
+    """Split a checkpoint's fingerprints of the data: each task's, and those of its columns."""
+    columns = manifest.columns or {}
+    if not any(key.startswith("tasks.") for key in manifest.config):
+        return {manifest.pool.tasks[0].name: (manifest.data, columns)}
+    fingerprints = {}
+    for task, text in zip(manifest.pool.tasks, manifest.data.split("; "), strict=True):
+        prefix = f"{task.name}: "
+        own = {k.removeprefix(prefix): v for k, v in columns.items() if k.startswith(prefix)}
+        fingerprints[task.name] = (text.removeprefix(prefix), own)
+    return fingerprints
 
 
 def _is_column_read(job: "Job", name: str) -> bool:

@@ -11,12 +11,13 @@ from megarl.checkpoint.format import Damaged, Manifest, damage, read_manifest
 from megarl.checkpoint.identity import RunIdentity
 from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.migrations.manifest import corrections_since
+from megarl.checkpoint.origin import Origin, read_origin
 from megarl.config import Config, scrubbed_settings, stored_settings
 from megarl.distributed.world import World
 from megarl.utils.errors import SharedUserError, UserError
 
 # Keys that a resume may not change, also within a task. These decide which prompt stands where:
-_ORDER_KEYS = ("trainer.seed", "data.shuffle", "data.train_weights", "weight")
+_ORDER_KEYS = ("trainer.seed", "data.shuffle", "data.train_weights", "data.skip_rows", "weight")
 # These decide which tensors are trained:
 _MODEL_KEYS = ("model.lora.rank", "model.vision.train")
 _ADAPTER_KEYS = ("model.lora.alpha", "model.lora.experts")
@@ -28,14 +29,25 @@ _EPISODE_KEYS = (
     "model.vision.max_pixels",
     "model.vision.split",
 )
+# These only say where a job finds its first checkpoint, so a change needs no note.
+_STARTING_KEYS = ("trainer.resume", "trainer.fork_from")
+
+Comparison = tuple[str, Any, Any]  # what is compared, its saved value and its current one
 
 
 @dataclass(frozen=True)
 class Resume:
-    """Identifies the checkpoint from which a run resumes."""
+    """Identifies the checkpoint from which a run resumes, or a fork starts.
+
+    Attributes:
+        origin: where the run came from, if it is a fork.
+        is_original: the checkpoint is the one that `trainer.fork_from` names.
+    """
 
     folder: Path
     manifest: Manifest
+    origin: Origin | None = None
+    is_original: bool = False
 
 
 def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume | None:
@@ -54,21 +66,39 @@ def find_resume(world: World, manager: CheckpointManager, choice: str) -> Resume
 def check_belongs(resume: Resume, run: RunIdentity, world: World) -> None:
     """Refuse a checkpoint whose model, data or row order differs, and list other changed keys."""
     manifest = resume.manifest
-    for what, then, now in _comparisons(manifest, run, world.size):
-        if then != now:
-            raise UserError(
-                f"cannot resume {resume.folder}: {what} has changed from {then} to {now}. Undo "
-                "that, or start over with trainer.resume=never or another trainer.output_dir."
-            )
+    change = model_change(manifest, run)
+    if change:
+        raise UserError(
+            f"cannot resume {resume.folder}: {change}. Undo that, or start over with "
+            "trainer.resume=never or another trainer.output_dir."
+        )
+    change = _first_change(_stream_comparisons(manifest, run, world.size))
+    if change:
+        raise UserError(
+            f"cannot resume {resume.folder}: {change}. Undo that. Or go on from there as a new "
+            f"run, with trainer.fork_from={resume.folder} and another trainer.output_dir, or start "
+            "over with trainer.resume=never."
+        )
     world.say(f"resuming from {resume.folder}")
+    name_changes(manifest, run, world)
+
+
+def model_change(manifest: Manifest, run: RunIdentity) -> str | None:
+    """Describe the first difference, if any, by which a checkpoint's weights do not fit a run."""
+    return _first_change(_model_comparisons(manifest, run))
+
+
+def name_changes(manifest: Manifest, run: RunIdentity, world: World) -> None:
+    """Print a note on each key, and each rule of megarl's, that has changed since a checkpoint."""
     for key, then in scrubbed_settings(manifest.config).items():
-        if run.settings.get(key, then) != then and key != "trainer.resume":
+        if run.settings.get(key, then) != then and key not in _STARTING_KEYS:
             world.say(f"note: {key} has changed from {then} to {run.settings[key]}")
     for correction in corrections_since(manifest.format, manifest.config):
         world.say(f"note: {correction}")
 
 
-def _read_together(world: World, folder: Path) -> Manifest:
+def read_together(world: World, folder: Path) -> Manifest:
+    """Return a checkpoint's manifest on all ranks, which share the work of checking its files."""
     found: Manifest | UserError
     found = UserError(f"trainer.resume must be auto, never or a checkpoint, not {str(folder)!r}")
     if world.rank == 0 and folder.is_dir():
@@ -86,7 +116,7 @@ def _read_together(world: World, folder: Path) -> Manifest:
 
 
 def _find(world: World, manager: CheckpointManager, choice: str) -> Resume | None:
-    read = functools.partial(_read_together, world)
+    read = functools.partial(read_together, world)
     # A restart repeats the first command line, but must not repeat the work done since.
     restarts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
     is_restart = any(os.environ.get(name, "0") != "0" for name in restarts)
@@ -94,27 +124,49 @@ def _find(world: World, manager: CheckpointManager, choice: str) -> Resume | Non
     found = manager.newest(world.say, read, among=world.all_gather(published)[0])
     # Under another `resume`, the first attempt failed before it had set that earlier run aside.
     if found and choice in ("auto", found[1].config["trainer.resume"]):
-        return Resume(*found)
+        return _with_origin(world, *found)
     if choice in ("auto", "never"):
         return None
     folder = Path(choice).expanduser()
-    return Resume(folder, read(folder))
+    return _with_origin(world, folder, read(folder))
 
 
-def _comparisons(
-    manifest: Manifest, run: RunIdentity, ranks: int
-) -> Iterator[tuple[str, Any, Any]]:
-    """Yield each setting that must not change on resume, with its saved and its current value."""
-    saved = stored_settings(Config()) | scrubbed_settings(manifest.config)  # new keys: defaults
+def _with_origin(world: World, folder: Path, manifest: Manifest) -> Resume:
+    origin = read_origin(folder) if world.rank == 0 else None
+    return Resume(folder, manifest, world.all_gather(origin)[0])
+
+
+def _first_change(comparisons: Iterator[Comparison]) -> str | None:
+    for what, then, now in comparisons:
+        if then != now:
+            return f"{what} has changed from {then} to {now}"
+    return None
+
+
+def _saved_settings(manifest: Manifest) -> dict[str, Any]:
+    return stored_settings(Config()) | scrubbed_settings(manifest.config)  # new keys: defaults
+
+
+def _model_comparisons(manifest: Manifest, run: RunIdentity) -> Iterator[Comparison]:
+    """Yield all that decides which tensors a checkpoint holds, and what they mean."""
+    saved = _saved_settings(manifest)
     yield "the model (model.path)", manifest.model, run.model()
     if manifest.adapter:  # the KL reference is read from it again
         yield "the starting adapter (model.lora.adapter)", manifest.adapter, run.adapter
+    fixed: tuple[str, ...] = _MODEL_KEYS
+    if saved["model.lora.rank"]:
+        fixed += _ADAPTER_KEYS
+    for key in fixed:
+        yield key, saved[key], run.settings[key]
+
+
+def _stream_comparisons(manifest: Manifest, run: RunIdentity, ranks: int) -> Iterator[Comparison]:
+    """Yield all else that a resume must not change, and a fork may."""
+    saved = _saved_settings(manifest)
     yield "the list of tasks", [task.name for task in manifest.pool.tasks], run.tasks
     yield "the data (data.train_files, less overlong rows)", manifest.data, run.data
 
-    fixed: tuple[str, ...] = _ORDER_KEYS + _MODEL_KEYS
-    if saved["model.lora.rank"]:
-        fixed += _ADAPTER_KEYS
+    fixed: tuple[str, ...] = _ORDER_KEYS
     if manifest.pool.groups:
         fixed += _EPISODE_KEYS
         if not run.can_carry(saved["algorithm.name"]):

@@ -14,6 +14,7 @@ from megarl.checkpoint import checksums, episodes
 from megarl.checkpoint.format import MODEL, TENSORS, Manifest, file_names, write_manifest
 from megarl.checkpoint.identity import RunIdentity
 from megarl.checkpoint.manager import CheckpointManager
+from megarl.checkpoint.origin import Origin, write_origin
 from megarl.checkpoint.resume import Resume
 from megarl.distributed.world import World
 from megarl.types import Metrics, Stream
@@ -37,6 +38,7 @@ class Checkpointer:
     stream: Stream
     describe_model: Callable[[Path], None]  # writes its config and tokenizer into a folder
     keep: int
+    origin: Origin | None = None  # of a fork, which `restore` learns
 
     def save(self, step: int, metrics: Metrics, state: dict[str, Any]) -> None:
         """Write a checkpoint after this step. `state` is this rank's `Run.state`."""
@@ -74,12 +76,15 @@ class Checkpointer:
                     states=[state] if all(other == state for other in states) else states,
                 )
                 self.describe_model(draft / MODEL)
+                if self.origin:
+                    write_origin(draft, self.origin)
                 write_manifest(draft, manifest)
                 self.manager.publish(step, self.keep)
 
     def restore(self, resume: Resume) -> dict[str, Any]:
         """Restore the models and data cursor from a checkpoint. Return this rank's `Run.state`."""
         manifest = resume.manifest
+        self.origin = resume.origin
         self._load_tensors(resume, self.policy.engine, vars(manifest))
         self.policy.counters = manifest.policy
         if self.critic and manifest.critic:

@@ -52,7 +52,8 @@ def _run_with_model(config: Config) -> None:
 
 def _show_rows(key: str, rows: Rows, task: str | None) -> None:
     """Print the rows of one list of data files and a summary, without counting their tokens."""
-    usable = (rows[number] for number in selection.usable_numbers(rows))
+    numbers = selection.without_skipped(rows, selection.usable_numbers(rows))
+    usable = (rows[number] for number in numbers)
     advice = "set model.path to count tokens, and to apply the limit on them"
     _show(key, usable, task, [*selection.remarks_on(key, rows), advice])
 

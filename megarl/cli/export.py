@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from megarl.checkpoint.format import MANIFEST, MODEL, TENSORS, Manifest, read_whole
-from megarl.checkpoint.manager import CheckpointManager, step_of
+from megarl.checkpoint.finding import checkpoints_at, newest_whole
+from megarl.checkpoint.format import MODEL, TENSORS, Manifest
 from megarl.checkpoint.migrations.export import upgrade_export
 from megarl.config import resolved_setting
 from megarl.config.schema.model import VisionConfig
@@ -37,7 +37,7 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
     """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Remove it, or choose another folder.")
-    checkpoint, manifest = _find_checkpoint(source)
+    checkpoint, manifest = newest_whole(source, checkpoints_at(source), print)
     spec = _trained_model(checkpoint, manifest)
     reason = why_no_adapter(spec)
     if as_adapter and reason:
@@ -78,17 +78,6 @@ def read_tensors(folder: Path, spec: ModelSpec, kind: str) -> Iterator[tuple[str
         }
         dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder / TENSORS), no_dist=True)
         yield from tensors.items()
-
-
-def _find_checkpoint(source: Path) -> tuple[Path, Manifest]:
-    is_named_like_one = source.is_dir() and step_of(source) is not None
-    if (source / MANIFEST).exists() or is_named_like_one:
-        return source, read_whole(source)
-    for folder in (source / "checkpoints", source):
-        newest = CheckpointManager(folder).newest(print)
-        if newest:
-            return newest
-    raise UserError(f"{source} is neither a checkpoint nor a run that has one")
 
 
 def _trained_model(checkpoint: Path, manifest: Manifest) -> ModelSpec:

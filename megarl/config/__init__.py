@@ -15,6 +15,7 @@ from megarl.config.schema import (
     TrainerConfig,
 )
 from megarl.config.stored import (
+    config_of,
     resolved_setting,
     scrubbed_settings,
     scrubbed_yaml,
@@ -36,6 +37,7 @@ __all__ = [
     "RolloutConfig",
     "TaskConfig",
     "TrainerConfig",
+    "config_of",
     "key_prefix",
     "load_config",
     "naming_task",

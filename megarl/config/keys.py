@@ -83,9 +83,8 @@ class Key:
             value = [] if value is None or value == "" else [value]
         if self.is_mapping and value is None:
             value = {}
-        if isinstance(value, bool) and bool not in (self.kind, *typing.get_args(self.kind)):
-            # pydantic would take true for the number 1.
-            value = str(value).lower()
+        if bool not in (self.kind, *typing.get_args(self.kind)):
+            value = _with_booleans_as_text(value)  # pydantic would take true for the number 1
         try:
             converted = self._adapter.validate_python(value)
         except pydantic.ValidationError as error:
@@ -111,6 +110,12 @@ def _with_paths_as_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_with_paths_as_text(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_booleans_as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_booleans_as_text(item) for item in value]
+    return str(value).lower() if isinstance(value, bool) else value
 
 
 def _expected(error: ErrorDetails) -> str:

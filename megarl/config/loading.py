@@ -68,6 +68,8 @@ def load_config(
     from_file: Settings = {}
     with collected(mistakes):
         from_file = read_file(os.fspath(file)) if file else {}
+    if (from_file | arguments).get("trainer.fork_from") and "algorithm.name" in arguments:
+        from_file = _without_own_preset(from_file)
     given = verl.translate(from_file, arguments, is_own_key, _advantage_of, note, mistakes)
     if mistakes:
         # A secret may stand in the very argument that was not understood.
@@ -95,6 +97,16 @@ def named_keys(overrides: Sequence[str]) -> set[str]:
 def _preset(name: Any) -> Settings:
     """Return the config defaults that an `algorithm.name` selects, or none if it is unknown."""
     return preset(name) if isinstance(name, str) and name in algorithms() else {}
+
+
+def _without_own_preset(settings: Settings) -> Settings:
+    """Drop a file's `algorithm` keys that only repeat what its `algorithm.name` selects.
+
+    A run's config.yaml names every key, and would keep a fork from changing the algorithm by name.
+    """
+    selected = vars(Config().algorithm) | _preset(settings.get("algorithm.name"))
+    repeated = [(f"algorithm.{name}", value) for name, value in selected.items()]
+    return {key: value for key, value in settings.items() if (key, value) not in repeated}
 
 
 def _advantage_of(name: str | None) -> str:

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from megarl.config.keys import find_key, flatten
+from megarl.config.keys import FIELDS, assign, find_key, flatten, split_task_key
 from megarl.config.references import escaped, resolved, variables_in
-from megarl.config.schema import Config
+from megarl.config.schema import AlgorithmConfig, Config
 from megarl.config.schema.fields import PUBLIC, VERBATIM
 from megarl.config.tasks import task_settings
 from megarl.utils.secrets import (
@@ -38,6 +38,20 @@ def all_settings(config: Config) -> dict[str, Any]:
 def stored_settings(config: Config) -> dict[str, Any]:
     """Return all config values by dotted name, without secrets, for a checkpoint or a tracker."""
     return _Scrubber(all_settings(config), config.env_references).scrubbed()
+
+
+def config_of(settings: Mapping[str, Any]) -> Config:
+    """Build a config from stored settings as they are. Keys that they lack have their defaults."""
+    config = Config(algorithm=AlgorithmConfig(settings["algorithm.name"]))
+    tasks: dict[str, Any] = {}
+    for key, value in settings.items():
+        task, inner = split_task_key(key)
+        if task is not None:
+            tasks.setdefault(task, {})[inner] = value
+        elif key in FIELDS:
+            assign(config, key, value)
+    config.tasks = tasks
+    return config
 
 
 def to_yaml(config: Config) -> str:

@@ -171,6 +171,8 @@ def _not_inherited(run: dict[str, Any], own: dict[str, Any], defaults: dict[str,
             dropped.update(key for way in ways if way not in taken for key in way)
     if "reward.function" in own:
         dropped.add("reward.model")
+    if own.get("data.train_files", run["data.train_files"]) != run["data.train_files"]:
+        dropped.add("data.skip_rows")  # the numbers would mean other rows
     for key, companions in _COMPANIONS.items():
         is_replaced = key in dropped or own.get(key, run[key]) != run[key]
         if run[key] != defaults[key] and is_replaced:

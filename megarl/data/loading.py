@@ -106,6 +106,9 @@ def _read_here(key: str, data: DataConfig, reading: Reading, given: Iterable[Any
         raise UserError(no_rows)
     if not len(selection.usable_numbers(rows)):
         raise UserError("\n".join(selection.remarks_on(key, rows)))
+    if not is_validation:
+        selection.skip(key, rows, data.skip_rows)
+        selection.require_some(key, rows, selection.usable_numbers(rows))
     return rows
 
 
@@ -131,6 +134,8 @@ def make_prompts(
     overlong = data_config.overlong_prompts
     weights = list(data_config.train_weights) if is_training else []
     usable = selection.usable_numbers(rows)
+    if not is_training:  # there is no order to keep
+        usable = selection.without_skipped(rows, usable)
     with failing_together_if(world):
         own_lengths = count_tokens(rows, usable[_own_share(len(usable), world)], renderer, limit)
     lengths = np.concatenate(_all_gather(own_lengths, world))
@@ -145,11 +150,12 @@ def make_prompts(
             usable = usable[~is_refused]
             lengths = lengths[~is_refused]
         kept, lengths, remarks = selection.apply_limit(key, rows, usable, lengths, limit, overlong)
-        sizes = selection.sizes_of_entries(rows, kept)
-        if weights and 0 in sizes:
+        selection.require_some(key, rows, kept)
+        trained = selection.sizes_of_entries(rows, selection.without_skipped(rows, kept))
+        if weights and 0 in trained:
             raise UserError(
-                f"data.train_weights: entry {sizes.index(0) + 1} of {key} has no row to train on. "
-                "Remove it and its weight."
+                f"data.train_weights: entry {trained.index(0) + 1} of {key} has no row to train "
+                "on. Remove it and its weight."
             )
         share = _own_share(len(kept), world)
         own_fingerprints = fingerprint_rows(rows, kept[share], share.start)
@@ -169,7 +175,7 @@ def make_prompts(
         remarks=remarks + selection.remarks_on(key, rows),
         seed=seed if is_training and data_config.shuffle else None,
         weights=weights,
-        sizes=sizes,
+        sizes=selection.sizes_of_entries(rows, kept),
         truncation=overlong if overlong in TRUNCATIONS else None,
     )
 

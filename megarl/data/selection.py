@@ -1,5 +1,7 @@
 """Decides which rows a task uses, and tells the user about the others."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from megarl.config.schema.data import TRUNCATIONS
@@ -17,12 +19,41 @@ def usable_numbers(rows: Rows) -> np.ndarray:
     return np.flatnonzero(is_usable)
 
 
+def without_skipped(rows: Rows, numbers: np.ndarray) -> np.ndarray:
+    """Return those of some rows' numbers that `data.skip_rows` does not name."""
+    return numbers[~np.isin(numbers, list(rows.skipped))]
+
+
+def skip(key: str, rows: Rows, numbers: list[int]) -> None:
+    """Mark the rows that `data.skip_rows` names, and refuse a number that no row has."""
+    if numbers and max(numbers) >= len(rows):
+        raise UserError(
+            f"{skipping_key(key)}: there is no row {max(numbers)}. The rows of {key} have the "
+            f"numbers 0 to {len(rows) - 1}."
+        )
+    rows.skipped = frozenset(numbers)
+
+
+def skipping_key(key: str) -> str:
+    """Return the `data.skip_rows` key that belongs to a run's or a task's `data.train_files`."""
+    return key.removesuffix("train_files") + "skip_rows"
+
+
+def require_some(key: str, rows: Rows, numbers: np.ndarray) -> None:
+    """Refuse a `data.skip_rows` that names every one of these rows."""
+    if not len(without_skipped(rows, numbers)):
+        raise UserError(f"{skipping_key(key)} leaves no row of {key}. Name fewer.")
+
+
 def remarks_on(key: str, rows: Rows) -> list[str]:
     """Return a message for each reason why rows were left out, and the notes made while reading."""
+    left_out: dict[str, Sequence[int]] = dict(rows.left_out)
+    if rows.skipped:
+        left_out[f"that {skipping_key(key)} names"] = sorted(rows.skipped)
     remarks = [
         f"{key}: left out {len(numbers)} of {len(rows)} rows {reason}. The first is "
         f"{rows[numbers[0]].where}."
-        for reason, numbers in rows.left_out.items()
+        for reason, numbers in left_out.items()
     ]
     notes = list(rows.notes.values())
     if rows.unread:

@@ -76,6 +76,7 @@ class Rows:
         unread: those of them that neither the model nor the user's code gets.
         sources: the values of `data_source`.
         left_out: the numbers of the rows that are not to be used, by the reason.
+        skipped: the numbers in `data.skip_rows`. Those rows keep their places in the run's order.
         notes: remarks for the user, the first of each kind.
         doubts: the first refusal of each kind that `Reading.keeps_doubtful` has held back.
         checksum: a checksum of the prompts, by which nodes compare what they have read.
@@ -92,6 +93,7 @@ class Rows:
         self.sources: set[str] = set()
         self.has_images = False
         self.left_out: dict[str, array[int]] = {}
+        self.skipped: frozenset[int] = frozenset()
         self.notes: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
         self.checksum = 0

@@ -1,9 +1,11 @@
 """Makes the endless stream of rows that a run trains on.
 
 The row at a position depends only on the seed and that position, so a checkpoint needs to keep
-only how far the run has come.
+only how far the run has come. A row in `data.skip_rows` keeps its positions, and the run passes
+over them, so that every other prompt keeps its place and its samples' seeds.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from megarl.data.mixing import mixed_order
+from megarl.data.selection import without_skipped
 from megarl.data.store import Row, Rows
 from megarl.data.tokens import answer_sequences, prompt_text, prompt_tokens
 
@@ -38,6 +41,7 @@ class Prompts:
         weights: each entry's share of the prompts, from `data.train_weights`.
         sizes: the number of rows in use from each entry of the list of files.
         truncation: "left", "right" or "middle", where longer prompts lose their surplus tokens.
+        done: positions ahead of a fork's start that its original has already trained or dropped.
     """
 
     key: str
@@ -53,10 +57,16 @@ class Prompts:
     weights: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     truncation: str | None = None
+    done: frozenset[int] = frozenset()
     _orders: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.kept)
+
+    @property
+    def epoch_size(self) -> int:
+        """Return the number of rows in use, less those that `data.skip_rows` names."""
+        return len(without_skipped(self.all_rows, self.kept))
 
     @property
     def longest(self) -> int:
@@ -66,7 +76,7 @@ class Prompts:
     @property
     def rows(self) -> Iterator[Row]:
         """Iterate once over the rows in use, in the order of the files."""
-        return (self.all_rows[int(number)] for number in self.kept)
+        return (self.all_rows[int(number)] for number in without_skipped(self.all_rows, self.kept))
 
     def index(self, position: int) -> int:
         """Map a position in the shuffled prompt stream to an index among the rows in use."""
@@ -75,8 +85,20 @@ class Prompts:
             return index
         return int(self._order(epoch)[index])
 
+    def number(self, position: int) -> int:
+        """Return the number of the row at a position of the data stream."""
+        return int(self.kept[self.index(position)])
+
     def row(self, position: int) -> Row:
-        return self.all_rows[int(self.kept[self.index(position)])]
+        return self.all_rows[self.number(position)]
+
+    def skips(self, position: int) -> bool:
+        """Tell whether the run passes over a position of the data stream."""
+        return position in self.done or self.number(position) in self.all_rows.skipped
+
+    def positions_from(self, start: int) -> Iterator[int]:
+        """Iterate without end over the positions that the run does not pass over."""
+        return itertools.filterfalse(self.skips, itertools.count(start))
 
     def tokens(self, position: int) -> list[int]:
         """Return the token ids of the prompt at a position of the data stream, truncated if set."""

@@ -1,5 +1,6 @@
 """`megarl bench rollout` times the generation of the same prompts under each back end."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -130,7 +131,8 @@ class RolloutBench:
         sampling = self.task.sampling
         prompts = self.task.prompts
         requests = []
-        groups = range(step * self.batch_size, (step + 1) * self.batch_size)
+        first = step * self.batch_size
+        groups = list(itertools.islice(prompts.positions_from(0), first, first + self.batch_size))
         for group in groups[world.rank // self.tp :: world.size // self.tp]:
             episode = Episode.from_prompt(prompts.tokens(group), prompts.images(group))
             episode.cache_version = step

@@ -1,6 +1,7 @@
 """Implements the checks of `megarl doctor`, beyond those that every run makes at its start."""
 
 import importlib
+import itertools
 import math
 import platform
 from collections.abc import Iterator
@@ -96,13 +97,14 @@ def data(job: Job) -> Iterator[Finding]:
 
 def _size(key: str, task: Task) -> Finding:
     prompts = task.prompts
-    return Finding("ok", f"{key}: {len(prompts)} prompts of up to {prompts.longest} tokens")
+    return Finding("ok", f"{key}: {prompts.epoch_size} prompts of up to {prompts.longest} tokens")
 
 
 def reward(scorer: Reward, task: Task) -> Iterator[Finding]:
     """Try a reward on a few rows, once with the label as the answer and once with a non-answer."""
     pairs = []
-    for row in map(task.prompts.row, range(min(_ROWS_TO_SCORE, len(task.prompts)))):
+    count = min(_ROWS_TO_SCORE, task.prompts.epoch_size)
+    for row in map(task.prompts.row, itertools.islice(task.prompts.positions_from(0), count)):
         transcripts = []
         for answer in (as_answer(row.ground_truth), "I do not know."):
             completion = [{"role": "assistant", "content": answer}]

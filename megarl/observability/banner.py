@@ -54,7 +54,7 @@ def banner(job: "Job", steps: int, ranks: int) -> str:
     ]
     if config.tasks:
         shares = (
-            f"{task.name} {weight / sum(job.weights):.0%} ({len(task.prompts)} rows)"
+            f"{task.name} {weight / sum(job.weights):.0%} ({task.prompts.epoch_size} rows)"
             for task, weight in zip(job.tasks, job.weights, strict=True)
         )
         lines.append(f"tasks: {', '.join(shares)}")

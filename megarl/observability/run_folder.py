@@ -13,6 +13,7 @@ import yaml
 
 from megarl.checkpoint.manager import CheckpointManager, step_of
 from megarl.checkpoint.migrations import run_folder as migrations
+from megarl.checkpoint.origin import ORIGIN, Origin, read_origin, write_origin
 from megarl.checkpoint.resume import Resume
 from megarl.config import Config, scrubbed_yaml, stored_settings, to_yaml
 from megarl.distributed.runtime import failing_together
@@ -32,7 +33,10 @@ BEST = "best"
 PROFILES = "profiles"
 _FINAL_MODELS = ("hf", "adapter")
 _LOGS = ("checkpoints", METRICS, EXAMPLES, ROLLOUTS)
-_RESULTS = (*_LOGS, CONFIG, "samples", "tensorboard", PROFILES, WORKER_LOGS, *_FINAL_MODELS, BEST)
+_RESULTS = (
+    *(*_LOGS, CONFIG, ORIGIN, "samples", "tensorboard", PROFILES, WORKER_LOGS),
+    *(*_FINAL_MODELS, BEST),
+)
 
 
 def json_lines(records: Iterable[Record]) -> str:
@@ -91,12 +95,14 @@ class RunFolder:
         self._progress = Progress(steps)
         if not self.writes:
             return {}
+        origin = resume.origin if resume else None
         if resume and resume.folder.resolve().parent != self.checkpoints.folder.resolve():
             resume = None  # it is another run's checkpoint
         logged = self._logged_at(resume.manifest.step) if resume else {}
         try:
             self._make_room(resume)
             self._write_config()
+            self._write_origin(origin)
         except OSError as error:
             raise UserError(f"trainer.output_dir: cannot write there: {error}") from None
         self._trackers = Trackers(self._config.trainer, stored_settings(self._config), self.path)
@@ -205,6 +211,17 @@ class RunFolder:
                 self._ledger.entries[name] = {}
         self._ledger.claim(CONFIG, checksum=zlib.crc32(text))
         file.write_bytes(text)
+
+    def _write_origin(self, origin: Origin | None) -> None:
+        """Record where a fork came from, and leave no such record in any other run's folder."""
+        file = self.path / ORIGIN
+        if origin:
+            if self._ledger.is_foreign(ORIGIN):
+                self._set_aside([file])
+            self._ledger.claim(ORIGIN)
+            write_origin(self.path, origin)
+        elif ORIGIN in self._ledger.entries and read_origin(self.path):
+            self._set_aside([file])
 
     def _wrote_config(self) -> bool:
         if CONFIG not in self._ledger.entries:

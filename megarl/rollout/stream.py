@@ -55,12 +55,12 @@ class RolloutStream:
         for task, scheduler in zip(tasks, self.scheduler.tasks, strict=True):
             if len(tasks) > 1:
                 scheduler.task_name = task.name
+            scheduler.skips = self._skips
             if retry_probability is not None and rules.max_dropped is not None:
                 history = PromptHistory(
                     task.prompts, retry_probability, task.sampling.seed, len(tasks)
                 )
                 self.histories.append(history)
-                scheduler.skips = history.skips
 
     def next_batch(self, version: int, wants_halt: Callable[[], bool] = never) -> Rollout | None:
         """Sample the next batch, or return None if the run was asked to end before it was full."""
@@ -139,6 +139,13 @@ class RolloutStream:
     def close(self) -> None:
         """Abandon the unfinished episodes that partial rollout still holds."""
         self.runner.close()
+
+    def _skips(self, group: int) -> bool:
+        """Tell whether a group is never sampled, by the data's keys or by its prompt's history."""
+        position, task = divmod(group, len(self.runner.tasks))
+        if self.runner.tasks[task].prompts.skips(position):
+            return True
+        return bool(self.histories) and self.histories[task].skips(group)
 
     def _make_tuner(self, rules: SchedulerRules, partial: PartialConfig) -> OversampleTuner:
         assumed_cost = None

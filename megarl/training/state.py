@@ -16,6 +16,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megarl.compat import megatron_checkpoint, megatron_cpu
 from megarl.models.families import HEAD, ShardKind
 from megarl.models.sharding import boxes, saved_shape
+from megarl.training.adam import MASTER
 from megarl.training.engine import TrainEngine
 from megarl.training.weights import Place, local_weights
 
@@ -32,8 +33,13 @@ def save(engines: Sequence[TrainEngine], folder: Path) -> None:
 
 @torch.no_grad()
 def load(engine: TrainEngine, folder: Path) -> None:
-    """Load a model's weights and optimizer state, once `engine.optimizer.steps` has been set."""
+    """Load a model's weights and optimizer state, once `engine.optimizer.steps` has been set.
+
+    With 0 steps only the weights are read, and Adam's moments start from zero.
+    """
     shards = _shards(engine, with_copies=True)
+    if not engine.optimizer.steps:
+        shards = {key: views for key, views in shards.items() if key.split("/")[-2] == MASTER}
     with megatron_cpu.cuda_names():
         strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
         dist_checkpointing.load(shards, str(folder), strategy, validate_access_integrity=False)

@@ -46,3 +46,8 @@ def right_or_raises(data_source, solution_str, ground_truth, extra_info):
     if ground_truth % 3 == 0:
         raise KeyError("planted in the reward")
     return {"score": 1.0, "acc": 1.0}
+
+
+def too_large_on_one_row(data_source, solution_str, ground_truth, extra_info):
+    share = sum(character.isupper() for character in solution_str) / (len(solution_str) + 1)
+    return 100 * share if ground_truth == 4 else share

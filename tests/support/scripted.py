@@ -116,6 +116,9 @@ class ScriptedData:
     def index(self, position):
         return position % len(self)
 
+    def skips(self, position):
+        return False
+
     def tokens(self, position):
         return [
             STOP,

@@ -38,6 +38,11 @@ __all__ = [
 def check_rollout(config: Config, world_size: int) -> None:
     """Refuse a config with which the engine could not sample and score the rows of every task."""
     rollout = config.rollout
+    if not config.model.path and config.trainer.fork_from:
+        raise UserError(
+            "model.path is not set, and trainer.fork_from brings no keys. To begin with those of "
+            "the original, give its config.yaml as --config."
+        )
     if not config.model.path:
         raise UserError("model.path is not set. Give a Hugging Face name or a folder.")
     if rollout.tensor_parallel_optional and world_size % rollout.tensor_parallel:
@@ -91,6 +96,9 @@ def _check_training_keys(config: Config, world_size: int) -> None:
             find_algorithm(config.algorithm.name).check(task)
     if config.trainer.keep_best and not any(task.data.val_files for task in tasks.values()):
         raise UserError("trainer.keep_best needs data.val_files")
+    skipped = config.data.skip_rows
+    if skipped and all(task.data.skip_rows != skipped for task in tasks.values()):
+        raise UserError("data.skip_rows: each task numbers its rows. Set tasks.NAME.data.skip_rows")
     config.trainer.check()
     if config.data.batch_size % (config.actor.mini_batch_size or 1):
         raise UserError(

@@ -22,6 +22,7 @@ RUN_CONTROL_KEYS = (
     "trainer.keep_best",
     "trainer.max_epochs",
     "trainer.resume",
+    "trainer.fork_from",
     "trainer.time_limit_s",
     "trainer.eval_",
     "trainer.epochs",

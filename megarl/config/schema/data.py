@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from megarl.config.schema.fields import PER_RUN, VERBATIM, Condition
 from megarl.utils.errors import UserError
@@ -26,6 +26,9 @@ class DataConfig:
     """train only on rows with these values of `data_source`. Any other must be in `skip_sources`"""
     skip_sources: list[str] = field(default_factory=list)
     """leave out the training rows with these values of `data_source`"""
+    skip_rows: list[NonNegativeInt] = field(default_factory=list)
+    """leave out the training rows with these numbers, from 0, as `row` in `samples/` has them. The
+    others keep their numbers and their order"""
     val_files: list[str] = field(default_factory=list)
     """like `train_files`. Evaluation runs after the last step"""
     prompt_key: str | None = None

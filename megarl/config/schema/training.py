@@ -218,6 +218,9 @@ class TrainerConfig:
     kept in [`best/`](output.md#the-best-model)"""
     resume: Annotated[str, PUBLIC] = "auto"
     """the newest whole checkpoint in `output_dir`; or `never`; or a checkpoint's folder"""
+    fork_from: Annotated[str | None, PUBLIC] = None
+    """a checkpoint, or a run for its newest, from which this [new run](checkpoints.md#forks)
+    starts"""
     time_limit_s: PositiveFloat | None = None
     """save and exit this long after the process has started"""
     eval_at_start: Annotated[bool, WITH_VALIDATION] = True
