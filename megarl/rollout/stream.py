@@ -1,5 +1,6 @@
 """A run's stream of sampled batches, with the groups that partial rollout carries between them."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from megarl.config import PartialConfig
+from megarl.data.stream import Prompts
 from megarl.distributed import device
 from megarl.distributed.runtime import failing_together
 from megarl.rollout.cost_model import TYPICAL_CPU_COST, TYPICAL_GPU_COST, Cost
@@ -55,12 +57,13 @@ class RolloutStream:
         for task, scheduler in zip(tasks, self.scheduler.tasks, strict=True):
             if len(tasks) > 1:
                 scheduler.task_name = task.name
-            scheduler.skips = self._skips
+            history = None
             if retry_probability is not None and rules.max_dropped is not None:
                 history = PromptHistory(
                     task.prompts, retry_probability, task.sampling.seed, len(tasks)
                 )
                 self.histories.append(history)
+            scheduler.skips = functools.partial(_is_skipped, task.prompts, history, len(tasks))
 
     def next_batch(self, version: int, wants_halt: Callable[[], bool] = never) -> Rollout | None:
         """Sample the next batch, or return None if the run was asked to end before it was full."""
@@ -140,13 +143,6 @@ class RolloutStream:
         """Abandon the unfinished episodes that partial rollout still holds."""
         self.runner.close()
 
-    def _skips(self, group: int) -> bool:
-        """Tell whether a group is never sampled, by the data's keys or by its prompt's history."""
-        position, task = divmod(group, len(self.runner.tasks))
-        if self.runner.tasks[task].prompts.skips(position):
-            return True
-        return bool(self.histories) and self.histories[task].skips(group)
-
     def _make_tuner(self, rules: SchedulerRules, partial: PartialConfig) -> OversampleTuner:
         assumed_cost = None
         if self.worker.lockstep:  # no clock may decide
@@ -189,3 +185,8 @@ class RolloutStream:
                 part_of[carried.id] = carried.part
         for part in sorted(set(part_of.values())):
             self.runner.groups.update({g.id: g for g in read_part(part) if g.id in part_of})
+
+
+def _is_skipped(prompts: Prompts, history: PromptHistory | None, tasks: int, group: int) -> bool:
+    """Tell whether a task's group is never sampled, by its row's number or its prompt's history."""
+    return prompts.skips(group // tasks) or (history is not None and history.skips(group))
