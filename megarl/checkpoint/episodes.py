@@ -13,6 +13,7 @@ import numpy as np
 from megarl.checkpoint.format import POOL
 from megarl.checkpoint.migrations.episodes import upgraded
 from megarl.types import NOT_SAMPLED, Episode, Group, PlacedImage, Score, Sequence
+from megarl.utils.secrets import hide_secrets
 
 Record = dict[str, Any]
 # Fields that are stored as they are, under their own names.
@@ -46,6 +47,8 @@ def _episode_record(episode: Episode) -> Record:
     record |= {"forks": forks, "score": None, "environment": None}
     if episode.score:
         record["score"] = {name: getattr(episode.score, name) for name in _SCORE_FIELDS}
+    if episode.texts:
+        record["texts"] = {name: hide_secrets(text) for name, text in episode.texts.items()}
     if episode.environment:
         record["environment"] = base64.b64encode(episode.environment).decode()
     return record
@@ -74,6 +77,7 @@ def _image_record(image: PlacedImage) -> Record:
 def _episode(record: Record) -> Episode:
     sequences = [_sequence(each) for each in (record, *record["forks"])]
     episode = Episode(sequences, **{name: record[name] for name in _EPISODE_FIELDS})
+    episode.texts = record.get("texts", {})
     if record["score"]:
         episode.score = Score(**record["score"])
     if record["environment"]:

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from megarl.envs import tools
-from megarl.envs.replies import Reply, checked_messages, sendable
+from megarl.envs.replies import Reply, checked_messages, final_reply, sendable
 from megarl.renderers.messages import tool_schemas
 from megarl.utils.errors import UserError
 from megarl.utils.numbers import named_numbers
@@ -222,10 +222,7 @@ class AgentHost:
             result = await _Caller()(self._agent, row=row, base_url=base_url)
         else:
             result = await _Caller()(self._agent, row, base_url)
-        numbers = named_numbers(result)
-        if isinstance(numbers, str):
-            return numbers
-        return Reply(is_done=True, reward=numbers.pop("score"), extras=numbers)
+        return final_reply(result)
 
     async def shut_down(self, grace_s: float) -> None:
         """Cancel the running agents, which lets async ones run their `finally` blocks."""

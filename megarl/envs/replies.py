@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl import images
 from megarl.renderers.messages import Messages, normalised
+from megarl.utils.numbers import named_numbers, named_texts
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Reply:
         is_own_fault: that failure cannot have come from a limit on the episode.
         mistake: a misuse of the API, such as Gym's keys, which ends the run.
         extras: further numbers, for the metrics.
+        texts: what an agent said beside its reward, for the run's record.
         tools: after `reset`, the instance's own tool schemas.
     """
 
@@ -32,6 +34,16 @@ class Reply:
     extras: dict[str, float] = field(default_factory=dict)
     tools: list[dict[str, Any]] | None = None
     is_own_fault: bool = False
+    texts: dict[str, str] = field(default_factory=dict)
+
+
+def final_reply(result: Any) -> Reply | str:
+    """Read the reward that an agent has returned, or say why it is none."""
+    numbers = named_numbers(result)
+    if isinstance(numbers, str):
+        return numbers
+    reward = numbers.pop("score")
+    return Reply(is_done=True, reward=reward, extras=numbers, texts=named_texts(result))
 
 
 def as_reply(result: Reply | str) -> Reply:

@@ -14,7 +14,7 @@ from megarl.observability.run_folder import Record, RunFolder, json_lines
 from megarl.renderers.chat import Renderer
 from megarl.renderers.pictures import TAG
 from megarl.rollout.simulation import lengths_of
-from megarl.types import Episode, Group, Rollout, Score
+from megarl.types import Episode, Group, Rollout
 from megarl.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class SampleLog:
         for record in own:
             episode = rollout.episodes[record["group"], record["sample"]]
             record["advantage"] = episode.advantage
-            record["no_score"] = _why_no_score(episode.score)
+            record["no_score"] = episode.score.why_none if episode.score else None
         records = itertools.chain.from_iterable(self.folder.world.gather(own))
         if self.folder.writes:
             folder = self.folder.path / "samples"
@@ -145,17 +145,6 @@ class SampleFile:
         self._parquet.write_table(pyarrow.Table.from_pylist(records, self._parquet.schema))
 
 
-def _why_no_score(score: Score | None) -> str | None:
-    """Say why an episode lacks a final score: a failure, a cut-off, or no applicable reward."""
-    if score is None or score.value is not None:
-        return None
-    if score.failure is not None:
-        return "failure"
-    if score.is_cut:
-        return "cut off"
-    return None if score.applies else "does not apply"
-
-
 def _examples(group: Group, renderer: Renderer) -> Iterator[Record]:
     """Yield the first episodes of a group as the report shows them."""
     for index, episode in enumerate(group.episodes[:_EXAMPLES_A_STEP]):
@@ -164,7 +153,7 @@ def _examples(group: Group, renderer: Renderer) -> Iterator[Record]:
             "task": group.task,
             **_texts(first, renderer),
             "score": episode.score.value if episode.score else None,
-            "no_score": _why_no_score(episode.score),
+            "no_score": episode.score.why_none if episode.score else None,
             "finish": episode.finish,
         }
         if episode.turns > 1 or any(reward is not None for reward in episode.turn_rewards):

@@ -15,7 +15,7 @@ from typing import Any
 from megarl.rewards.function import JUDGE_URL, Outcome, Outcomes, Requirements
 from megarl.rewards.transcript import Problem, Transcript
 from megarl.utils.errors import UserError
-from megarl.utils.numbers import named_numbers
+from megarl.utils.numbers import named_numbers, named_texts
 from megarl.utils.user_code import all_of, taking, then
 from megarl.workers.process import failure_text
 
@@ -86,7 +86,7 @@ class Form(ABC):
         numbers = named_numbers(result)
         if isinstance(numbers, str):
             return Outcome(failure=numbers)
-        return Outcome(numbers.pop("score"), numbers)
+        return Outcome(numbers.pop("score"), numbers, texts=named_texts(result))
 
     def _read_list(self, results: Any, count: int) -> list[Outcome]:
         """Convert what a reward function returned for `count` samples into a result for each."""
@@ -161,12 +161,13 @@ class TrlForm(Form):
         )
 
     def __call__(self, problem: Problem, transcripts: list[Transcript]) -> Outcomes:
-        logged: list[dict[str, float]] = [{} for _ in transcripts]
+        logged = [Outcome() for _ in transcripts]
 
         def read(results: Any) -> list[Outcome]:
             outcomes = self._read_list(results, len(transcripts))
-            for outcome, numbers in zip(outcomes, logged, strict=True):
-                outcome.extras = numbers | outcome.extras
+            for outcome, extra in zip(outcomes, logged, strict=True):
+                outcome.extras = extra.extras | outcome.extras
+                outcome.texts = extra.texts | outcome.texts
             return outcomes
 
         arguments = self._accepted(_trl_arguments(problem, transcripts, logged))
@@ -231,17 +232,18 @@ def _verl_arguments(problem: Problem, transcript: Transcript) -> dict[str, Any]:
 
 
 def _trl_arguments(
-    problem: Problem, transcripts: list[Transcript], logged: list[dict[str, float]]
+    problem: Problem, transcripts: list[Transcript], logged: list[Outcome]
 ) -> dict[str, Any]:
     """Build the keyword arguments that TRL's GRPOTrainer passes to a reward function.
 
-    The numbers that the function logs go to `logged`.
+    The numbers and texts that the function logs go to `logged`.
     """
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
-        for numbers, value in zip(logged, values, strict=True):
+        for outcome, value in zip(logged, values, strict=True):
+            outcome.texts |= named_texts({column: value})
             if isinstance(value, int | float) and math.isfinite(value) and column != "score":
-                numbers[column] = float(value)
+                outcome.extras[column] = float(value)
 
     def log_metric(name: str, value: float) -> None:
         log_extra(name, [float(value)] * len(transcripts))

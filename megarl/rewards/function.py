@@ -23,6 +23,7 @@ class Outcome:
     extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
     failure: str | None = None
     passed: bool | None = None  # whether the answer is right, if the reward can tell
+    texts: dict[str, str] = field(default_factory=dict)  # for the run's record
 
 
 @dataclass(frozen=True)

@@ -212,4 +212,4 @@ def _as_score(outcome: Outcome) -> Score:
         return Score(None, failure=hide_secrets(outcome.failure))
     applies = outcome.score is not None
     passed = outcome.extras["acc"] >= 1 if "acc" in outcome.extras else outcome.passed
-    return Score(outcome.score, outcome.extras, applies=applies, passed=passed)
+    return Score(outcome.score, outcome.extras, applies=applies, passed=passed, texts=outcome.texts)

@@ -56,6 +56,7 @@ class WeightedSum:
             for name, value in part.extras.items():
                 is_taken = name in total.extras or name in term_names
                 total.extras[f"{term.name}/{name}" if is_taken else name] = value
+            total.texts |= {f"{term.name}/{name}": text for name, text in part.texts.items()}
             if part.score is not None:
                 total.extras[term.name] = part.score
                 total.score = (total.score or 0.0) + term.weight * part.score

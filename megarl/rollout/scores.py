@@ -151,12 +151,13 @@ def final_score(episode: Episode, judged: Score | None, has_own_rewards: bool) -
     parts = [*episode.rewards, episode.final_reward, judged.value]
     total = math.fsum(part for part in parts if part is not None)
     extras = episode.extras | judged.extras
+    texts = episode.texts | judged.texts
     failure = episode.failure or judged.failure
     if failure:
-        return Score(None, extras, failure, so_far=total)
+        return Score(None, extras, failure, so_far=total, texts=texts)
     if not has_own_rewards:
         return judged
     if episode.is_cut:
-        return Score(None, extras, is_cut=True, so_far=total)
+        return Score(None, extras, is_cut=True, so_far=total, texts=texts)
     passed = extras["acc"] >= 1 if "acc" in extras else judged.passed
-    return Score(total, extras, passed=passed)
+    return Score(total, extras, passed=passed, texts=texts)

@@ -18,11 +18,13 @@ from megarl.types.batches import (
 from megarl.types.episodes import (
     DEFAULT_TASK,
     Episode,
+    EpisodeOutline,
     EpisodeSummary,
     Group,
     Score,
     by_group,
     episodes_by_id,
+    outlines_outside_batch,
 )
 from megarl.types.rollouts import CarriedGroup, Metrics, Rollout, Stream, StreamState, TaskProgress
 from megarl.types.sequences import NOT_SAMPLED, EpisodeId, PlacedImage, Sequence
@@ -38,6 +40,7 @@ __all__ = [
     "CarriedGroup",
     "Episode",
     "EpisodeId",
+    "EpisodeOutline",
     "EpisodeSummary",
     "FieldSpec",
     "Group",
@@ -53,4 +56,5 @@ __all__ = [
     "TaskProgress",
     "by_group",
     "episodes_by_id",
+    "outlines_outside_batch",
 ]

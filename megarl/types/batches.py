@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from megarl.types.sequences import EpisodeId, PlacedImage
+from megarl.types.sequences import EpisodeId, PlacedImage, Sequence
 
 # The pipeline stages that read per-token data.
 FIRST_STAGE = "first"
@@ -100,6 +100,7 @@ class Batch:
         image_sources: where to read each image, by its digest, on the first stage.
         image_features: the output of frozen vision towers, by the model's folder and the image's
             digest. It is kept on the host.
+        own_sequences: those that this rank passed and that are computed, by their `index`.
     """
 
     shards: list[list[SequenceInfo]]
@@ -113,6 +114,7 @@ class Batch:
     walk: list[SequenceInfo] = field(default_factory=list)
     image_sources: dict[str, str] = field(default_factory=dict)
     image_features: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
+    own_sequences: dict[int, Sequence] = field(default_factory=dict)
 
     @property
     def shard(self) -> list[SequenceInfo]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megarl.types.sequences import NOT_SAMPLED, EpisodeId, PlacedImage, Sequence
@@ -25,6 +25,18 @@ class Score:
     is_cut: bool = False  # a limit ended the episode before its environment or agent was done
     so_far: float = 0.0  # without a final score, the sum of the rewards that it did get
     passed: bool | None = None  # the reward's own verdict, from its `acc` or its math part
+    texts: dict[str, str] = field(default_factory=dict)  # such as a judge's reasons, for the record
+
+    @property
+    def why_none(self) -> str | None:
+        """Say why there is no final score: a failure, a cut-off, or no applicable reward."""
+        if self.value is not None:
+            return None
+        if self.failure is not None:
+            return "failure"
+        if self.is_cut:
+            return "cut off"
+        return None if self.applies else "does not apply"
 
 
 @dataclass
@@ -53,6 +65,7 @@ class Episode:
     # The model's last turn as an agent received it. If unset, it is decoded from the tokens.
     last_message: dict[str, Any] | None = None
     extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
+    texts: dict[str, str] = field(default_factory=dict)  # what an agent said beside its reward
     environment: bytes | None = None  # the instance's pickle at the latest save
     fingerprint: str | None = field(default=None, compare=False)  # of the code that rewards it
 
@@ -139,7 +152,7 @@ class EpisodeSummary:
             age=version - min(starts, default=version),
             fresh_cache=episode.cache_version == version,
             finish=episode.finish,
-            score=episode.score,
+            score=episode.score and replace(episode.score, texts={}),  # they may be long
             turns=episode.turns,
             reward=episode.reward,
             task=task,
@@ -148,6 +161,28 @@ class EpisodeSummary:
     @property
     def id(self) -> EpisodeId:
         return self.group, self.index
+
+
+@dataclass(frozen=True)
+class EpisodeOutline:
+    """An outline is what a run's record keeps of an episode. Only the episode's owner has it."""
+
+    summary: EpisodeSummary
+    row: int
+    texts: dict[str, str]
+    reward: float | None = None  # with any KL penalty, which the summary's lacks
+    advantage: float | None = None
+    in_batch: bool = False
+
+
+def outlines_outside_batch(group: Group, owner_rank: int, version: int) -> list[EpisodeOutline]:
+    """Outline the scored episodes of a group that no step will train on."""
+    outlines = []
+    for index, episode in enumerate(group.episodes):
+        if episode.score:
+            summary = EpisodeSummary.of((group.id, index), episode, owner_rank, version, group.task)
+            outlines.append(EpisodeOutline(summary, group.row, episode.score.texts))
+    return outlines
 
 
 def by_group(summaries: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:

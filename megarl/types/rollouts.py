@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from megarl.types.episodes import Episode, EpisodeSummary, Group, episodes_by_id
+from megarl.types.episodes import Episode, EpisodeOutline, EpisodeSummary, Group, episodes_by_id
 from megarl.types.sequences import EpisodeId
 
 Metrics = dict[str, float]
@@ -25,11 +25,26 @@ class Rollout:
     # Of each group that the filter dropped, the length of its prompt and then of its answers.
     dropped: dict[int, list[int]] = field(default_factory=dict)
     skipped: int = 0  # prompts that were passed over
+    dropped_outlines: list[EpisodeOutline] = field(default_factory=list)  # this rank's
 
     @cached_property
     def episodes(self) -> dict[EpisodeId, Episode]:
         """The episodes whose tokens this rank holds, by their ids."""
         return episodes_by_id(self.groups)
+
+    def outlines(self) -> list[EpisodeOutline]:
+        """Outline the episodes that this rank holds, with what the algorithm has made of them."""
+        rows = {group.id: group.row for group in self.groups}
+        outlines = []
+        for summary in self.summaries:
+            episode = self.episodes.get(summary.id)
+            if episode:
+                texts = episode.score.texts if episode.score else {}
+                outline = EpisodeOutline(
+                    summary, rows[summary.group], texts, episode.reward, episode.advantage, True
+                )
+                outlines.append(outline)
+        return outlines
 
 
 @dataclass

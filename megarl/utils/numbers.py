@@ -1,4 +1,4 @@
-"""Converts what a user's reward, environment or agent returns into named numbers."""
+"""Converts what a user's reward, environment or agent returns into named numbers and texts."""
 
 import math
 from collections.abc import Mapping
@@ -28,3 +28,9 @@ def named_numbers(result: Any, main: str = "score") -> dict[str, float] | str:
     if main not in numbers:
         return f"it returned {result!r:.200}, not a finite number or a dict with one under {main!r}"
     return numbers
+
+
+def named_texts(result: Any) -> dict[str, str]:
+    """Return the texts in a dict that user code has returned, such as a judge's reasons."""
+    named = result if isinstance(result, Mapping) else {}
+    return {str(name): str(value) for name, value in named.items() if isinstance(value, str)}

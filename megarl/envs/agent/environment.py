@@ -55,6 +55,7 @@ class AgentEnvironment(Environment):
             raise EpisodeFailed(reply.failure)
         play.episode.final_reward = reply.reward
         play.episode.extras = reply.extras
+        play.episode.texts = reply.texts
         return session.limit_met or ("length" if session.has_cut_reply else "stop")
 
     async def run_agent(self, play: Play, session: Session) -> Reply:

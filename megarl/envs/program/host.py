@@ -11,8 +11,7 @@ from typing import Any
 
 import psutil
 
-from megarl.envs.replies import Reply
-from megarl.utils.numbers import named_numbers
+from megarl.envs.replies import Reply, final_reply
 from megarl.workers.keeper import STOP_SIGNALS
 
 MOST_OUTPUT_BYTES = 16 * 2**20
@@ -175,8 +174,8 @@ def _take_reward(stdout: bytearray) -> Reply | str:
     """Read the reward from the last line that is not blank, and remove it from what is logged."""
     earlier, _, line = stdout.rstrip().replace(b"\r", b"\n").rpartition(b"\n")
     with contextlib.suppress(ValueError, RecursionError):
-        numbers = named_numbers(json.loads(line))
-        if not isinstance(numbers, str):
+        reply = final_reply(json.loads(line))
+        if not isinstance(reply, str):
             del stdout[len(earlier) :]
-            return Reply(is_done=True, reward=numbers.pop("score"), extras=numbers)
+            return reply
     return 'its last line is no reward, such as 0.5 or {"score": 0.5}'
