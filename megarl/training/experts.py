@@ -5,7 +5,8 @@ padding tokens, and are scaled for its own token count. Here a token counts once
 that it stands for in the prefix tree, so sharing changes neither loss.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,17 @@ class ExpertLoad:
             if layer.layer_number in self._row_of:
                 layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
                 layer.mlp.router.register_forward_hook(self._count)
+
+    @contextmanager
+    def without_losses(self) -> Iterator[None]:
+        """This context manager turns the auxiliary losses off."""
+        coefficients = (self.balance_coef, self.z_coef)
+        self.balance_coef = 0.0
+        self.z_coef = 0.0
+        try:
+            yield
+        finally:
+            self.balance_coef, self.z_coef = coefficients
 
     def _note_tokens(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
         # For each layer, since one that is recomputed belongs to an earlier micro-batch.

@@ -101,6 +101,18 @@ class Optimizer:
         """
         if not self.has_gradients:
             return 0.0
+        norm = self.reduce_gradients()
+        for group in self.megatron.param_groups:
+            group["lr"] = lr
+        if math.isfinite(norm):  # it is reduced over all ranks, so all of them skip together
+            with megatron_cpu.cuda_names(), torch.no_grad():
+                self._clip(norm)
+                self.adam.step(self.steps)
+            self.steps += 1
+        return norm
+
+    def reduce_gradients(self) -> float:
+        """Sum the gradients over the ranks and return their norm. The next pass starts afresh."""
         if self._overlaps and not self._is_reducing:
             for chunk in self.wrapped:
                 chunk.start_grad_sync()
@@ -108,24 +120,24 @@ class Optimizer:
         finalize_model_grads(self.wrapped, None)
         self.has_gradients = False
         self._is_reducing = False
-        for group in self.megatron.param_groups:
-            group["lr"] = lr
         with megatron_cpu.cuda_names(), torch.no_grad():
             self.megatron.prepare_grads()
-            # The norm is reduced over all ranks, so all of them skip together.
-            norm = float(self.megatron.get_grad_norm())
-            if math.isfinite(norm):
-                self._clip(norm)
-                self.adam.step(self.steps)
-                self.steps += 1
-        return norm
+        return self.gradient_norm()
+
+    def gradient_shards(self) -> list[torch.Tensor]:
+        """Return this rank's slices of the reduced gradients, to read or to write."""
+        shards = (shard for group in self.megatron.param_groups for shard in group["params"])
+        return [self.adam.gradient(shard) for shard in shards]
+
+    def gradient_norm(self) -> float:
+        """Return the norm of all ranks' `gradient_shards`."""
+        with megatron_cpu.cuda_names(), torch.no_grad():
+            return float(self.megatron.get_grad_norm())
 
     def _clip(self, norm: float) -> None:
-        if 0 < self._max_norm < norm:
-            shards = [shard for group in self.megatron.param_groups for shard in group["params"]]
-            gradients = [self.adam.gradient(shard) for shard in shards]
-            if gradients:
-                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+        gradients = self.gradient_shards() if 0 < self._max_norm < norm else []
+        if gradients:
+            torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
 
     def offload(self, offload: Offload) -> None:
         """Move the gradients, the master weights and Adam's moments off the device."""
