@@ -18,7 +18,7 @@ from megarl.rollout.scheduler import training_rules
 from megarl.rollout.stream import RolloutStream
 from megarl.tasks.mix import batch_shares, group_id
 from megarl.tasks.task import Task
-from megarl.types import Group, Metrics, Rollout, StreamState, TaskProgress
+from megarl.types import EpisodeOutline, Group, Metrics, Rollout, StreamState, TaskProgress
 
 
 class Groups(list[Group]):
@@ -87,6 +87,7 @@ class SampledBatches:
         self._steps = steps
         self._wants_halt = wants_halt
         self.snapshot = self._stream.snapshot
+        self.scored_so_far = self._stream.scored_so_far
         self.close = self._stream.close
 
     def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
@@ -146,6 +147,9 @@ class StoredBatches:
 
     def restore(self, state: StreamState, read_part: Callable[[int], list[Group]]) -> None:
         self._progress = [replace(progress) for progress in state.tasks]
+
+    def scored_so_far(self) -> list[EpisodeOutline]:
+        return []
 
     def close(self) -> None:
         pass

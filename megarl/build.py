@@ -163,7 +163,7 @@ def load_job(
             inputs = read_inputs(config, needs, world, stack, objects, resumed, rows)
         with failing_together(world):
             config.model.lora = adapter_start.settled(config.model.lora)
-            spec = _find_model(config, inputs, needs_weights, stack)
+            spec = describe_model(config, inputs, needs_weights, stack)
             check_model(config, with_adapters(spec, config), spec, needs, needs_weights, world)
             promptings = []
             for each in inputs:
@@ -198,7 +198,7 @@ def _has_images(inputs: list[TaskInputs]) -> bool:
     return any(split.rows.has_images for split in splits if split)
 
 
-def _find_model(
+def describe_model(
     config: Config, inputs: list[TaskInputs], needs_weights: bool, stack: contextlib.ExitStack
 ) -> ModelSpec:
     """Describe the model at `model.path`, with its vision tower if images may come."""

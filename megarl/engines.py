@@ -12,7 +12,9 @@ import torch
 
 from megarl.build import Job
 from megarl.compat import heap
+from megarl.config import Config, RolloutConfig
 from megarl.distributed import device, installation
+from megarl.distributed.world import World
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
 from megarl.planning import budget, trainer_memory
@@ -20,6 +22,7 @@ from megarl.planning.shape import JobShape, engine_sleeps, models_of
 from megarl.rewards.reward import Reward
 from megarl.rollout import arguments
 from megarl.rollout.memory import LARGEST_SHARE, GpuShare
+from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
 from megarl.utils.errors import SharedUserError
@@ -74,19 +77,23 @@ def preparing_memory(job: Job) -> AbstractContextManager[None]:
 
 def start_trainer(job: Job, spec: ModelSpec) -> "TrainEngine":
     """Build one Megatron model at the actor's layout, and load its weights."""
+    return load_trainer(job.world, job.config, spec, job.prompting.sampling)
+
+
+def load_trainer(
+    world: World, config: Config, spec: ModelSpec, sampling: Sampling | RolloutConfig
+) -> "TrainEngine":
+    """Build a trainer without a job. Its log-probs are those of the distribution `sampling`."""
     from megarl.training.engine import TrainEngine
     from megarl.training.nucleus import Truncation
     from megarl.training.parallel import start_megatron
 
-    config = job.config
-    sampling = job.prompting.sampling  # the trainer's log-probs are those of this distribution
     truncation = Truncation(sampling.top_k, sampling.top_p) if sampling.temperature else None
     temperature = sampling.temperature or 1.0
-    mesh = start_megatron(job.world, config.actor, config.trainer.seed)
+    mesh = start_megatron(world, config.actor, config.trainer.seed)
     settings = config.critic.over(config.actor) if spec.values else config.actor
-    return TrainEngine(
-        mesh, spec, settings, job.dtype, temperature, config.trainer.seed, truncation
-    )
+    dtype = device.dtype(config.model.dtype)
+    return TrainEngine(mesh, spec, settings, dtype, temperature, config.trainer.seed, truncation)
 
 
 def engine_arguments(

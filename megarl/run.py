@@ -36,6 +36,7 @@ from megarl.observability.run_folder import RunFolder
 from megarl.observability.samples import SampleLog
 from megarl.observability.step_log import StepLog, check_state
 from megarl.policy import Policy
+from megarl.recording import start_recording
 from megarl.types import Metrics
 from megarl.utils import garbage
 from megarl.utils.errors import UserError
@@ -223,6 +224,8 @@ class Run:
             if job.needs.engine:
                 self._source = SampledBatches(job, self.policy, self.steps, self._wants_halt)
         stack.callback(self._source.close)
+        self._record = start_recording(job, self.policy, folder, identity, resume)
+        stack.enter_context(self._record)
         self.algorithm = job.algorithm(config, self.policy, job.tasks, self.steps)
         self._validation = Validation(job, self.algorithm, self._source, folder, resume)
         self._throughput = Throughput(world, job.dtype)
@@ -268,10 +271,12 @@ class Run:
         with garbage.collector() as collect_garbage:
             while self.step < self.steps and not self._reason_to_stop():
                 self._is_saved = False
+                self._record.begin_step(self.step + 1, self._source.scored_so_far)
                 with self._profiled(self.step + 1), timed("step"):
                     rollout = self._source.next_batch(version=self.step)
                     if rollout is None:  # a stop in mid-rollout; the checkpoint keeps its tokens
                         break
+                    self._record.begin_step(self.step + 1, rollout.outlines)
                     groups = Groups(rollout, self.algorithm)
                     yield groups
                 if not groups.has_given_rollout:
@@ -279,6 +284,7 @@ class Run:
                 self.step += 1
                 self.metrics = step_metrics(rollout, task_names) | self._log.take()
                 self._samples.add(self.step, rollout)
+                self._record.add_step(self.step, rollout)
                 self._end_step()
                 collect_garbage()
                 wants_end |= self._callbacks_say_stop()
@@ -314,6 +320,7 @@ class Run:
         self.metrics |= timings | self._throughput.metrics(self.metrics, timings)
         with failing_together(self.world):
             check_state(self.state)
+        marks = self._record.mark(self.step, self.metrics)  # before a save deletes checkpoints
         save_every = self._job.config.trainer.save_every
         is_last = self.step >= self.steps
         self._is_save_due |= bool(save_every) and (is_last or self.step % save_every == 0)
@@ -327,12 +334,14 @@ class Run:
             self.metrics |= self._validation.run(self.step)
         for name, seconds in timed.take().items():
             self.metrics[name] = self.metrics.get(name, 0.0) + seconds
-        self._folder.log(self.step, self.metrics)
+        self._folder.log(self.step, self.metrics, marks)
 
     def _save(self) -> None:
         if not self._is_saved:
             with self.policy.timed("save_checkpoint"):
-                self._checkpoints.save(self.step, self.metrics, self.state)
+                self._record.wait()
+                held = self._record.held_checkpoints()
+                self._checkpoints.save(self.step, self.metrics, self.state, held)
         self._is_saved = True
         self._is_save_due = False
 
@@ -355,6 +364,7 @@ class Run:
     def _finish(self) -> None:
         """End the run: print the exported model's path, or save a checkpoint if stopped early."""
         self._is_finished = True
+        self._record.finish()
         if self._exported:
             self.world.say(f"wrote the trained model to {self._exported}")
         reason = self._stop.agreed()

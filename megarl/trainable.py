@@ -3,8 +3,8 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ from megarl.utils.errors import UserError
 from megarl.utils.statistics import Moments, Stats, merge, stats_of
 
 if TYPE_CHECKING:
+    from megarl.record.journal import Journal
     from megarl.training.engine import TrainEngine
 
 
@@ -38,6 +39,9 @@ class Trainable:
         activate: gives the device's memory to the trainer, if the rollout engine has it.
         aggregation: the default way in which the tokens' losses become one number.
         response_limit: the constant length by which `seq-mean-token-sum-norm` divides.
+
+    Attributes:
+        journal: if set, it is told of each pass and optimizer step, for the run's record.
     """
 
     def __init__(
@@ -53,6 +57,8 @@ class Trainable:
         self._activate = activate
         self._aggregation = aggregation
         self.response_limit = response_limit
+        self.journal: Journal | None = None
+        self._truncates = True
         self._stats: Stats = {}
 
     @property
@@ -104,9 +110,16 @@ class Trainable:
         """
         self.engine.forward(batch, into, with_adapters)
 
-    def without_truncation(self) -> AbstractContextManager[None]:
-        """Return a context manager under which log-probs ignore top-k and top-p truncation."""
-        return self.engine.whole_softmax()
+    @contextmanager
+    def without_truncation(self) -> Iterator[None]:
+        """This context manager makes log-probs ignore top-k and top-p truncation."""
+        before = self._truncates
+        self._truncates = False
+        try:
+            with self.engine.whole_softmax():
+                yield
+        finally:
+            self._truncates = before
 
     @library_call()
     def logprobs(
@@ -170,7 +183,12 @@ class Trainable:
             raise UserError(f"aggregation must be one of {', '.join(AGGREGATIONS)}")
         batch = sequences if isinstance(sequences, Batch) else self.shard(sequences)
         weight = functools.partial(token_weight, aggregation, batch, self.response_limit)
+        is_first = not self.engine.optimizer.has_gradients
+        if self.journal:
+            loss_fn = self.journal.watching(loss_fn)
         stats = merge(self.engine.forward_backward(batch, loss_fn, weight, into, is_last))
+        if self.journal:
+            self.journal.add_pass(batch, loss_fn, is_first, self._truncates)
 
         results = {"loss": stats.get("loss", Moments()).total}
         for name in list(stats):
@@ -183,7 +201,10 @@ class Trainable:
     @profiling.phase("optim_step")
     def optim_step(self, lr: float) -> Metrics:
         """Clip the gradients, take an AdamW step and clear them. "grad_norm" is before clipping."""
+        has_gradients = self.engine.optimizer.has_gradients
         norm, expert_load = self.engine.optim_step(lr)
+        if self.journal:
+            self.journal.add_optim_step(lr, norm, has_gradients)
         outcome = stats_of(grad_norm=norm) if math.isfinite(norm) else stats_of(skipped=1)
         self._stats = merge([self._stats, expert_load, outcome])
         return {"grad_norm": norm, "lr": lr}

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from megarl.checkpoint.format import Damaged, Manifest, read_whole
@@ -81,8 +81,12 @@ class CheckpointManager:
         for leftover in (self.draft, self.folder / ".trash", *self.folder.glob(".replaced_*")):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def publish(self, step: int, keep: int) -> Path:
-        """Rename a fully written checkpoint to `step_N`, then delete all but the last `keep`."""
+    def publish(self, step: int, keep: int, held: Container[int] = ()) -> Path:
+        """Rename a fully written checkpoint to `step_N`, then delete all but the last `keep`.
+
+        Args:
+            held: the steps of older checkpoints that stay too.
+        """
         for path in (*self.draft.rglob("*"), self.draft):
             _flush(path)
         target = self.folder / f"step_{step}"
@@ -92,5 +96,6 @@ class CheckpointManager:
         _flush(self.folder)
         self.tidy()
         for old in self.published()[:-keep]:
-            shutil.rmtree(old.rename(self.folder / ".trash"))
+            if step_of(old) not in held:
+                shutil.rmtree(old.rename(self.folder / ".trash"))
         return target

@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +40,15 @@ class Checkpointer:
     keep: int
     origin: Origin | None = None  # of a fork, which `restore` learns
 
-    def save(self, step: int, metrics: Metrics, state: dict[str, Any]) -> None:
-        """Write a checkpoint after this step. `state` is this rank's `Run.state`."""
+    def save(
+        self, step: int, metrics: Metrics, state: dict[str, Any], held: Container[int] = ()
+    ) -> None:
+        """Write a checkpoint after this step.
+
+        Args:
+            state: this rank's `Run.state`.
+            held: on rank 0, the steps of old checkpoints that must not be deleted.
+        """
         draft = self.manager.draft
         is_writer = self.world.rank == 0
         actor = self.policy.engine
@@ -79,7 +86,7 @@ class Checkpointer:
                 if self.origin:
                     write_origin(draft, self.origin)
                 write_manifest(draft, manifest)
-                self.manager.publish(step, self.keep)
+                self.manager.publish(step, self.keep, held)
 
     def restore(self, resume: Resume) -> dict[str, Any]:
         """Restore the models and data cursor from a checkpoint. Return this rank's `Run.state`."""

@@ -42,7 +42,7 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 def config_of(settings: Mapping[str, Any]) -> Config:
     """Build a config from stored settings as they are. Keys that they lack have their defaults."""
-    config = Config(algorithm=AlgorithmConfig(settings["algorithm.name"]))
+    config = Config(algorithm=AlgorithmConfig(settings.get("algorithm.name", AlgorithmConfig.name)))
     tasks: dict[str, Any] = {}
     for key, value in settings.items():
         task, inner = split_task_key(key)

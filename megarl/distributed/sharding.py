@@ -76,6 +76,7 @@ class _OwnSequences:
 
         self.count = 0
         self.metadata = _RankMetadata()
+        self.sequences: dict[int, Sequence] = {}
         self.infos: dict[int, SequenceInfo] = {}
         self.inputs: dict[str, dict[int, torch.Tensor]] = {name: {} for name in MODEL_INPUTS}
         self.fields: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
@@ -114,6 +115,7 @@ class _OwnSequences:
                 self.metadata.identities_differ = True
 
             self.image_sources |= {image.digest: image.source for image in sequence.images}
+            self.sequences[index] = sequence
             self.infos[index] = SequenceInfo(
                 owner_rank=self.rank,
                 index=index,
@@ -199,6 +201,7 @@ def shard_sequences(
         identities_differ = any(metadata.identities_differ for metadata in gathered)
         batch.walk = _walk_of_shard(mesh, batch, own.identities if identities_differ else None)
         send_sources(mesh, batch, own.image_sources)
+    batch.own_sequences = own.sequences
     return batch
 
 

@@ -3,7 +3,7 @@
 The loss mask is applied before the loss: only trained tokens arrive, end to end in one flat row.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +26,7 @@ class LossFields(dict[str, torch.Tensor]):
         weights: the factor that the aggregation will put on each token's loss, [trained_tokens].
         entropy: of the policy where each token was drawn, with gradient, [trained_tokens].
         metrics: collects statistics without waiting for the device.
+        rows: the sequences' places in the data-parallel shard, in the order of their tokens.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class LossFields(dict[str, torch.Tensor]):
         entropy: torch.Tensor | None,
         metrics: MetricAccumulator,
         list_sizes: torch.Tensor | None = None,
+        rows: Iterable[int] = (),
     ) -> None:
         super().__init__(fields)
         self.lengths = lengths
@@ -43,6 +45,7 @@ class LossFields(dict[str, torch.Tensor]):
         self.weights = weights
         self.entropy = entropy
         self.metrics = metrics
+        self.rows = list(rows)
 
     def __missing__(self, name: str) -> NoReturn:
         raise UserError(f"the loss reads the field {name!r}, but the sequences have {list(self)}")

@@ -22,6 +22,9 @@ from megarl.observability.ledger import Ledger
 from megarl.observability.progress import Progress
 from megarl.observability.report.runs import EXAMPLES, ROLLOUTS, read_records
 from megarl.observability.trackers import RUN_IDS, Trackers
+from megarl.record import upkeep
+from megarl.record.files import RECORD
+from megarl.record.unusual import Mark
 from megarl.types import Metrics
 from megarl.utils.errors import UserError
 
@@ -34,7 +37,7 @@ PROFILES = "profiles"
 _FINAL_MODELS = ("hf", "adapter")
 _LOGS = ("checkpoints", METRICS, EXAMPLES, ROLLOUTS)
 _RESULTS = (
-    *(*_LOGS, CONFIG, ORIGIN, "samples", "tensorboard", PROFILES, WORKER_LOGS),
+    *(*_LOGS, CONFIG, ORIGIN, RECORD, "samples", "tensorboard", PROFILES, WORKER_LOGS),
     *(*_FINAL_MODELS, BEST),
 )
 
@@ -96,7 +99,7 @@ class RunFolder:
         if not self.writes:
             return {}
         origin = resume.origin if resume else None
-        if resume and resume.folder.resolve().parent != self.checkpoints.folder.resolve():
+        if resume and not self.has_checkpoint(resume.folder):
             resume = None  # it is another run's checkpoint
         logged = self._logged_at(resume.manifest.step) if resume else {}
         try:
@@ -108,6 +111,9 @@ class RunFolder:
         self._trackers = Trackers(self._config.trainer, stored_settings(self._config), self.path)
         return logged
 
+    def has_checkpoint(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == self.checkpoints.folder.resolve()
+
     def __enter__(self) -> Self:
         return self
 
@@ -115,7 +121,7 @@ class RunFolder:
         if self._trackers:
             self._trackers.close()
 
-    def log(self, step: int, metrics: Metrics) -> None:
+    def log(self, step: int, metrics: Metrics, marks: Iterable[Mark] = ()) -> None:
         """Write a step's metrics to metrics.jsonl and the trackers, and print its progress line."""
         if not self._trackers or not metrics:
             return
@@ -124,6 +130,8 @@ class RunFolder:
         self._trackers.log(step, finite)
         for line in self._progress.lines(step, metrics):
             self.world.say(line)
+        for mark in marks:
+            self.world.say(f"step {mark.step} is unusual | {mark} | megarl inspect {self.path}")
 
     def append(self, name: str, records: list[Record]) -> None:
         """Append records to one of the JSONL files in the run's output folder."""
@@ -159,6 +167,7 @@ class RunFolder:
         trainer = self._config.trainer
         lora = self._config.model.lora
         optional = {
+            RECORD: trainer.record.max_gb,
             "samples": trainer.dump_samples,
             PROFILES: trainer.profile_steps,
             BEST: trainer.keep_best,
@@ -195,6 +204,8 @@ class RunFolder:
             self._go_back_to(resume.manifest.step, models)
         elif last is not None or self.checkpoints.published() or models or has_best:
             self._set_aside([self.path / name for name in _RESULTS if self._is_ours(name)])
+        elif self._is_ours(RECORD):  # of a job that ended in its first step
+            upkeep.rewind(self.path, 0)
 
     def _write_config(self) -> None:
         """Write the run's config.yaml, and list the files that it will write as megarl's own."""
@@ -279,8 +290,12 @@ class RunFolder:
         """Rewind the run's logs to a checkpoint's step, and archive the later results."""
         file = self.path / METRICS
         later = [path for path in self.checkpoints.published() if (step_of(path) or 0) > step]
+        earlier = None
         if later or models:
-            (self._set_aside(later + models) / METRICS).write_text(json_lines(read_records(file)))
+            earlier = self._set_aside(later + models)
+            (earlier / METRICS).write_text(json_lines(read_records(file)))
+        if self._is_ours(RECORD):
+            upkeep.rewind(self.path, step, earlier)
         _keep_lines_before(file, step)
         for name in (EXAMPLES, ROLLOUTS):
             _keep_lines_before(self.path / name, step + 1)

@@ -14,6 +14,7 @@ from megarl.rollout.runner import EpisodeRunner
 from megarl.rollout.scheduler import Event, State
 from megarl.rollout.status_sync import GroupStatusSync
 from megarl.rollout.task_scheduler import TaskScheduler
+from megarl.types import outlines_outside_batch
 
 STEPS_PER_COMMAND = 4  # where a command costs a broadcast, or a round makes leaders wait
 _IDLE_WAIT_S = 0.01
@@ -69,7 +70,7 @@ def lead(
         if lockstep or is_idle or status_sync.is_complete:
             result = status_sync.wait()
             scheduler.record(result.events)
-            outcome.dropped |= _remove_dropped(runner, result.events)
+            outcome.dropped |= _remove_dropped(runner, result.events, replica.mesh.world.rank)
             if result.halt:
                 break
             plan = dealer.deal(result.rooms, has_news=bool(result.events))
@@ -84,8 +85,8 @@ def lead(
 
 def _episodes_per_step(scheduler: TaskScheduler, runner: EpisodeRunner) -> dict[str, int]:
     """Count each task's episodes a step on one engine replica, the base of its failure rate."""
-    # A small task counts as two groups, so that one bad row does not look like a dead grader.
-    fewest = 2 if len(runner.tasks) > 1 else 1
+    # A small part of the batch counts as two groups, or one bad row would look like a dead grader.
+    fewest = 2 if len(runner.tasks) > 1 or scheduler.replicas > 1 else 1
     counts = {}
     for task, own in zip(runner.tasks, scheduler.tasks, strict=True):
         groups = max(math.ceil(own.rules.batch_size / scheduler.replicas), fewest)
@@ -93,11 +94,14 @@ def _episodes_per_step(scheduler: TaskScheduler, runner: EpisodeRunner) -> dict[
     return counts
 
 
-def _remove_dropped(runner: EpisodeRunner, events: list[Event]) -> dict[int, list[int]]:
+def _remove_dropped(runner: EpisodeRunner, events: list[Event], rank: int) -> dict[int, list[int]]:
     """Remove the groups that dynamic sampling dropped on this replica, and return their lengths."""
     lengths = {}
     for group, state in events:
         if state is State.DROPPED and group in runner.groups:
+            runner.dropped += outlines_outside_batch(
+                runner.groups[group], rank, runner.turns.version
+            )
             episodes = runner.groups.pop(group).episodes
             prompt_length = episodes[0].sequences[0].prompt_length
             lengths[group] = [prompt_length, *(episode.sampled for episode in episodes)]

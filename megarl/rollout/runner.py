@@ -22,7 +22,7 @@ from megarl.rollout.task_rows import TaskRow, TaskRows
 from megarl.rollout.turn_server import TurnServer
 from megarl.rollout.waiting_line import WaitingLine
 from megarl.tasks.task import Task
-from megarl.types import NOT_SAMPLED, EpisodeId, Group
+from megarl.types import NOT_SAMPLED, EpisodeId, EpisodeOutline, Group
 
 _TICK_S = 0.1  # between two looks at the clocks of idle episodes
 
@@ -34,12 +34,14 @@ class EpisodeRunner:
 
     Attributes:
         counts: this step's metrics by name.
+        dropped: the episodes of the groups that dynamic sampling has dropped in this step.
     """
 
     def __init__(self, tasks: Sequence[Task], budget_steps: int = 0, keep_kv: bool = False) -> None:
         self.tasks = list(tasks)
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()
+        self.dropped: list[EpisodeOutline] = []
         self._rows = TaskRows(tasks, self.counts)
         self.turns = TurnServer(self.counts, budget_steps, keep_kv)
         self._running: dict[EpisodeId, RunningEpisode] = {}
@@ -72,6 +74,7 @@ class EpisodeRunner:
         self._events = []
         self._active = {}
         self.scoring.given = []
+        self.dropped = []
         self._lengths.clear()
         self.counts.clear()
         self.counts[RESTARTED] = self._restarted

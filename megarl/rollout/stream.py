@@ -22,7 +22,15 @@ from megarl.rollout.tuner import OversampleTuner, TunerState
 from megarl.rollout.worker import RolloutWorker, never
 from megarl.tasks.mix import group_id
 from megarl.tasks.task import Task
-from megarl.types import CarriedGroup, Group, Rollout, StreamState, TaskProgress
+from megarl.types import (
+    CarriedGroup,
+    EpisodeOutline,
+    Group,
+    Rollout,
+    StreamState,
+    TaskProgress,
+    outlines_outside_batch,
+)
 
 
 class RolloutStream:
@@ -138,6 +146,15 @@ class RolloutStream:
         if mesh.coordinate.is_collector:
             for group in unfinished:
                 self.scheduler.entry(group).state = State.RUNNING
+
+    def scored_so_far(self) -> list[EpisodeOutline]:
+        """Outline the scored episodes that this rank holds, when an error has ended a rollout."""
+        runner = self.runner
+        rank = self.worker.mesh.world.rank
+        outlines = list(runner.dropped)
+        for group in runner.groups.values():
+            outlines += outlines_outside_batch(group, rank, runner.turns.version)
+        return outlines
 
     def close(self) -> None:
         """Abandon the unfinished episodes that partial rollout still holds."""

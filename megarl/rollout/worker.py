@@ -137,6 +137,7 @@ class RolloutWorker:
             engine_cache=cache_size if math.isfinite(cache_size.tokens) else (),
             dropped=dict(sorted(dropped)),
             skipped=results[0].counts["skipped"],
+            dropped_outlines=runner.dropped,
         )
         _remember_lengths(history, rollout, runner.tasks)
         return rollout

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -124,6 +124,10 @@ class TrainEngine:
         finally:
             for chunk, vocabulary in zip(self.chunks, before, strict=True):
                 chunk.vocabulary = vocabulary
+
+    def without_router_losses(self) -> AbstractContextManager[None]:
+        """Return a context manager whose passes add no balancing loss and no z-loss."""
+        return self._experts.without_losses() if self._experts else nullcontext()
 
     def forward(self, batch: Batch, into: str, with_adapters: bool = True) -> None:
         """Store each trained token's log-prob (a critic's: its value) as a field of the batch.
@@ -303,6 +307,7 @@ class _LastStage:
             entropy,
             self._metrics,
             targets.list_sizes,
+            micro.rows,
         )
         if self._into:
             fields[self._into] = outputs.detach()

@@ -75,6 +75,7 @@ def test_a_run_in_pieces_equals_an_unbroken_one(train, ranks, model_folder, tmp_
         rows,
         f"data.val_files={tmp_path / 'six.jsonl'}",
         "trainer.eval_every=1",
+        "trainer.record.unusual_steps=0",
     ]
     whole = train(2, *options, "trainer.steps=6", f"trainer.output_dir={tmp_path / 'whole'}")
     carried = []

@@ -24,6 +24,7 @@ def written_entries(
     trainer = config.get("trainer", {})
     if is_logged and "timeout_s" in trainer:  # a config that megarl wrote has every key
         asked = {"best": trainer.get("keep_best"), "profiles": trainer.get("profile_steps")}
+        asked["record"] = "record" in trainer
         names = [name for name in results if asked.get(name, True)]
         return [name for name in names if (folder / name).exists()]
     return logs if has_checkpoint else []

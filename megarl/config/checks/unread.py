@@ -28,6 +28,7 @@ RUN_CONTROL_KEYS = (
     "trainer.epochs",
     "trainer.dump_samples",
     "trainer.profile_steps",
+    "trainer.record.",
     "trainer.trackers",
     "trainer.project",
 )

@@ -30,6 +30,7 @@ WITHOUT_CRITIC_WARMUP_STEPS = Condition(
     "critic.lr_warmup_steps=0", lambda config: not config.critic.over(config.actor).warmup_steps
 )
 WITHOUT_STEPS = Condition("trainer.steps left unset", lambda config: not config.trainer.steps)
+WITH_RECORD = Condition("trainer.record.max_gb", lambda config: config.trainer.record.max_gb)
 WITH_TRACKERS = Condition("trainer.trackers", lambda config: config.trainer.trackers)
 
 
@@ -197,6 +198,16 @@ class CriticConfig:
 
 
 @dataclass
+class RecordConfig:
+    max_gb: NonNegativeFloat = 100.0
+    """the most disk, in GiB, for [the record](debugging.md#the-record) of episodes and updates. 0:
+    no record"""
+    unusual_steps: Annotated[NonNegativeInt, WITH_RECORD] = 1
+    """this many of the most unusual steps stay ready for a replay. Each may keep one checkpoint
+    beyond `trainer.keep_checkpoints`"""
+
+
+@dataclass
 class TrainerConfig:
     steps: PositiveInt | None = None
     """each trains on one batch. Unset: as many as `trainer.epochs` take"""
@@ -212,7 +223,8 @@ class TrainerConfig:
     """save a [checkpoint](checkpoints.md) after every this many steps, and after the last. 0: only
     when asked to stop"""
     keep_checkpoints: NonNegativeInt = 2
-    """older ones are removed once a new one is whole. 0 keeps all"""
+    """older ones are removed once a new one is whole, but for the one before the [most unusual
+    step](debugging.md#the-record). 0 keeps all"""
     keep_best: str | None = None
     """a validation metric, such as `val-core/gsm8k/reward/mean@1`. The model with its best value is
     kept in [`best/`](output.md#the-best-model)"""
@@ -232,6 +244,7 @@ class TrainerConfig:
     profile_steps: list[PositiveInt] = field(default_factory=list)
     """steps of which each rank writes [torch's trace](troubleshooting.md#a-trace-of-a-step) to
     `profiles/`"""
+    record: RecordConfig = field(default_factory=RecordConfig)
     trackers: list[str] = field(default_factory=list)
     """some of `tensorboard`, `wandb`, `mlflow`"""
     project: Annotated[str, WITH_TRACKERS] = "megarl"

@@ -1,0 +1,106 @@
+"""Names the files of a run's record, and writes each of them whole or not at all.
+
+docs/output.md describes the format. A change that older readers would misread raises FORMAT.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from megarl.utils.errors import UserError
+
+FORMAT = 1
+RECORD = "record"
+EPISODES = f"{RECORD}/episodes"
+UPDATES = f"{RECORD}/updates"
+TOKENIZER = f"{RECORD}/tokenizer.json"
+START = f"{RECORD}/start.json"
+CRASH = f"{RECORD}/crash.json"
+
+
+def numbered_steps(folder: Path) -> list[int]:
+    """Return the numbers of the `step_N` entries of a folder, in rising order."""
+    matches = (re.fullmatch(r"step_(\d+)", path.name) for path in folder.glob("step_*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def size_of(path: Path) -> int:
+    """Return the bytes of a folder's files."""
+    return sum(file.stat().st_size for file in path.iterdir() if not file.name.startswith("."))
+
+
+@contextmanager
+def drafting(file: Path) -> Iterator[Path]:
+    """This context manager yields a hidden file to write, which then takes the place of `file`.
+
+    Readers of Parquet folders pass over names that begin with a dot, so a kill harms none of them.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_table(file: Path, table: pa.Table, **facts: Any) -> None:
+    """Write a Parquet file, with some facts about it as JSON in its metadata."""
+    metadata = {"megarl": json.dumps({"format": FORMAT} | facts)}
+    with drafting(file) as draft:
+        pq.write_table(
+            table.replace_schema_metadata(metadata),
+            draft,
+            compression="zstd",
+            write_page_checksum=True,
+        )
+
+
+def read_table(file: Path, columns: list[str] | None = None) -> tuple[pa.Table, dict[str, Any]]:
+    """Read a Parquet file of the record, and the facts that were written with it.
+
+    Raises:
+        FileNotFoundError: if there is none, as when a running job has just removed it.
+    """
+    try:
+        with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+            facts = _checked(file, json.loads(parquet.schema_arrow.metadata[b"megarl"]))
+            table = parquet.read(columns, use_threads=False)
+    except FileNotFoundError:
+        raise
+    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged: {error}") from None
+    return table.replace_schema_metadata(), facts
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    with drafting(file) as draft:
+        draft.write_text(json.dumps({"format": FORMAT} | content))
+
+
+def read_json(file: Path) -> dict[str, Any] | None:
+    """Read a JSON file of the record, or return None if there is none."""
+    try:
+        return _checked(file, json.loads(file.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged: {error}") from None
+
+
+def _checked(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] > FORMAT:
+        raise UserError(
+            f"{file} has record format {content['format']}, and this megarl reads up to {FORMAT}. "
+            "Upgrade megarl."
+        )
+    return content
