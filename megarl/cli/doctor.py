@@ -8,6 +8,7 @@ from megarl.build import Job, load_job
 from megarl.config import Config
 from megarl.config.checks import ineffective_keys
 from megarl.diagnostics import doctor
+from megarl.diagnostics.disk import disk
 from megarl.diagnostics.doctor import Finding
 from megarl.distributed import device
 from megarl.distributed.world import World
@@ -52,6 +53,7 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
             show(doctor.judge(reward) if reward.judge else _try_reward(job, reward))
         if world.rank == 0:
             show(doctor.memory(engines.shape_of(job, ranks), gib))
+            show(disk(engines.shape_of(job, ranks), planned_steps(job)))
         if parity:
             show(_parity(job))
             for reward in job.rewards:

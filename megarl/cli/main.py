@@ -154,6 +154,32 @@ def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
     report.run(arguments.runs, arguments.output)
 
 
+def _inspect(arguments: argparse.Namespace, surplus: list[str]) -> None:
+    if surplus:
+        raise UserError(f"cannot understand {surplus[0]}. See: megarl inspect --help")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    from megarl.cli import inspect
+
+    filters = ("step", "task", "row", "group", "sample", "finish")
+    equal = {name: vars(arguments)[name] for name in filters if vars(arguments)[name] is not None}
+    query = inspect.Query(
+        equal, arguments.failed, arguments.sort, arguments.reverse, with_text=arguments.text
+    )
+    inspect.run(arguments.run.expanduser(), query, arguments.limit, arguments.json)
+
+
+def _replay(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from megarl.replay.route import find_episode, find_route, replay_config
+
+    route = find_route(arguments.run.expanduser(), arguments.step)
+    episode = find_episode(route, arguments.group, arguments.sample)
+    config = replay_config(route, overrides, libraries.world_size())
+    from megarl.cli import replay
+
+    with _joined(config, generates=False) as world:
+        replay.run(config, world, route, episode, arguments.json)
+
+
 def _export(arguments: argparse.Namespace, surplus: list[str]) -> None:
     if surplus or libraries.world_size() > 1:
         raise UserError("export runs in one process, and takes a checkpoint and a target alone")
@@ -217,6 +243,8 @@ _COMMANDS = {
     "plan": _plan,
     "selftest": _selftest,
     "report": _report,
+    "inspect": _inspect,
+    "replay": _replay,
     "export": _export,
     "bench": _bench,
 }

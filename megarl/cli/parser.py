@@ -10,6 +10,7 @@ from typing import Any
 from megarl import __version__
 from megarl.utils.errors import UserError
 
+FINISHES = ("stop", "length", "turns", "observation", "failure")
 PLAIN_BACKENDS = ("loop", "blocking", "zmq", "turns")
 PARTIAL_BACKENDS = ("stop", "budget", "keep_kv")
 
@@ -62,6 +63,8 @@ def make_parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write an HTML page about some runs")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a trainer.output_dir")
     report.add_argument("--output", type=Path, help="the page (report.html in the first run)")
+    _add_inspect(commands)
+    _add_replay(commands)
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest one")
     export.add_argument("target", type=Path, help="the folder to write")
@@ -83,6 +86,46 @@ def make_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--sigma", type=float, help="of the forced lengths' logarithm (1)")
     return parser
+
+
+def _add_inspect(commands: Any) -> None:
+    summary = "list a run's unusual steps, or with any filter its episodes"
+    inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
+    inspect.add_argument("run", type=Path, metavar="RUN", help="a trainer.output_dir")
+    inspect.add_argument("--step", type=_positive, help="the episodes of this step")
+    inspect.add_argument("--task", help="only those of this task")
+    for name in ("row", "group", "sample"):
+        inspect.add_argument(f"--{name}", type=_whole, help=f"only those of this {name}")
+    inspect.add_argument("--finish", choices=FINISHES, help="only those that ended so")
+    inspect.add_argument("--failed", action="store_true", help="only those that failed")
+    inspect.add_argument(
+        "--sort",
+        choices=("advantage", "score", "reward", "length", "turns", "stale_tokens"),
+        help="the largest first (advantage within a step, else by step)",
+    )
+    inspect.add_argument("--reverse", action="store_true", help="the other way round")
+    inspect.add_argument("--text", action="store_true", help="with prompts and responses")
+    inspect.add_argument("--limit", type=_positive, help="the most to show (20; in JSON all)")
+    inspect.add_argument("--json", action="store_true", help="print a line of JSON for each")
+
+
+def _add_replay(commands: Any) -> None:
+    summary = "compute a step's update again, and split its gradient by group and task"
+    keys = "Further arguments are key=value, for the layout and the precision."
+    replay = commands.add_parser(
+        "replay", help=summary, description=summary, epilog=keys, allow_abbrev=False
+    )
+    replay.add_argument("run", type=Path, metavar="RUN", help="a trainer.output_dir")
+    replay.add_argument("--step", type=_positive, required=True)
+    replay.add_argument("--group", type=_whole, help="with --sample, show that episode's tokens")
+    replay.add_argument("--sample", type=_whole, help="its number in the group")
+    replay.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18:
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text}")
+    return int(text)
 
 
 def _backends(text: str) -> dict[str, float | str | None]:

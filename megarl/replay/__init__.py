@@ -1,0 +1,1 @@
+"""Computes a recorded step again, on any ranks, and splits its gradient by group and task."""
