@@ -269,7 +269,7 @@ def _add_task(
     tasks = [task]
     if inputs.validation:
         validation = _tokenized(job, inputs, inputs.validation, prompting)
-        sampling = _validation_sampling(validation, config.rollout)
+        sampling = validation_sampling(validation, config.rollout)
         tasks.append(replace(validation, sampling=sampling))
 
     with failing_together(job.world), naming_task(job.config, inputs.name):
@@ -331,7 +331,8 @@ def _tokenized(job: Job, inputs: TaskInputs, split: Split, prompting: Prompting)
     )
 
 
-def _validation_sampling(task: Task, rollout: RolloutConfig) -> Sampling:
+def validation_sampling(task: Task, rollout: RolloutConfig) -> Sampling:
+    """Return a task's sampling settings with the `rollout.val_` keys applied."""
     sampling = replace(task.sampling, n=rollout.val_n)
     if not task.is_scored:  # then a divergence is measured, which needs the trained distribution
         return sampling

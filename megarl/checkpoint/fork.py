@@ -100,7 +100,9 @@ class Fork:
             )
         elif self._saved.critic:
             self._say("drops the critic")
-        if needs.reference:
+        if needs.reference and self._now.model.lora.adapter and not self._then.model.lora.adapter:
+            self._say("takes a new KL reference: the model with model.lora.adapter")
+        elif needs.reference:
             self._say("keeps the KL reference: the model that the original began with")
 
     def _choose_state(self) -> None:

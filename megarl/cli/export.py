@@ -38,6 +38,14 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Remove it, or choose another folder.")
     checkpoint, manifest = newest_whole(source, checkpoints_at(source), print)
+    write_checkpoint(checkpoint, manifest, target, as_adapter)
+    print(f"wrote step {manifest.step} to {target}")
+
+
+def write_checkpoint(
+    checkpoint: Path, manifest: Manifest, target: Path, as_adapter: bool = False
+) -> None:
+    """Write a verified checkpoint's model, or its adapters alone, into a folder."""
     spec = _trained_model(checkpoint, manifest)
     reason = why_no_adapter(spec)
     if as_adapter and reason:
@@ -59,7 +67,6 @@ def run(source: Path, target: Path, as_adapter: bool = False) -> None:
             upgrade_export(folder, spec, manifest)
 
     export(target.resolve(), tensors, write)
-    print(f"wrote step {manifest.step} to {target}")
 
 
 def read_tensors(folder: Path, spec: ModelSpec, kind: str) -> Iterator[tuple[str, torch.Tensor]]:

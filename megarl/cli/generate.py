@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import math
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megarl import engines
 from megarl.build import Job, load_job
@@ -20,7 +22,12 @@ from megarl.rollout.worker import RolloutWorker
 from megarl.tasks.task import Task
 from megarl.types import EpisodeSummary, Rollout
 
-PROMPTS_PER_REPLICA = 512  # in one round, which bounds memory
+if TYPE_CHECKING:
+    from megarl.rollout.engine import VllmEngine
+
+# These bound one round, and so the memory.
+PROMPTS_PER_REPLICA = 512
+_SAMPLES_PER_REPLICA = 8192
 _UNUSED = (*TRAINING_ONLY, "rollout.partial.", "data.batch_size", "data.shuffle", "trainer.steps")
 
 
@@ -35,11 +42,8 @@ def run(config: Config, world: World, output: Path) -> None:
     with load_job(config, world, rows="each once") as job:
         announce(world, notes, job.remarks)
         file = SampleFile(output) if world.rank == 0 else None
-        per_round = PROMPTS_PER_REPLICA * (world.size // rollout.tensor_parallel)
-        prompts = min(per_round, max(len(task.prompts) for task in job.tasks))
-        load = EngineLoad(prompts * rollout.n, max(task.longest_sequence for task in job.tasks))
-        worker = engines.make_worker(job, engines.start_engine(job, load, from_files=True))
-        answered = [_answer_all(job, worker, task, per_round, file) for task in job.tasks]
+        worker = engines.make_worker(job, start_engine(job))
+        answered = [answer_all(job, worker, task, file) for task in job.tasks]
         if file:
             file.close()
         for task, summaries in zip(job.tasks, answered, strict=True):
@@ -47,18 +51,36 @@ def run(config: Config, world: World, output: Path) -> None:
     world.say(f"wrote {sum(map(len, answered))} samples to {output}")
 
 
-def _answer_all(
-    job: Job, worker: RolloutWorker, task: Task, per_round: int, file: SampleFile | None
+def start_engine(job: Job) -> "VllmEngine":
+    """Start vLLM on the model's files, with room for a round of any task's prompts."""
+    per_round = _prompts_per_round(job)
+    requests = max(min(per_round, len(task.prompts)) * task.sampling.n for task in job.tasks)
+    load = EngineLoad(requests, max(task.longest_sequence for task in job.tasks))
+    return engines.start_engine(job, load, from_files=True)
+
+
+def _prompts_per_round(job: Job) -> int:
+    n = max(task.sampling.n for task in job.tasks)
+    per_replica = min(PROMPTS_PER_REPLICA, math.ceil(_SAMPLES_PER_REPLICA / n))
+    return per_replica * (job.world.size // job.config.rollout.tensor_parallel)
+
+
+def answer_all(
+    job: Job, worker: RolloutWorker, task: Task, file: SampleFile | None = None
 ) -> list[EpisodeSummary]:
+    """Sample and score each of a task's rows once. Rank 0's `file`, if any, gets the samples."""
     world = job.world
+    per_round = _prompts_per_round(job)
     count = len(task.prompts)
     check = ScoreCheck({task.name: task.reward.key} if task.reward else {})
+    is_written = any(world.all_gather(file is not None))
     summaries = []
     for first in range(0, count, per_round):
         positions = range(first, min(first + per_round, count))
         rollout = worker.sample(task, positions, version=0)
         assert rollout is not None
-        records = itertools.chain.from_iterable(world.gather(_records(job, task, rollout)))
+        own = _records(job, task, rollout) if is_written else []
+        records = itertools.chain.from_iterable(world.gather(own))
         if file:
             file.append(sorted(records, key=lambda record: (record["row"], record["sample"])))
         summaries += rollout.summaries

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -35,11 +36,12 @@ def _needs_engine(config: Config) -> bool:
     return find_algorithm(config.algorithm.name).needs(config).engine
 
 
-def _check_files(config: Config) -> None:
+def _check_files(config: Config, reads_train_files: bool = True) -> None:
     """Refuse a missing file of data or code, before anything slow is imported."""
     for name, task in task_configs(config).items():
         prefix = key_prefix(config, name)
-        find_sources(f"{prefix}data.train_files", task.data.train_files)
+        if reads_train_files:
+            find_sources(f"{prefix}data.train_files", task.data.train_files)
         find_sources(f"{prefix}data.val_files", task.data.val_files)
         if task.rollout.agent_command:
             key = f"{prefix}rollout.agent_command"
@@ -94,6 +96,22 @@ def _generate(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
     with _joined(config) as world:
         generate.run(config, world, output)
+
+
+def _eval(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    # Progress, and whatever libraries and users' code print, must stay out of the results.
+    results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
+    from megarl.cli import evaluate
+    from megarl.cli.eval_inputs import read_evaluation
+
+    words = arguments.words + overrides
+    evaluation = read_evaluation(words, arguments.config, arguments.k, libraries.world_size())
+    _check_files(evaluation.config, reads_train_files=False)
+    with results, _joined(evaluation.config) as world:
+        report = evaluate.run(evaluation, world)
+        if world.rank == 0:
+            print((evaluate.as_json if arguments.json else evaluate.as_text)(report), file=results)
 
 
 def _data(arguments: argparse.Namespace, overrides: list[str]) -> None:
@@ -238,6 +256,7 @@ _COMMANDS = {
     "train": _train,
     "config": _config,
     "generate": _generate,
+    "eval": _eval,
     "data": _data,
     "doctor": _doctor,
     "plan": _plan,

@@ -42,6 +42,15 @@ def make_parser() -> argparse.ArgumentParser:
         type=Path,
         help="a .jsonl or .parquet file (generations.jsonl in trainer.output_dir)",
     )
+    evaluate = configured(commands, "eval", "measure a model's mean score and pass@k")
+    evaluate.add_argument(
+        "words",
+        nargs="+",
+        metavar="RUN_OR_MODEL",
+        help="a run, a checkpoint, an adapter or a model; two for their paired difference",
+    )
+    evaluate.add_argument("--k", type=_positives, help="the k of pass@k, as in 1,8")
+    evaluate.add_argument("--json", action="store_true", help="print the results as JSON")
     configured(commands, "data", "print the rows as the trainer reads them")
     doctor = configured(commands, "doctor", "check a job without training")
     doctor.add_argument("--ranks", type=_positive, help="the job's ranks (those of this launch)")
@@ -142,6 +151,10 @@ def _backends(text: str) -> dict[str, float | str | None]:
         else:
             backends[name] = oversample or None
     return backends
+
+
+def _positives(text: str) -> list[int]:
+    return [_positive(part.strip()) for part in text.split(",")]
 
 
 def _positive(text: str) -> int:

@@ -26,6 +26,7 @@ __all__ = [
     "FIELDS",
     "flatten",
     "load_config",
+    "load_stored",
     "named_keys",
     "print_note",
     "recipes",
@@ -60,6 +61,17 @@ def load_config(
         overrides: texts such as `"trainer.steps=5"`, which win over the file.
         note: gets each remark, for example on a key of verl's that is ignored.
     """
+    return _load(lambda: read_file(os.fspath(file)) if file else {}, overrides, note)
+
+
+def load_stored(settings: Settings, overrides: Sequence[str]) -> Config:
+    """Build a config from the keys that a run has stored, by dotted name, and some arguments."""
+    return _load(lambda: settings, overrides, print_note)
+
+
+def _load(
+    read: Callable[[], Settings], overrides: Sequence[str], note: Callable[[str], None]
+) -> Config:
     if isinstance(overrides, str | Mapping) or not all(isinstance(x, str) for x in overrides):
         shown = masked(repr(overrides))
         raise UserError(f'overrides must be a list such as ["actor.lr=1e-5"], not {shown}')
@@ -67,7 +79,7 @@ def load_config(
     arguments = read_arguments(overrides, note, mistakes)
     from_file: Settings = {}
     with collected(mistakes):
-        from_file = read_file(os.fspath(file)) if file else {}
+        from_file = read()
     if (from_file | arguments).get("trainer.fork_from") and "algorithm.name" in arguments:
         from_file = _without_own_preset(from_file)
     given = verl.translate(from_file, arguments, is_own_key, _advantage_of, note, mistakes)

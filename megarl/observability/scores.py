@@ -19,10 +19,9 @@ _MOST_GROUPS_WITHOUT_SCORE = 16
 
 @dataclass
 class _Counted:
-    """Holds the score, pass flag and extra metrics with which one episode enters the averages."""
+    """Holds the score and the extra metrics with which one episode enters the averages."""
 
     value: float
-    passed: bool
     extras: dict[str, float]
 
 
@@ -55,24 +54,47 @@ def of_validation(source: str, episodes: Sequence[EpisodeSummary]) -> Metrics:
         f"val-aux/{source}/failures": count_failures(episodes),
         f"val-aux/{source}/unscored": sum(score.value is None for score in scores),
     }
-    count = _counter([score for score in scores if _applies(score)])
-    groups = by_group(episodes)
-    n = len(groups[0])
-    if count is None:
-        # A cut episode has not passed. Failures alone say nothing about the model.
-        if any(score.is_cut and score.failure is None for score in scores):
-            metrics[f"val-core/{source}/reward/pass@{n}"] = 0.0
-        return metrics
-    prompts = [[count(s) for s in _judged(group) if _applies(s)] for group in groups]
-    prompts = [samples for samples in prompts if samples]
-    metrics[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(
-        statistics.fmean(each.value for each in samples) for samples in prompts
-    )
-    metrics[f"val-core/{source}/reward/pass@{n}"] = statistics.fmean(
-        any(each.passed for each in samples) for samples in prompts
-    )
+    n = len(by_group(episodes)[0])
+    means = mean_of_each_prompt(episodes)
+    if means:
+        metrics[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(means.values())
+    passes = passes_of_each_prompt(episodes)
+    if passes:
+        metrics[f"val-core/{source}/reward/pass@{n}"] = statistics.fmean(map(any, passes.values()))
+    prompts = _counted_prompts(episodes).values()
     extras = _means(_means(each.extras for each in samples) for samples in prompts)
     return metrics | {f"val-aux/{source}/{name}/mean@{n}": mean for name, mean in extras.items()}
+
+
+def mean_of_each_prompt(episodes: Sequence[EpisodeSummary]) -> dict[int, float]:
+    """Return each validation group's mean score by its id, or nothing if no score is final."""
+    prompts = _counted_prompts(episodes)
+    return {group: statistics.fmean(each.value for each in own) for group, own in prompts.items()}
+
+
+def passes_of_each_prompt(episodes: Sequence[EpisodeSummary]) -> dict[int, list[bool]]:
+    """Return whether each sample has passed, for each validation group by its id."""
+    prompts = _scores_by_prompt(episodes)
+    scores = [score for own in prompts.values() for score in own]
+    # A cut episode has not passed. Failures alone say nothing about the model.
+    if all(score.value is None and score.failure is not None for score in scores):
+        return {}
+    return {
+        group: [score.value is not None and _has_passed(score) for score in own]
+        for group, own in prompts.items()
+    }
+
+
+def _scores_by_prompt(episodes: Sequence[EpisodeSummary]) -> dict[int, list[Score]]:
+    """Return each group's scores and misses by its id, less those that no reward applies to."""
+    prompts = {own[0].group: list(filter(_applies, _judged(own))) for own in by_group(episodes)}
+    return {group: scores for group, scores in prompts.items() if scores}
+
+
+def _counted_prompts(episodes: Sequence[EpisodeSummary]) -> dict[int, list[_Counted]]:
+    prompts = _scores_by_prompt(episodes)
+    count = _counter([score for own in prompts.values() for score in own])
+    return {group: list(map(count, own)) for group, own in prompts.items()} if count else {}
 
 
 def count_failures(episodes: Iterable[EpisodeSummary]) -> int:
@@ -154,8 +176,8 @@ def _counter(scores: Sequence[Score]) -> Callable[[Score], _Counted] | None:
 
     def count(score: Score) -> _Counted:
         if score.value is None:
-            return _Counted(min(score.so_far, lowest), False, missed | score.extras)
-        return _Counted(score.value, _has_passed(score), score.extras)
+            return _Counted(min(score.so_far, lowest), missed | score.extras)
+        return _Counted(score.value, score.extras)
 
     return count
 
