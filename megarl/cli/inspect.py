@@ -157,8 +157,9 @@ def _matching(folder: Path, query: Query, limit: int | None) -> tuple[pa.Table, 
 def _add_texts(folder: Path, rows: list[Row]) -> None:
     """Give each row its `sequences`, each a prompt and a response. None if the tokens are gone."""
     for step in sorted({row["step"] for row in rows}):
-        traces = read_traces(folder, step) or {}
-        for row in (row for row in rows if row["step"] == step):
+        own = [row for row in rows if row["step"] == step]
+        traces = read_traces(folder, step, {(row["group"], row["sample"]) for row in own}) or {}
+        for row in own:
             sequences = []
             for trace in traces.get((row["group"], row["sample"]), ()):
                 texts = token_texts(folder, trace.sequence.tokens)

@@ -6,7 +6,7 @@ docs/output.md describes the format. A change that older readers would misread r
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,20 +53,29 @@ def drafting(file: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_table(file: Path, table: pa.Table, **facts: Any) -> None:
+def write_table(
+    file: Path, table: pa.Table, row_group_size: int | None = None, **facts: Any
+) -> None:
     """Write a Parquet file, with some facts about it as JSON in its metadata."""
     metadata = {"megarl": json.dumps({"format": FORMAT} | facts)}
     with drafting(file) as draft:
         pq.write_table(
             table.replace_schema_metadata(metadata),
             draft,
+            row_group_size=row_group_size,
             compression="zstd",
             write_page_checksum=True,
         )
 
 
-def read_table(file: Path, columns: list[str] | None = None) -> tuple[pa.Table, dict[str, Any]]:
+def read_table(
+    file: Path, columns: list[str] | None = None, rows: Sequence[int] | None = None
+) -> tuple[pa.Table, dict[str, Any]]:
     """Read a Parquet file of the record, and the facts that were written with it.
+
+    Args:
+        rows: the numbers of the only rows to return, in rising order. Only their row groups are
+            read.
 
     Raises:
         FileNotFoundError: if there is none, as when a running job has just removed it.
@@ -74,7 +83,10 @@ def read_table(file: Path, columns: list[str] | None = None) -> tuple[pa.Table, 
     try:
         with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
             facts = _checked(file, json.loads(parquet.schema_arrow.metadata[b"megarl"]))
-            table = parquet.read(columns, use_threads=False)
+            if rows is None:
+                table = parquet.read(columns, use_threads=False)
+            else:
+                table = _read_rows(parquet, columns, rows)
     except FileNotFoundError:
         raise
     except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
@@ -95,6 +107,18 @@ def read_json(file: Path) -> dict[str, Any] | None:
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged: {error}") from None
+
+
+def _read_rows(parquet: pq.ParquetFile, columns: list[str] | None, rows: Sequence[int]) -> pa.Table:
+    tables = [parquet.read_row_groups([], columns)]
+    start = 0
+    for number in range(parquet.num_row_groups):
+        end = start + parquet.metadata.row_group(number).num_rows
+        own = [row - start for row in rows if start <= row < end]
+        if own:
+            tables.append(parquet.read_row_group(number, columns, use_threads=False).take(own))
+        start = end
+    return pa.concat_tables(tables)
 
 
 def _checked(file: Path, content: dict[str, Any]) -> dict[str, Any]:

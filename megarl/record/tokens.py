@@ -1,6 +1,7 @@
 """Gives an episode's recorded tokens as text, each with the numbers that were recorded for it."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,14 +40,27 @@ class TokenTrace:
         return columns
 
 
-def read_traces(run: Path, step: int) -> dict[tuple[int, int], list[TokenTrace]] | None:
-    """Return each episode's sequences by group and sample, or None if the tokens are gone."""
+def read_traces(
+    run: Path, step: int, only: Collection[tuple[int, int]] | None = None
+) -> dict[tuple[int, int], list[TokenTrace]] | None:
+    """Return each episode's sequences by group and sample, or None if the tokens are gone.
+
+    Args:
+        only: the group and sample of the episodes to read. All of a step may take gigabytes.
+    """
     recorded = updates.read_step(run, step)
     if recorded is None:
         return None
+    sequences = []
+    outputs = []
     try:
-        sequences = [s for f in recorded.files(run, "sequences") for s in updates.read_sequences(f)]
-        outputs = [o for f in recorded.files(run, "outputs") for o in updates.read_outputs(f)]
+        for file in recorded.files(run, "sequences"):
+            rows = None if only is None else updates.find_rows(file, ["group", "sample"], only)
+            sequences += updates.read_sequences(file, rows)
+        keys = {(sequence.owner_rank, sequence.index) for sequence in sequences}
+        for file in recorded.files(run, "outputs"):
+            rows = None if only is None else updates.find_rows(file, ["owner_rank", "index"], keys)
+            outputs += updates.read_outputs(file, rows)
     except FileNotFoundError:  # the job has just removed them
         return None
     first_pass: dict[tuple[int | None, int, int], TokenOutputs] = {}

@@ -5,7 +5,7 @@ By the chain rule that gives the same gradient, and a replay then needs no refer
 teacher or code of the user's. It also makes the gradient a plain sum over tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ _SEQUENCE_ARRAYS = {
     "routes": np.int16,
 }
 _OUTPUT_ARRAYS = ("logprobs", "entropy", "weight", "entropy_weight")
+_ROW_GROUP_SIZE = 64  # so that one episode can be read without the gigabytes around it
 
 
 @dataclass
@@ -155,11 +156,19 @@ def write_sequences(run: Path, step: int, rank: int, sequences: list[RecordedSeq
             digests.add(image["digest"])
         images.append(own)
     columns["images"] = pa.array(images, pa.list_(_IMAGE))
-    write_table(_file(run, step, "sequences", rank), pa.table(columns))
+    write_table(_file(run, step, "sequences", rank), pa.table(columns), _ROW_GROUP_SIZE)
 
 
-def read_sequences(file: Path) -> list[RecordedSequence]:
-    table = read_table(file)[0]
+def find_rows(file: Path, columns: list[str], wanted: Collection[tuple[int, ...]]) -> list[int]:
+    """Return the numbers of a file's rows whose values in some columns are among `wanted`."""
+    table = read_table(file, columns)[0]
+    values = zip(*(table[name].to_pylist() for name in columns), strict=True)
+    return [number for number, own in enumerate(values) if own in wanted]
+
+
+def read_sequences(file: Path, rows: list[int] | None = None) -> list[RecordedSequence]:
+    """Read a file's sequences. If only some `rows` are read, an image may lack its source."""
+    table = read_table(file, rows=rows)[0]
     arrays = {name: _arrays(table[name]) for name in _SEQUENCE_ARRAYS}
     sequences = []
     sources: dict[str, str] = {}
@@ -181,11 +190,11 @@ def write_outputs(run: Path, step: int, rank: int, outputs: list[TokenOutputs]) 
         columns[name] = _lists([getattr(each, name) for each in outputs], np.float32)
     for name in sorted({name for each in outputs for name in each.fields}):
         columns[_FIELD + name] = _lists([each.fields.get(name) for each in outputs], np.float32)
-    write_table(_file(run, step, "outputs", rank), pa.table(columns))
+    write_table(_file(run, step, "outputs", rank), pa.table(columns), _ROW_GROUP_SIZE)
 
 
-def read_outputs(file: Path) -> list[TokenOutputs]:
-    table = read_table(file)[0]
+def read_outputs(file: Path, rows: list[int] | None = None) -> list[TokenOutputs]:
+    table = read_table(file, rows=rows)[0]
     names = [name for name in table.column_names if name.startswith(_FIELD)]
     arrays = {name: _arrays(table[name]) for name in (*_OUTPUT_ARRAYS, *names)}
     outputs = []

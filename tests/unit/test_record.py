@@ -364,3 +364,12 @@ def test_a_replay_keeps_the_runs_layout_where_that_fits():
         for keys, ranks in (([], 8), ([], 2), (["actor.pipeline_parallel=4"], 4))
     ]
     assert layouts == [(2, 2), (1, 1), (1, 4)]
+
+
+def test_single_episodes_are_read_without_the_rest(tmp_path):
+    rows = [row | {"advantage": number} for number, row in enumerate(episode_rows(1, groups=50))]
+    write_tokens(tmp_path, 1, rows)
+    traces = read_traces(tmp_path, 1, {(0, 0), (15, 3), (16, 0), (49, 3), (77, 0)})
+    weights = {key: trace.columns()["weight"][0] for key, (trace,) in traces.items()}
+    assert weights == {(0, 0): 0, (15, 3): 63, (16, 0): 64, (49, 3): 199}
+    assert read_traces(tmp_path, 1, set()) == {}
