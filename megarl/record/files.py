@@ -58,10 +58,11 @@ def write_table(
 ) -> None:
     """Write a Parquet file, with some facts about it as JSON in its metadata."""
     metadata = {"megarl": json.dumps({"format": FORMAT} | facts)}
-    with drafting(file) as draft:
+    # Arrow gets open files, since it may take a path for a URI, and needs it to be UTF-8.
+    with drafting(file) as draft, draft.open("wb") as stream:
         pq.write_table(
             table.replace_schema_metadata(metadata),
-            draft,
+            stream,
             row_group_size=row_group_size,
             compression="zstd",
             write_page_checksum=True,
@@ -81,7 +82,8 @@ def read_table(
         FileNotFoundError: if there is none, as when a running job has just removed it.
     """
     try:
-        with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+        with file.open("rb") as stream:
+            parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
             facts = _checked(file, json.loads(parquet.schema_arrow.metadata[b"megarl"]))
             if rows is None:
                 table = parquet.read(columns, use_threads=False)

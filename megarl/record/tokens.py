@@ -97,6 +97,6 @@ def token_texts(run: Path, tokens: np.ndarray) -> list[str]:
 @functools.lru_cache(maxsize=4)
 def _tokenizer(file: Path, version: int) -> Any:
     try:
-        return Tokenizer.from_file(str(file))
+        return Tokenizer.from_buffer(file.read_bytes())
     except Exception as error:  # the library raises bare Exceptions
         raise UserError(f"{file} is damaged: {error}") from None

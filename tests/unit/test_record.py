@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -373,3 +374,10 @@ def test_single_episodes_are_read_without_the_rest(tmp_path):
     weights = {key: trace.columns()["weight"][0] for key, (trace,) in traces.items()}
     assert weights == {(0, 0): 0, (15, 3): 63, (16, 0): 64, (49, 3): 199}
     assert read_traces(tmp_path, 1, set()) == {}
+
+
+@pytest.mark.parametrize("name", ["lr:1e-6", "caf\udce9"])
+def test_a_runs_folder_may_have_any_name(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_episodes(Path(name), 1, episode_rows(1))
+    assert [len(table) for table in episodes.read_episodes(Path(name))] == [8]
