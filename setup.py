@@ -6,7 +6,7 @@ setup(
     package_dir={"megarl.recipes": "configs"},
     package_data={
         "megarl.recipes": ["*.yaml"],
-        "megarl.observability.report": ["*.html"],
+        "megarl.observability.report": ["*.html", "*.css", "*.js"],
         "megarl": ["py.typed"],
     },
 )

@@ -169,7 +169,7 @@ def _report(arguments: argparse.Namespace, surplus: list[str]) -> None:
         raise UserError(f"cannot understand {surplus[0]}. See: megarl report --help")
     from megarl.cli import report
 
-    report.run(arguments.runs, arguments.output)
+    report.run(arguments.runs, arguments.output, arguments.follow)
 
 
 def _inspect(arguments: argparse.Namespace, surplus: list[str]) -> None:

@@ -72,6 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write an HTML page about some runs")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a trainer.output_dir")
     report.add_argument("--output", type=Path, help="the page (report.html in the first run)")
+    report.add_argument("--follow", action="store_true", help="keep it up to date as a job runs")
     _add_inspect(commands)
     _add_replay(commands)
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")

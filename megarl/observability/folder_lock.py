@@ -8,6 +8,7 @@ import filelock
 
 from megarl.utils.errors import UserError
 
+LEASE = ".lease"
 LEASE_S = 5.0  # without a heartbeat, after which a job on another node counts as dead
 
 
@@ -21,7 +22,7 @@ def locked(folder: Path) -> Iterator[None]:
     patience_s = 1.2 * LEASE_S
     kernel_lock = filelock.FileLock(folder / ".lock", patience_s, fallback_to_soft=False)
     lease = filelock.SoftFileLease(
-        folder / ".lease",
+        folder / LEASE,
         lease_duration=LEASE_S,
         heartbeat_interval=LEASE_S / 5,
         timeout=patience_s,

@@ -1,167 +1,147 @@
-"""Chooses the metrics that the HTML report shows, and fills the template page.html with them."""
+"""Gathers what the HTML report shows of each run, and fills the template page.html with it."""
 
+import base64
+import hashlib
+import shlex
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from megarl.observability.report import advice, charts
+from megarl.checkpoint.origin import Origin, read_origin
+from megarl.observability.report import advice, charts, curves
+from megarl.observability.report.differences import differing_keys
+from megarl.observability.report.examples import Example, example_groups
 from megarl.observability.report.runs import Run
-from megarl.types import DEFAULT_TASK
-from megarl.utils.errors import printable
+from megarl.observability.report.steps import ShownStep, shown_steps
+from megarl.observability.report.tasks import TaskSummary, summarize_tasks
+from megarl.observability.report.text import shortened
+from megarl.observability.report.tokens import COLUMNS
+from megarl.record.causes import reason_of
+from megarl.utils.errors import UserError, printable
 
-_MISMATCH = "training/rollout_probs_diff_max"
-_FRESH_MISMATCH = "training/fresh_probs_diff_max"
-# Each metric whose name fits one of these patterns gets a chart, in this order.
-_TITLES = {
-    "critic/score/mean": "Reward",
-    "actor/sft_loss": "SFT loss",
-    "actor/dpo_loss": "DPO loss",
-    "actor/dpo_accuracy": "Share of pairs ranked rightly",
-    "distill/reverse_kl": "Reverse KL to the teacher",
-    "reward/unscored": "Samples without a score",
-    "reward/failures": "Failures of the reward",
-    "tools/failures": "Failures of tools, environment or agent",
-    "reward/*": "Part of the reward",
-    "filter/score_before_filter": "Reward before the filter",
-    "val-core/*": "Validation",
-    "val-aux/*/unscored": "Validation samples without a score",
-    "val-aux/*/failures": "Failures in validation",
-    "response_length/mean": "Length of answers",
-    "response_length/clip_ratio": "Share cut at the limit",
-    "finish/stop": "Share that ended by itself",
-    "finish/turns": "Share ended by the limit on turns",
-    "finish/observation": "Share ended by too long a reply",
-    "finish/failure": "Share ended by a failure",
-    "finish/*": "Share ended in another way",
-    _MISMATCH: "Mismatch of engine and trainer",
-    _FRESH_MISMATCH: "Mismatch on fresh tokens",
-    "partial/stale_token_ratio": "Share of stale tokens",
-    "actor/entropy": "Entropy",
-    "actor/grad_norm": "Gradient norm",
-    "critic/vf_explained_var": "Critic's explained variance",
-    "moe/expert_load_max": "Load of the fullest expert",
-    "timing_s/step": "Seconds a step",
-}
-_TASK_TITLES = {
-    "score": "Reward",
-    "response_length": "Length of answers",
-    "num_turns": "Turns",
-    "truncated": "Share cut at the limit",
-    "failures": "Failures",
-    "groups": "Groups in the batch",
-}
-_NEVER_SHOWN = ("*/pass@*", "finish/length")  # the second equals response_length/clip_ratio
-_SHOWN_UNLESS_ZERO = (
-    *("reward/unscored", "reward/failures", "tools/failures", "finish/*"),
-    *("val-aux/*/unscored", "val-aux/*/failures"),
-)
 # The timers `timing_s/NAME` that make up the bar of a step's time.
 _PHASES = (
     *("gen", "update_actor", "update_weights", "old_log_prob", "ref", "teacher", "values"),
     *("update_critic", "testing", "save_checkpoint"),
 )
 _LATE_STEPS = 5
+# A page's runs share these, which keep it at a few MB.
+_MOST_STEPS = 20
+_FEWEST_STEPS = 5  # of one run
+_MOST_TOKENS = 50_000
+_ROOM_FOR_EXAMPLES = 1_000_000  # characters
 
 
 @dataclass
-class Chart:
-    """A chart shows one metric of all runs against the step."""
+class ShownRun:
+    """Holds all that the page shows of one run, apart from its curves.
 
-    title: str
-    metric: str
-    svg: str
+    Attributes:
+        number: its place on the command line, which gives its colour and its part of each link.
+        seconds: each phase's mean over all steps, also over those in which it did not run.
+        steps_left_out: the unusual steps that are not among `steps`.
+        damage: why the record could not be read, if so.
+    """
+
+    number: int
+    run: Run
+    origin: Origin | None
+    seconds: dict[str, float]
+    suggestions: list[advice.Forecast]
+    examples: dict[tuple[int, str], list[Example]]
+    steps: list[ShownStep] = field(default_factory=list)
+    steps_left_out: int = 0
+    replayable: list[int] = field(default_factory=list)
+    tasks: dict[str, TaskSummary] = field(default_factory=dict)
+    damage: str | None = None
+
+    def late_reward(self, task: str | None = None) -> float | None:
+        """Return the mean reward of the last five steps. The run's is from before any filter."""
+        curves = self.run.curves
+        curve = curves.get("filter/score_before_filter") or curves.get("critic/score/mean", [])
+        if task and len(self.tasks) > 1:
+            curve = curves.get(f"task/{task}/score", [])
+        first_step = (self.run.last("step") or 0) - _LATE_STEPS + 1
+        late = [value for step, value in curve if step >= first_step]
+        return statistics.fmean(late) if late else None
 
 
-def render(runs: Sequence[Run]) -> str:
-    """Return the report's HTML. All text of users and models in it is escaped."""
-    jinja = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = jinja.from_string(resources.files(__package__).joinpath("page.html").read_text())
-    seconds = [_seconds_a_step(run) for run in runs]
-    page = template.render(
-        runs=runs,
+def render(
+    runs: Sequence[Run],
+    replayable_steps: Callable[[Path], list[int]] = lambda _: [],
+    reload_s: float | None = None,
+) -> str:
+    """Return the report's HTML. All text of users and models in it is escaped.
+
+    Args:
+        replayable_steps: lists the steps of a run's folder for which `megarl replay` works.
+        reload_s: the seconds after which the open page loads itself again, if it follows a job.
+    """
+    shown = [_show(number, run, len(runs), replayable_steps) for number, run in enumerate(runs)]
+    marks = [[each.mark for step in run.steps for each in step.findings] for run in shown]
+    kinds = {kind for run in shown for step in run.steps for kind in step.counts}
+    script = resources.files(__package__).joinpath("page.js").read_text("utf-8")
+    template = _environment().get_template("page.html")
+    return template.render(
+        runs=shown,
         colours=charts.COLOURS,
-        rewards=[_late_reward(run) for run in runs],
-        unscored=[_total(run, "reward/unscored") for run in runs],
-        charts=_run_charts(runs),
-        task_charts=_task_charts(runs),
-        suggestions=[advice.suggestions(run) for run in runs],
-        examples=[_example_groups(run) for run in runs],
-        seconds=seconds,
-        phases=[phase for phase in _PHASES if any(each[phase] for each in seconds)],
-        longest=max(sum(each.values()) for each in seconds) or 1,
+        charts=curves.run_charts(runs, marks),
+        task_charts=curves.task_charts(runs, marks),
+        differences=differing_keys(runs),
+        tasks=sorted({task for task, _, _ in kinds}),
+        finishes=sorted({finish for _, finish, _ in kinds}),
+        columns=COLUMNS,
+        phases=[phase for phase in _PHASES if any(run.seconds[phase] for run in shown)],
+        longest=max(sum(run.seconds.values()) for run in shown) or 1,
+        reload_s=reload_s,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return printable(page)
 
 
-def _chart(runs: Sequence[Run], title: str, metric: str) -> Chart:
-    curves: dict[int, charts.Points] = {
-        number: run.curves[metric] for number, run in enumerate(runs) if metric in run.curves
-    }
-    return Chart(title, metric, charts.svg(curves, metric in (_MISMATCH, _FRESH_MISMATCH)))
-
-
-def _run_charts(runs: Sequence[Run]) -> list[Chart]:
-    metrics = sorted({name for run in runs for name in run.curves if _is_shown(run, name)})
-    titles: dict[str, str] = {}
-    for pattern, title in _TITLES.items():
-        for metric in metrics:
-            if fnmatchcase(metric, pattern):
-                titles.setdefault(metric, title)
-    return [_chart(runs, title, metric) for metric, title in titles.items()]
-
-
-def _is_shown(run: Run, metric: str) -> bool:
-    if any(fnmatchcase(metric, pattern) for pattern in _NEVER_SHOWN):
-        return False
-    if any(fnmatchcase(metric, pattern) for pattern in _SHOWN_UNLESS_ZERO):
-        return bool(_total(run, metric))
-    return True
-
-
-def _task_charts(runs: Sequence[Run]) -> dict[str, list[Chart]]:
-    """Return the charts of each task, by the task's name. A run without `tasks` has none."""
-    metrics = [name for run in runs for name in run.curves if name.startswith("task/")]
-    tasks = dict.fromkeys(name.removeprefix("task/").rpartition("/")[0] for name in metrics)
-    return {
-        task: [
-            _chart(runs, title, f"task/{task}/{name}")
-            for name, title in _TASK_TITLES.items()
-            if f"task/{task}/{name}" in metrics
-        ]
-        for task in tasks
-    }
-
-
-def _example_groups(run: Run) -> dict[tuple[int, str], list[dict[str, Any]]]:
-    """Return a run's example answers by step and task. The task is empty in a run without any."""
-    groups: dict[tuple[int, str], list[dict[str, Any]]] = {}
-    for example in run.examples:
-        task = str(example.get("task", DEFAULT_TASK))
-        groups.setdefault((example["step"], "" if task == DEFAULT_TASK else task), []).append(
-            example
-        )
-    return groups
-
-
-def _total(run: Run, metric: str) -> float | None:
-    """Return a metric's sum over all steps, or None if the run never logged it."""
-    return sum(value for _, value in run.curves[metric]) if metric in run.curves else None
-
-
-def _seconds_a_step(run: Run) -> dict[str, float]:
-    """Return each phase's mean seconds over all steps, also over those in which it did not run."""
+def _show(
+    number: int, run: Run, runs: int, replayable_steps: Callable[[Path], list[int]]
+) -> ShownRun:
+    folder = Path(run.name)
     steps = len(run.curves.get("timing_s/step", ())) or 1
-    return {phase: (_total(run, f"timing_s/{phase}") or 0) / steps for phase in _PHASES}
+    seconds = {phase: (run.total(f"timing_s/{phase}") or 0) / steps for phase in _PHASES}
+    examples = example_groups(run, _ROOM_FOR_EXAMPLES // runs)
+    shown = ShownRun(number, run, read_origin(folder), seconds, advice.suggestions(run), examples)
+    try:
+        most_steps = max(_MOST_STEPS // runs, _FEWEST_STEPS)
+        shown.steps, shown.steps_left_out = shown_steps(folder, most_steps, _MOST_TOKENS // runs)
+        shown.replayable = replayable_steps(folder)
+        shown.tasks = summarize_tasks(folder)
+    except UserError as error:  # the curves need no record
+        shown.damage = str(error)
+    return shown
 
 
-def _late_reward(run: Run) -> float | None:
-    """Return the mean reward of a run's last five steps, before any filter dropped groups."""
-    curve = run.curves.get("filter/score_before_filter") or run.curves.get("critic/score/mean", [])
-    first_step = (run.last("step") or 0) - _LATE_STEPS + 1
-    late = [value for step, value in curve if step >= first_step]
-    return statistics.fmean(late) if late else None
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "quoted": shlex.quote,
+        "shortened": shortened,
+        "reason": reason_of,
+        "figure": lambda value: "" if value is None else f"{value:z.4g}",
+        "counted": lambda count: f"{int(count):,}",
+    }
+    return environment
+
+
+def _printable(value: Any) -> Any:
+    """Hide secrets and spell out control characters in each value, before it is escaped."""
+    if hasattr(value, "__html__") or isinstance(value, int | float):
+        return value
+    return printable(str(value))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import deque
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,18 +29,14 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> "Run":
         """Read a run's folder. Secrets that an earlier release stored in its config are hidden."""
-        file = folder / "metrics.jsonl"
-        if not file.is_file():
-            raise UserError(f"{folder} has no metrics.jsonl. Give a run's trainer.output_dir.")
         curves: dict[str, list[tuple[int, float]]] = {}
-        for line in read_records(file):
+        for line in read_records(folder / "metrics.jsonl"):
             for name, value in line.items():
                 if isinstance(value, int | float) and math.isfinite(value):
                     curves.setdefault(name, []).append((line["step"], value))
         config = folder / "config.yaml"
         text = config.read_text("utf-8", "replace") if config.is_file() else ""
-        latest = deque(_whole_lines(folder / ROLLOUTS), RECENT_STEPS)  # all may be gigabytes
-        rollouts = [_record(folder / ROLLOUTS, *numbered) for numbered in latest]
+        rollouts = _last_records(folder / ROLLOUTS, RECENT_STEPS)
         examples = list(read_records(folder / EXAMPLES))
         return cls(str(folder), curves, examples, rollouts, scrubbed_yaml(text))
 
@@ -48,11 +44,31 @@ class Run:
         """Return the latest value of a metric, or None if the run never logged it."""
         return self.curves[name][-1][1] if name in self.curves else None
 
+    def total(self, name: str) -> float | None:
+        """Return a metric's sum over all steps, or None if the run never logged it."""
+        return sum(value for _, value in self.curves[name]) if name in self.curves else None
+
 
 def read_records(file: Path) -> Iterator[dict[str, Any]]:
     """Yield the records of a JSONL log, if it exists, without a last line that is incomplete."""
     for number, line in _whole_lines(file):
-        yield _record(file, number, line)
+        yield _record(file, f"line {number}", line)
+
+
+def _last_records(file: Path, count: int) -> list[dict[str, Any]]:
+    """Return the last records of a JSONL log that may have gigabytes, and read only its end."""
+    if not file.is_file():
+        return []
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        length = 2**16
+        while True:
+            start = stream.seek(max(size - length, 0))
+            pieces = stream.read(length).split(b"\n")
+            lines = [line for line in pieces[1 if start else 0 : -1] if line.strip()]
+            if len(lines) >= count or not start:
+                return [_record(file, "near its end", line) for line in lines[-count:]]
+            length *= 4
 
 
 def _whole_lines(file: Path) -> Iterator[tuple[int, bytes]]:
@@ -62,11 +78,11 @@ def _whole_lines(file: Path) -> Iterator[tuple[int, bytes]]:
             yield from ((n, line) for n, line in numbered if line.endswith(b"\n") and line.strip())
 
 
-def _record(file: Path, number: int, line: bytes) -> dict[str, Any]:
+def _record(file: Path, place: str, line: bytes) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
         record = None
     if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
-        raise UserError(f"{file}, line {number}: expected a JSON object with a step")
+        raise UserError(f"{file}, {place}: expected a JSON object with a step")
     return record
