@@ -301,3 +301,16 @@ def test_a_job_is_seen_while_it_has_its_folder(tmp_path):
     with locked(tmp_path):
         assert follow.has_job(tmp_path)
     assert not follow.has_job(tmp_path)
+
+
+def test_a_conversation_keeps_its_rewards_and_images(tmp_path):
+    image = "data:image/jpeg;base64,/9j/4AAQ+Sk="
+    parts = [{"role": "context", "text": "look", "images": [image]}]
+    parts += [{"role": "model", "text": "https://me:hunter22@host", "reward": 0.5}]
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    (tmp_path / "examples.jsonl").write_text(
+        json.dumps({"step": 1, "conversations": [parts]}) + "\n"
+    )
+    page = page_of(tmp_path)
+    assert [names["src"] for tag, names in page.tags if tag == "img"] == [image]
+    assert "model, reward 0.5https://me:<secret, not stored>@host" in page.text
