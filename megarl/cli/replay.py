@@ -54,7 +54,7 @@ def _as_text(result: dict[str, Any]) -> str:
 
 
 def _with_shares(parts: list[dict[str, Any]], names: tuple[str, ...]) -> str:
-    rows = (part | {"share": f"{part['share']:.1%}"} for part in parts)
+    rows = (part | {"share": f"{part['share']:z.1%}"} for part in parts)
     return as_table(rows, (*names, "grad_norm", "share"))
 
 

@@ -214,7 +214,9 @@ def _file(run: Path, step: int, kind: str, rank: int) -> Path:
 def _lists(arrays: Sequence[np.ndarray | None], dtype: type) -> pa.Array:
     """Make a column of lists, without a Python object for each number."""
     present = [array for array in arrays if array is not None]
-    values = np.concatenate([np.empty(0, dtype), *present], dtype=dtype, casting="unsafe")
+    values: np.ndarray = np.concatenate(
+        [np.empty(0, dtype), *present], dtype=dtype, casting="unsafe"
+    )
     offsets = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
     is_null = pa.array([array is None for array in arrays], pa.bool_())
     return pa.LargeListArray.from_arrays(offsets, values, mask=is_null)

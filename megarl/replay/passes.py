@@ -1,7 +1,7 @@
 """Turns recorded steps back into updates, and computes their passes again."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +88,7 @@ def as_sequence(trainer: Trainable, recorded: RecordedSequence) -> Sequence:
     """Rebuild the sequence that the trainer was given, without its fields."""
     sequence = Sequence(recorded.tokens.tolist(), recorded.loss_mask.astype(int).tolist())
     sequence.images = [
-        PlacedImage(**image | {"grid": tuple(image["grid"])}) for image in recorded.images
+        replace(PlacedImage(**image), grid=tuple(image["grid"])) for image in recorded.images
     ]
     if recorded.group is not None and recorded.sample is not None:
         sequence.episode_id = (recorded.group, recorded.sample)

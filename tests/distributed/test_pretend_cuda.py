@@ -26,6 +26,7 @@ from tests.support import oracle, pretend_cuda
 from tests.support.batches import branching, random_samples
 from tests.support.models import VOCAB, load_model
 from tests.support.pretend_cuda import placement
+from tests.support.recorded import replay_in_place
 from tests.support.runs import arguments, step_metrics, train_in_place
 from tests.support.worlds import Ranks
 
@@ -143,6 +144,12 @@ def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_on_the_cpu(
     expected = [line["actor/grad_norm"] for line in step_metrics(on_cpu)]
     record_property("norms", (found, expected))
     assert min(expected) > 0 and found == pytest.approx(expected, rel=0.05)
+
+    if "rollout.deterministic=true" in keys:  # one run is enough: a GPU's step, on it and on a CPU
+        for world in (gpus, ranks(2)):
+            replayed = world.run(replay_in_place, run, 2, "--json")[0]
+            assert replayed["grad_norm"] == pytest.approx(found[1], rel=0.05)
+            assert sum(g["share"] for g in replayed["groups"]) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from megarl.record.files import numbered_steps
 from tests.end_to_end.test_images import MODEL, data  # noqa: F401
 from tests.end_to_end.test_own_loop import loop_over_pairs
+from tests.end_to_end.test_resume import FIXTURES
 from tests.end_to_end.test_without_reward import distill, dpo  # noqa: F401
 from tests.support import agents, oracle, planted, user_code
 from tests.support.models import load_model
@@ -96,13 +97,14 @@ def test_an_environment_that_begins_to_fail(ranks, model_folder, tmp_path, ends_
     keys += [f"tasks.sandbox.rollout.environment={planted.__file__}:Sandbox", "trainer.steps=5"]
     keys += ["tasks.sandbox.weight=1", "tasks.text.weight=1", "rollout.episode_workers=1"]
     keys += ["trainer.steps=12", "rollout.n=8"] if ends_the_run else []
+    keys += ["rollout.max_response_length=200"]  # a turn that is cut never reaches the sandbox
     keys = arguments(model_folder("llama"), tmp_path, *keys)
     if ends_the_run:
         assert "the sandbox is down" in ranks(1).run(message_of, keys)[0]
     else:
         ranks(1).run(train_in_place, keys)
     marks = [m for m in inspect(tmp_path / "run", "--json") if m["signal"] in ("failures", "crash")]
-    assert (marks[0]["step"], marks[0]["row"]) == (4, 3)
+    assert marks[0]["step"] == 4 and marks[0]["row"] >= 3
     crashes = [mark["step"] for mark in marks if mark["signal"] == "crash"]
     assert crashes == [len(step_metrics(tmp_path / "run")) + 1] * ends_the_run
     for mark in marks:
@@ -120,6 +122,14 @@ def test_an_engine_that_misses_a_weight_sync(ranks, model_folder, replay, tmp_pa
     logged = step_metrics(run)[4]["training/fresh_probs_diff_mean"]
     assert result["mismatch"] == pytest.approx(logged, rel=0.1)
     assert result["mismatch_with_earlier_weights"] < logged / 4
+
+
+def test_a_record_of_format_1_opens_and_replays(replay):
+    """The fixture must never be written anew: it stands for what users have on their disks."""
+    run = FIXTURES / "record_1"
+    episodes = inspect(run, "--step", 2, "--json", "--text")
+    assert len(episodes) == 8 and all(row["sequences"][0]["response"] for row in episodes[:2])
+    assert_repeats(replay(run, 2, f"model.path={FIXTURES / 'format_1' / 'base'}"), run)
 
 
 def test_each_groups_part_and_each_token_are_autograds(train, replay, model_folder):
@@ -167,7 +177,11 @@ def test_agents_at_tp2_pp2_replay_on_one_rank_without_the_users_code(
     rows = [{"seed": seed, "log": str(code / "log")} for seed in range(9)]
     (code / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     keys = [f"rollout.agent={agent}:twice", f"data.train_files={code / 'rows.jsonl'}"]
-    keys += [f"algorithm.advantage={loss}:above_the_worst", "reward.function=math"]
+    keys += [
+        f"algorithm.advantage={loss}:above_the_worst",
+        "reward.function=math",
+        "reward.add_math=false",
+    ]
     keys += ["actor.tensor_parallel=2", "actor.pipeline_parallel=2", "rollout.tensor_parallel=2"]
     keys += ["rollout.partial.mode=budget", "rollout.partial.oversample=2", "data.batch_size=4"]
     keys += ["actor.mini_batch_size=2", "rollout.episode_workers=1", "algorithm.kl_coef=0.1"]
