@@ -37,7 +37,8 @@ def _by_rank(heads: torch.Tensor) -> torch.Tensor:
     copies = size() // math.gcd(heads.shape[1], size())
     if copies > 1:
         heads = heads.repeat_interleave(copies, dim=1)
-    return heads.unflatten(1, (size(), -1)).transpose(0, 1)
+    by_rank: torch.Tensor = heads.unflatten(1, (size(), -1))
+    return by_rank.transpose(0, 1)
 
 
 def to_all_tokens(heads: torch.Tensor) -> torch.Tensor:

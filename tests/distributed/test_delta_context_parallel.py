@@ -56,7 +56,11 @@ def test_cp2_has_the_gradients_of_one_rank(ranks, run, model_folder, tmp_path, r
     [
         # Each TP rank has one key head, which both of its CP ranks need.
         pytest.param(
-            (4, 2, 1), "qwen3_5_moe_text", [CP2, RECOMPUTE, "actor.expert_parallel=2"], id="TP2-EP2"
+            (4, 2, 1),
+            "qwen3_5_moe_text",
+            [CP2, RECOMPUTE, "actor.expert_parallel=2"],
+            id="TP2-EP2",
+            marks=slow,
         ),
         pytest.param((4, 1, 1), "qwen3_5_text", ["actor.context_parallel=4"], id="CP4", marks=slow),
         pytest.param((4, 1, 1), "qwen3_5_text", [CP2, SMALL_BATCHES], id="DP2", marks=slow),
