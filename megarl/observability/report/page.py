@@ -89,6 +89,7 @@ def render(
     template = _environment().get_template("page.html")
     return template.render(
         runs=shown,
+        names={str(Path(run.name).resolve()): run.name for run in runs},
         colours=charts.COLOURS,
         charts=curves.run_charts(runs, marks),
         task_charts=curves.task_charts(runs, marks),
