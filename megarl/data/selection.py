@@ -1,7 +1,5 @@
 """Decides which rows a task uses, and tells the user about the others."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from megarl.config.schema.data import TRUNCATIONS
@@ -47,14 +45,17 @@ def require_some(key: str, rows: Rows, numbers: np.ndarray) -> None:
 
 def remarks_on(key: str, rows: Rows) -> list[str]:
     """Return a message for each reason why rows were left out, and the notes made while reading."""
-    left_out: dict[str, Sequence[int]] = dict(rows.left_out)
-    if rows.skipped:
-        left_out[f"that {skipping_key(key)} names"] = sorted(rows.skipped)
     remarks = [
         f"{key}: left out {len(numbers)} of {len(rows)} rows {reason}. The first is "
         f"{rows[numbers[0]].where}."
-        for reason, numbers in left_out.items()
+        for reason, numbers in rows.left_out.items()
     ]
+    if rows.skipped:
+        first = min(rows.skipped)
+        remarks.append(
+            f"{key}: left out {len(rows.skipped)} of {len(rows)} rows that {skipping_key(key)} "
+            f"names. Its numbers count from 0, so {first} is {rows[first].where}."
+        )
     notes = list(rows.notes.values())
     if rows.unread:
         notes.append(f"nothing reads the columns {', '.join(map(str, rows.unread)):.300}")

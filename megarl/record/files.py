@@ -23,17 +23,24 @@ UPDATES = f"{RECORD}/updates"
 TOKENIZER = f"{RECORD}/tokenizer.json"
 START = f"{RECORD}/start.json"
 CRASH = f"{RECORD}/crash.json"
+_STEP = re.compile(r"step_(\d+)")
+
+
+def names_in(folder: Path) -> list[str]:
+    """List a folder's entries without the drafts. One that does not exist has none."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    return [name for name in names if not name.startswith(".")]
 
 
 def numbered_steps(folder: Path) -> list[int]:
     """Return the numbers of the `step_N` entries of a folder, in rising order."""
-    matches = (re.fullmatch(r"step_(\d+)", path.name) for path in folder.glob("step_*"))
+    matches = map(_STEP.fullmatch, names_in(folder))
     return sorted(int(match[1]) for match in matches if match)
 
 
-def size_of(path: Path) -> int:
+def size_of(folder: Path) -> int:
     """Return the bytes of a folder's files."""
-    return sum(file.stat().st_size for file in path.iterdir() if not file.name.startswith("."))
+    return sum((folder / name).stat().st_size for name in names_in(folder))
 
 
 @contextmanager
@@ -65,6 +72,8 @@ def write_table(
             stream,
             row_group_size=row_group_size,
             compression="zstd",
+            use_dictionary=False,  # after zstd neither saves room, and both take time
+            write_statistics=False,
             write_page_checksum=True,
         )
 

@@ -7,7 +7,16 @@ import shutil
 from pathlib import Path
 
 from megarl.record import episodes, updates
-from megarl.record.files import CRASH, RECORD, TOKENIZER, UPDATES, numbered_steps, size_of
+from megarl.record.files import (
+    CRASH,
+    EPISODES,
+    RECORD,
+    TOKENIZER,
+    UPDATES,
+    names_in,
+    numbered_steps,
+    size_of,
+)
 from megarl.record.retention import Retention
 
 
@@ -37,7 +46,7 @@ class Upkeep:
         self._run = run
         self._max_bytes = max_bytes
         self._update_sizes: dict[int, int] = {}  # by step
-        self._episode_sizes: dict[Path, int] = {}  # oldest first
+        self._episode_sizes: dict[str, int] = {}  # by file name
         self._merged_blocks = 0
 
     def tidy(self, last_step: int, retention: Retention) -> bool:
@@ -48,8 +57,8 @@ class Upkeep:
             episodes.merge_parts(run, last_step)
             self._merged_blocks = blocks
         self._episode_sizes = {
-            file.path: self._episode_sizes.get(file.path) or file.path.stat().st_size
-            for file in episodes.episode_files(run)
+            name: self._episode_sizes.get(name) or (run / EPISODES / name).stat().st_size
+            for name in names_in(run / EPISODES)
         }
         for step in numbered_steps(run / UPDATES):
             if step <= last_step and step not in self._update_sizes:
@@ -60,8 +69,8 @@ class Upkeep:
         for step in removed:
             del self._update_sizes[step]
             shutil.rmtree(updates.folder_of(run, step), ignore_errors=True)
-        while room < 0:
-            oldest = next(iter(self._episode_sizes))
-            room += self._episode_sizes.pop(oldest)
-            oldest.unlink(missing_ok=True)
+        for file in episodes.episode_files(run) if room < 0 else ():
+            if room < 0:
+                room += self._episode_sizes.pop(file.path.name, 0)
+                file.path.unlink()
         return any(retention.need_for(step) >= 3 for step in removed)

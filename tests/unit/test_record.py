@@ -190,7 +190,8 @@ def test_a_damaged_or_newer_file_is_named(tmp_path):
     write_episodes(tmp_path, 1, episode_rows(1, groups=50))
     (file,) = (tmp_path / files.EPISODES).iterdir()
     content = bytearray(file.read_bytes())
-    content[25] ^= 1
+    scores = pq.read_metadata(file).row_group(0).column(episodes.SCHEMA.names.index("score"))
+    content[scores.data_page_offset + scores.total_compressed_size - 5] ^= 1
     for damaged in (content, content[:-9], b""):
         file.write_bytes(damaged)
         with pytest.raises(UserError, match=r"step_1\.rank_0\.parquet is damaged"):
@@ -248,6 +249,13 @@ def test_the_bound_holds_and_says_what_it_costs(tmp_path):
     assert kept and kept == list(range(kept[0], 46)) and len(all_rows(tmp_path)) == 45
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) <= 2e5
     assert len(said) == 1 and "trainer.record.max_gb" in said[0]
+
+
+def test_the_oldest_episodes_go_last(tmp_path):
+    record(tmp_path, 45, max_gb=3e4 / 2**30)
+    steps = [row[0] for row in all_rows(tmp_path)]
+    assert steps[0] > 1 and steps == list(range(steps[0], 46))
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) <= 3e4
 
 
 def test_a_write_that_fails_does_not_end_the_run(tmp_path):
