@@ -83,6 +83,7 @@ class SampledBatches:
             self._stream.scheduler.last_step = steps
         self._score_check = ScoreCheck({t.name: t.reward.key for t in job.tasks if t.reward})
         self._policy = policy
+        self._sampling = job.prompting.sampling
         self._judges = job.judges
         self._steps = steps
         self._wants_halt = wants_halt
@@ -103,6 +104,7 @@ class SampledBatches:
             rollout = self._stream.next_batch(version, self._wants_halt)
         if rollout:
             self._score_check.add(rollout.summaries, is_last=version + 1 == self._steps)
+            self._policy.check_engine(rollout.groups, version, self._sampling)
         return rollout
 
     def validate(self, algorithm: Algorithm, task: Task, version: int) -> Metrics | None:

@@ -202,7 +202,7 @@ def describe_model(
     config: Config, inputs: list[TaskInputs], needs_weights: bool, stack: contextlib.ExitStack
 ) -> ModelSpec:
     """Describe the model at `model.path`, with its vision tower if images may come."""
-    spec = find_model(config.model.path, needs_weights)
+    spec = find_model(config.model.path, needs_weights, config.model.implementation)
     if config.model.overrides:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="megarl-model-"))
         spec = overridden(spec, config.model.overrides, Path(folder))

@@ -25,7 +25,7 @@ from megarl.rollout.memory import LARGEST_SHARE, GpuShare
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.scheduler import training_rules
 from megarl.rollout.worker import RolloutWorker, replica_mesh
-from megarl.utils.errors import SharedUserError
+from megarl.utils.errors import SharedUserError, UserError
 
 if TYPE_CHECKING:
     from megarl.rollout.engine import VllmEngine
@@ -137,10 +137,30 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
         share = _share_beside_judges(job) if from_files else share_beside_trainer(job, load)
     job.judges.start(sleeps)
     settings = engine_arguments(job, load, sleeps, share)
+    if job.spec.implementation == "transformers" and not from_files:
+        return _start_untried_engine(job.spec, settings)
     if not (from_files and job.config.model.lora.adapter):
         return VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files)
     engine = VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files=False)
     engine.load_weights(adapters.starting_policy(job.actor_spec, job.dtype))
+    return engine
+
+
+def _start_untried_engine(spec: ModelSpec, settings: dict[str, Any]) -> "VllmEngine":
+    """Start vLLM for the self-proof, with a model that it may be unable to run or to update."""
+    from megarl.rollout.engine import VllmEngine
+
+    try:
+        engine = VllmEngine(spec, settings, with_log_probs=True, from_files=False)
+        engine.rehearse()
+    except UserError:
+        raise
+    except Exception as error:  # its models and kernels raise many kinds
+        raise UserError(
+            f"model.path: vLLM cannot run this {spec.family.model_type} model in "
+            f"{str(settings['dtype']).removeprefix('torch.')} on this device, or cannot update its "
+            f"weights: {error!r}. See docs/fallback.md."
+        ) from error
     return engine
 
 

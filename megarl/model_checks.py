@@ -29,6 +29,8 @@ def check_model(
     actor = config.actor
     fit.check_layout(spec, actor)
     fit.check_expert_keys(spec, actor)
+    if config.model.lora.experts and spec.has_experts and spec.implementation == "transformers":
+        raise fit.needs_megatron(spec, "model.lora.experts=true")
     dtype = device.dtype(config.model.dtype)
     if actor.transformer_engine and not device.has_transformer_engine(dtype):
         raise UserError(
@@ -55,14 +57,15 @@ def load_teacher(
     """Read a teacher model's config, and refuse it if it cannot read the student's tokens."""
     path = config.algorithm.teacher
     assert path is not None
+    implementation = config.model.implementation
     try:
-        teacher = find_model(path, with_weights=False)
+        teacher = find_model(path, with_weights=False, implementation=implementation)
         tokenizers = (Renderer(teacher).tokenizer, renderer.tokenizer)
         fit.check_teacher(teacher, student, tokenizers, longest_sequence)
         teacher = vision.for_teacher(teacher, student, has_images)
         fit.check_layout(teacher, config.actor)
         if needs_weights:
-            WeightReader(find_model(path))
+            WeightReader(find_model(path, implementation=implementation))
     except UserError as error:
         raise UserError(f"algorithm.teacher: {str(error).removeprefix('model.path: ')}") from None
     return teacher
@@ -77,7 +80,8 @@ def _check_engine(spec: ModelSpec, rollout: RolloutConfig) -> None:
         drop_tensor_parallel(rollout, "this model")
     check_engine_kwargs(rollout)
     sizes = device.engine_head_sizes()
-    if sizes and spec.head_dim not in sizes:
+    attends = any(mixer.cache_width(spec, 1, on_gpu=False) for mixer in spec.mixers)
+    if sizes and attends and spec.head_dim not in sizes:
         raise UserError(
             f"model.path: vLLM has no attention kernel for head_dim={spec.head_dim} on this "
             f"device, only for {', '.join(map(str, sizes))}"

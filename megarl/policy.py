@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from megarl import engines
 from megarl.build import Job, load_job
@@ -24,6 +24,7 @@ from megarl.models.reader import WeightReader
 from megarl.models.spec import ModelSpec
 from megarl.observability.timer import PhaseTimer
 from megarl.planning.shape import engine_sleeps, trainer_offloads
+from megarl.proof import SelfProof
 from megarl.rollout.sampling import Sampling
 from megarl.rollout.worker import RolloutWorker
 from megarl.tasks.task import Task
@@ -31,6 +32,9 @@ from megarl.trainable import Trainable
 from megarl.types import DEFAULT_TASK, Batch, Group, Metrics
 from megarl.utils.errors import SharedUserError, UserError
 from megarl.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from megarl.rollout.engine import VllmEngine
 
 Prompt = str | list[dict[str, Any]] | dict[str, Any] | list[int]
 _MIN_PROMPT_ROOM = 1024
@@ -100,6 +104,7 @@ class Policy(Trainable):
         self._worker: RolloutWorker | None = None
         self._load = EngineLoad(requests=0, longest_sequence=0)
         self._next_group = 0
+        self._proof = SelfProof(actor)
         self._open.add(self)
 
     @library_call()
@@ -144,6 +149,7 @@ class Policy(Trainable):
             if self.world.size == 1:  # as after Ctrl-C in a notebook: its requests are orphans
                 self._sync.close()
             raise
+        self.check_engine(groups, self.version, sampling)
         return [replace(group, row=group.id - first) for group in groups]
 
     def optim_step(self, lr: float | None = None) -> Metrics:
@@ -253,6 +259,11 @@ class Policy(Trainable):
         assert self._worker is not None
         return self._worker
 
+    def check_engine(self, groups: list[Group], version: int, sampling: Sampling) -> None:
+        """Compare a new batch's log-probs with the trainer's, if the self-proof is due."""
+        if self._proof.is_due(self.version):
+            self._proof.check(self, groups, version, self.version, sampling, self._eager_engine)
+
     @property
     def counters(self) -> dict[str, int]:
         """The policy version and the next group id (a seed of `generate`), for checkpoints."""
@@ -297,6 +308,17 @@ class Policy(Trainable):
             worker.clear_cache()
         assert rollout is not None
         return rollout.groups
+
+    def _eager_engine(self) -> "VllmEngine":
+        """Return the engine with the trainer's weights, restarted if its model is compiled."""
+        rollout = self._job.config.rollout
+        if device.is_gpu() and rollout.cuda_graphs is not False:
+            rollout.cuda_graphs = False
+            rollout.engine_kwargs = {}
+            self._sync.close()
+        self.sync_weights()
+        assert self._sync.engine
+        return self._sync.engine
 
     def _to_trainer(self) -> None:
         if self._sync.is_with_engine:

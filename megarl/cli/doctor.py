@@ -12,7 +12,7 @@ from megarl.diagnostics.disk import disk
 from megarl.diagnostics.doctor import Finding
 from megarl.distributed import device
 from megarl.distributed.world import World
-from megarl.models.files import find_model
+from megarl.models.files import WEIGHTS, find_folder
 from megarl.observability.banner import banner
 from megarl.renderers.chat import QUESTION
 from megarl.rewards.reward import Reward
@@ -39,7 +39,7 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
     show(doctor.devices(is_planned=bool(gpu_gib)))
     stop_if_failed()
     if parity:
-        find_model(config.model.path)  # fetches the weights
+        find_folder("model.path", config.model.path, WEIGHTS)  # fetches them
     gib = gpu_gib or device.describe()[1]
     planning = device.planning_for_gpu(bool(gpu_gib))
     with planning, load_job(config, world, needs_weights=False) as job:

@@ -17,7 +17,7 @@ from megarl.models.adapter_export import why_no_adapter, write_adapter
 from megarl.models.adapters import merged_into_files
 from megarl.models.export import export, in_shards, write_model
 from megarl.models.families import Family
-from megarl.models.files import find_model
+from megarl.models.files import find_model, read_model
 from megarl.models.overrides import overridden
 from megarl.models.reader import WeightReader
 from megarl.models.sharding import saved_shape
@@ -90,7 +90,7 @@ def read_tensors(folder: Path, spec: ModelSpec, kind: str) -> Iterator[tuple[str
 def _trained_model(checkpoint: Path, manifest: Manifest) -> ModelSpec:
     """Describe the model in a checkpoint, with the vision tower or the adapters that it trained."""
     settings = manifest.config
-    spec = ModelSpec.read(checkpoint / MODEL)
+    spec = read_model(checkpoint / MODEL, settings.get("model.implementation", "auto"))
     if settings.get("model.lora.rank"):
         spec = spec.with_adapters(settings["model.lora.rank"], settings["model.lora.alpha"])
         return replace(spec, lora_experts=settings.get("model.lora.experts", False))
@@ -107,7 +107,8 @@ def _open_base_model(manifest: Manifest, spec: ModelSpec) -> WeightReader | None
     path = resolved_setting(manifest.config, "model.path")
     overrides = resolved_setting(manifest.config, "model.overrides", {})
     with tempfile.TemporaryDirectory() as folder:  # the reader keeps its files open
-        base = overridden(find_model(path), overrides, Path(folder))
+        published = find_model(path, implementation=spec.implementation)
+        base = overridden(published, overrides, Path(folder))
         reader = WeightReader(replace(base, tower=spec.tower))
     if reader.fingerprint() != manifest.model:
         raise UserError(f"{path} is no longer the model that this checkpoint was trained from")

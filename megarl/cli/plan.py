@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,13 +75,14 @@ def shaped(config: Config, ranks: int, ranks_per_node: int = USUAL_NODE) -> Iter
     needs = algorithm.needs(config)
     tasks = list(task_configs(config).values())
     with tempfile.TemporaryDirectory(prefix="megarl-model-") as folder:
-        spec = find_model(config.model.path, with_weights=False)
+        find = partial(find_model, with_weights=False, implementation=config.model.implementation)
+        spec = find(config.model.path)
         if config.model.overrides:
             spec = overridden(spec, config.model.overrides, Path(folder))
         spec = vision.settled(spec, config.model, lambda: False, may_get_images=False)
         config.model.lora = adapter_start.settled(config.model.lora)
         paths = [task.algorithm.teacher for task in tasks if needs.teacher]
-        teachers = [find_model(path, with_weights=False) for path in paths if path]
+        teachers = [find(path) for path in paths if path]
         trained, frozen = models_of(with_adapters(spec, config), spec, needs, teachers)
         lengths = [_lengths(task, spec, needs.engine) for task in tasks]
         prompt, longest = max(lengths, key=lambda each: each[1])

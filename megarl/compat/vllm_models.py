@@ -3,30 +3,51 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-import transformers
+import torch
 from vllm import ModelRegistry
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 _PATCHED: dict[type, Any] = {}  # the `__init__` that vLLM has given a class
+_FOR_ANY_MODEL = ("TransformersForCausalLM", "TransformersMoEForCausalLM")
 
 
 @contextlib.contextmanager
 def prepared(architecture: str) -> Iterator[None]:
     """This context manager patches a vLLM model class as needed while an engine for it starts."""
-    _register(architecture)
-    if architecture != "Olmo2ForCausalLM":
+    for name in [architecture] if architecture in ModelRegistry.models else _FOR_ANY_MODEL:
+        _register(name)
+    entry = ModelRegistry.models.get(architecture)
+    is_vllms_own = entry and ".transformers" not in entry.load_model_cls().__module__
+    with contextlib.nullcontext() if is_vllms_own else _keeping_transformers_classes():
         yield
-        return
-    # vLLM runs transformers' own class, and patches it so that nobody else can build one.
-    model: Any = transformers.Olmo2Model
-    plain = model.__init__
-    model.__init__ = _PATCHED.get(model, plain)
+
+
+@contextlib.contextmanager
+def _keeping_transformers_classes() -> Iterator[None]:
+    """This context manager keeps transformers' classes usable for others after vLLM has run one.
+
+    vLLM patches the class for its compiler, so that nobody else can build or call such a model.
+    """
+    from vllm.model_executor.models.transformers.base import Base
+
+    decorate = Base._decorate_cls_for_torch_compile
+    plain: dict[Any, Any] = {}
+
+    def decorate_for_now(self: Any, cls: Any, **options: Any) -> None:
+        plain.setdefault(cls, cls.__init__)
+        cls.__init__ = _PATCHED.get(cls, cls.__init__)  # vLLM patches a class only once
+        decorate(self, cls, **options)
+
     try:
-        yield
+        with mock.patch.object(Base, "_decorate_cls_for_torch_compile", decorate_for_now):
+            yield
     finally:
-        _PATCHED[model] = model.__init__
-        model.__init__ = plain
-        model.do_not_compile = True
+        for cls, init in plain.items():
+            _PATCHED[cls] = cls.__init__
+            cls.__init__ = init
+            cls.do_not_compile = True
 
 
 def _register(architecture: str) -> None:
@@ -37,20 +58,20 @@ def _register(architecture: str) -> None:
         ModelRegistry.register_model(architecture, entry.load_model_cls())
 
 
-def text_part(model: Any) -> Any:
-    """Return the module that has the LM head, of a vLLM model that may have a vision tower."""
-    return getattr(model, "language_model", model)
+def text_decoder(model: Any) -> tuple[Any, Any]:
+    """Return a vLLM model's embedding and the module with its layers, without any vision tower."""
+    body = getattr(model, "language_model", model)
+    body = getattr(getattr(body, "model", None), "text_model", body)  # SmolVLM's
+    return next(each for each in body.modules() if isinstance(each, VocabParallelEmbedding)), body
 
 
-def layers_of(model: Any) -> tuple[Any, Any, Any]:
-    """Return a vLLM model's embedding, its layers, and a function from outputs to hidden states."""
-    adds_residual = type(model).__name__.startswith("Granite")
-    body = text_part(model).model
-    body = getattr(body, "text_model", body)  # SmolVLM's
+def hidden_states(output: Any) -> torch.Tensor:
+    """Return the readings of a vLLM layer's output side by side, [tokens, readings x hidden].
 
-    def hidden(output: Any) -> Any:  # most layers leave their residual for the next one to add
-        if not isinstance(output, tuple):
-            return output
-        return output[0] if adds_residual else output[0].float() + output[1]
-
-    return getattr(body, "embed_tokens", None) or body.embedding, body.layers, hidden
+    Most layers return their residual apart, for the next one to add. Some have added it already.
+    """
+    if not isinstance(output, tuple | list):
+        output = (output,)
+    first = output[0].float()
+    residuals = [each for each in output[1:2] if getattr(each, "shape", None) == first.shape]
+    return torch.cat([first, *(first + residual for residual in residuals)], dim=-1)

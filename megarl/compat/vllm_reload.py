@@ -3,8 +3,7 @@
 from typing import Any
 
 from vllm.distributed import get_tp_group
-
-from megarl.compat.vllm_models import text_part
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 
 def forget_expert_kernels(model: Any) -> None:
@@ -16,8 +15,9 @@ def forget_expert_kernels(model: Any) -> None:
 
 def repack_tied_head(model: Any) -> None:
     """Repack vLLM's CPU copy of a tied LM head, which a weight reload leaves stale."""
-    head = text_part(model).lm_head
-    head.quant_method.process_weights_after_loading(head)
+    for head in model.modules():
+        if isinstance(head, ParallelLMHead):
+            head.quant_method.process_weights_after_loading(head)
 
 
 def forget_encoded_images(engine: Any) -> None:

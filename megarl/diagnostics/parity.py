@@ -13,13 +13,11 @@ from megarl.models.traces import Trace
 from megarl.rollout.engine import VllmEngine
 from megarl.rollout.sampling import Sampling
 from megarl.training.engine import TrainEngine
-from megarl.training.model import recording
 from megarl.types import LAST_STAGE, Batch, Episode, Sequence, SequenceInfo
 
 OUTPUT = "the log-probs"
 _NEW_TOKENS = 8
 _PROMPT_TOKENS = 256
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 def compare(
@@ -43,7 +41,9 @@ def compare(
     loader: Any = transformers.AutoModelForCausalLM
     if spec.family.text_architecture:  # the model has a vision tower
         loader = transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(spec.folder, dtype=torch.float32)
+    model = loader.from_pretrained(
+        spec.folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    )
     errors: dict[str, dict[str, float]] = {"trainer": {}, "engine": {}}
     plain: dict[tuple[int, ...], Trace] = {}  # replicas may round their way to other tokens
     for sequence, *sides in gathered:
@@ -54,12 +54,10 @@ def compare(
             for place, values in trace.items():
                 error = _error(place, values, plain[tokens][place], len(prompt))
                 worst[place] = max(worst.get(place, 0), error)
-    places = list(plain[tokens])
-    if spec.family.scales(spec.hf_config)[0] != 1:
-        del places[0]  # the three apply a scale on the embedding in different modules
     dtypes = {"trainer": dtype, "engine": spec.family.engine_dtype or dtype}
     for side, worst in errors.items():
-        yield _finding(side, {place: worst[place] for place in places}, dtypes[side])
+        in_order = {place: worst[place] for place in plain[tokens] if place in worst}
+        yield _finding(side, in_order, dtypes[side])
 
 
 def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tuple[Sequence, Trace]:
@@ -75,7 +73,7 @@ def _in_engine(engine: VllmEngine, sampling: Sampling, prompt: list[int]) -> tup
 
 
 def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
-    """Return each layer's output for a token sequence, as the Megatron model computes it.
+    """Return each layer's output for a token sequence, as the trainer computes it.
 
     Each data-parallel rank has a sequence of its own.
     """
@@ -86,7 +84,7 @@ def _in_trainer(actor: TrainEngine, sequence: Sequence) -> Trace:
     batch.walk = [info]
     if LAST_STAGE not in actor.mesh.coordinate.stages:
         del batch.inputs["loss_mask"]
-    with actor.whole_softmax(), recording(actor.chunks) as trace:
+    with actor.whole_softmax(), actor.implementation.recording() as trace:
         actor.forward(batch, into=OUTPUT)
     if OUTPUT in batch.fields:
         trace[OUTPUT] = torch.zeros(len(tokens)).masked_scatter(mask, batch.fields[OUTPUT][0])
@@ -98,8 +96,7 @@ def _in_transformers(
     model: transformers.PreTrainedModel, tokens: torch.Tensor, temperature: float
 ) -> Trace:
     """Return each layer's output and the log-probs for tokens [length] in plain transformers."""
-    body = model.get_decoder()
-    with traces.recording(traces.places(body.embed_tokens, body.layers), lambda x: x) as trace:
+    with traces.recording_transformers(model) as trace:
         log_probs = (model(tokens[None, :-1]).logits[0] / temperature).log_softmax(-1)
     return trace | {
         OUTPUT: torch.cat([torch.zeros(1), log_probs.gather(1, tokens[1:, None])[:, 0]])
@@ -108,20 +105,16 @@ def _in_transformers(
 
 def _error(place: str, ours: torch.Tensor, plain: torch.Tensor, prompt_length: int) -> float:
     """Return the mean error over tokens: absolute for log-probs, relative for hidden states."""
-    if place == OUTPUT:
-        errors = (ours - plain)[prompt_length:].abs()
-    else:
-        ours = ours[:prompt_length]
-        plain = plain[:prompt_length]
-        errors = (ours - plain).norm(dim=1) / plain.norm(dim=1).clamp(min=1e-12)
-    return errors.mean().nan_to_num(torch.inf).item()
+    if place != OUTPUT:
+        return traces.relative_error(place, ours, plain, prompt_length)
+    return (ours - plain)[prompt_length:].abs().mean().nan_to_num(torch.inf).item()
 
 
 def _finding(side: str, errors: dict[str, float], dtype: torch.dtype) -> Finding:
     """Report the first layer whose error passes the dtype's tolerance, or that none does."""
     before = 0.0
     for place, error in errors.items():
-        if error > _TOLERANCE[dtype]:
+        if error > traces.TOLERANCE[dtype]:
             return Finding(
                 "FAIL",
                 f"parity: the {side} first differs from transformers at {place}, by {error:.1e}; "

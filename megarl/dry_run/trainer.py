@@ -12,8 +12,7 @@ from megarl.models.families import FAMILIES
 from megarl.models.spec import ModelSpec
 from megarl.planning.shape import JobShape, MicroBatchShape
 from megarl.planning.trainer_memory import TrainerMemory
-from megarl.training import engine as train_engine
-from megarl.training import routing, weights
+from megarl.training import native, routing, weights
 from megarl.training.engine import TrainEngine
 from megarl.training.model import transformer_config
 from megarl.training.nucleus import Truncation
@@ -54,7 +53,7 @@ class DryTrainer:
         vars(weights).update(fill_shard=lambda *_: None, WeightReader=_NoFiles)
         vars(routing).update(WeightReader=_NoFiles)
         vars(adapter_start).update(load=lambda _: {})
-        vars(train_engine).update(transformer_config=_config_for_meta_device)
+        vars(native).update(transformer_config=_config_for_meta_device)
 
         actor = job.config.actor
         rank = pp_rank * job.ranks // actor.pipeline_parallel

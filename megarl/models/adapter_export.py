@@ -59,6 +59,8 @@ def write_adapter(folder: Path, spec: ModelSpec, base_model: str, tensors: Named
         "lora_alpha": spec.lora_alpha,
         "target_modules": sorted({module_kind(name) for name in matrices}),
     }
+    if spec.family.input_major:  # GPT-2's Conv1D
+        config["fan_in_fan_out"] = True
     if spec.family.tower_names:  # the tower's layers have the same names as the text model's
         towers = "|".join(re.escape(name) for name in spec.family.tower_names)
         config["exclude_modules"] = f"({towers}).*"
@@ -80,6 +82,7 @@ def _peft_names(spec: ModelSpec, name: str) -> set[str]:
     """
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    name = spec.family.in_memory(name)
     names = {PEFT_PREFIX + stored_name(spec, name)}
     causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(spec.family.model_type)
     if causal_lm and causal_lm == spec.family.text_architecture:

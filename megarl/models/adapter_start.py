@@ -104,9 +104,10 @@ def load(spec: ModelSpec) -> dict[str, torch.Tensor]:
         return {}
     expected = _shapes_in_files(spec)
     tensors = _read_tensors(spec.lora_start)
+    own_names = {spec.family.in_memory(name): name for name in spec.tensor_shapes()}
     matrices = {}
     for name, tensor in tensors.items():
-        place = stored_name(spec, _TEXT_LAYERS.sub("model.layers.", name))
+        place = stored_name(spec, own_names.get(name) or _TEXT_LAYERS.sub("model.layers.", name))
         if place not in expected:
             _require_no_effect(name, tensors)
         elif tensor.shape != expected[place]:

@@ -54,7 +54,8 @@ def merged(spec: ModelSpec, tensors: NamedTensors) -> Iterator[tuple[str, torch.
             lora_a = waiting.pop(f"{module}lora_A.weight").float()
             lora_b = waiting.pop(f"{module}lora_B.weight").float()
             scale = spec.lora_alpha / spec.lora_rank
-            exact = torch.addmm(tensor.float(), lora_b, lora_a, alpha=scale)
+            factors = (lora_a.T, lora_b.T) if name in spec.family.input_major else (lora_b, lora_a)
+            exact = torch.addmm(tensor.float(), *factors, alpha=scale)
             if tensor.dtype == torch.bfloat16:
                 yield name, round_stochastically(name, exact)
             else:

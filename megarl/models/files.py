@@ -1,23 +1,47 @@
 """Finds the model that `model.path` names, in a folder or on the Hugging Face Hub."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from megarl.models.spec import ModelSpec
+from megarl.models.fallback.derived import DerivedSpec
+from megarl.models.families import FAMILIES
+from megarl.models.spec import ModelSpec, NotInFamily, parsed_config
 from megarl.utils.errors import UserError
 
 CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "tokenization_*.py"]
 WEIGHTS = ["model*.safetensors"]
 
 
-def find_model(path: str, with_weights: bool = True) -> ModelSpec:
+def find_model(path: str, with_weights: bool = True, implementation: str = "auto") -> ModelSpec:
     """Read the description of a model from its folder, after downloading it if `path` is a name.
 
     The weights are downloaded last, so an unsupported config is refused before that.
     """
-    spec = ModelSpec.read(find_folder("model.path", path, CONFIG_AND_TOKENIZER))
+    spec = read_model(find_folder("model.path", path, CONFIG_AND_TOKENIZER), implementation)
     if with_weights:
         find_folder("model.path", path, WEIGHTS)
     return spec
+
+
+def read_model(folder: Path, implementation: str = "auto") -> ModelSpec:
+    """Describe the model in a folder, for a value of `model.implementation`.
+
+    A family's file describes it wherever it can, also if transformers' layers are to run it. The
+    file knows what vLLM needs, and checkpoints then have the same names in both implementations.
+    """
+    file = folder / "config.json"
+    raw = parsed_config(file)
+    if implementation == "auto":
+        implementation = "megatron" if str(raw.get("model_type")) in FAMILIES else "transformers"
+    try:
+        return replace(ModelSpec.read(folder), implementation=implementation)
+    except NotInFamily as error:
+        if implementation == "megatron":
+            raise UserError(
+                f"{error} With model.implementation=transformers, transformers' own layers are "
+                "trained instead, under data parallel alone."
+            ) from None
+    return DerivedSpec.derive(file, raw)
 
 
 def find_folder(key: str, path: str, patterns: list[str]) -> Path:

@@ -9,9 +9,23 @@ from megarl.config import ActorConfig
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
+_OF_MEGATRONS_LAYERS = (
+    "tensor_parallel",
+    "pipeline_parallel",
+    "virtual_pipeline",
+    "context_parallel",
+    "expert_parallel",
+    "moe_balance_coef",
+    "moe_z_coef",
+    "routing_replay",
+    "transformer_engine",
+)
+
 
 def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
     """Refuse a parallel layout of the trainer over which the model cannot be split."""
+    if spec.implementation == "transformers":
+        _refuse_megatrons_keys(spec, actor)
     spec.check_tensor_parallel("actor.tensor_parallel", actor.tensor_parallel)
     spec.stage_sizes(actor.stages)
     _check_context_parallel(spec, actor)
@@ -48,9 +62,27 @@ def _check_context_parallel(spec: ModelSpec, actor: ActorConfig) -> None:
             )
 
 
+def _refuse_megatrons_keys(spec: ModelSpec, actor: ActorConfig) -> None:
+    """Refuse a key that needs Megatron's layers, for a model that transformers' own layers run."""
+    defaults = ActorConfig()
+    for key in _OF_MEGATRONS_LAYERS:
+        value = getattr(actor, key)
+        if value and value != getattr(defaults, key):
+            raise needs_megatron(spec, f"actor.{key}={str(value).lower()}")
+
+
+def needs_megatron(spec: ModelSpec, setting: str) -> UserError:
+    """Return the error for a setting that `model.implementation=transformers` cannot follow."""
+    return UserError(
+        f"{setting} needs Megatron's layers, and this {spec.family.model_type} model runs on "
+        "transformers' own (model.implementation=transformers), under data parallel alone. Drop "
+        "the key, or use a family that has a file: docs/families.md shows how to add one."
+    )
+
+
 def check_expert_keys(spec: ModelSpec, actor: ActorConfig) -> None:
     """Refuse a key that only a mixture of experts can use, if the model is dense."""
-    if spec.experts:
+    if spec.has_experts:
         return
     settings = {
         "expert_parallel": actor.expert_parallel > 1,

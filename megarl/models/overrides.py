@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megarl.models.files import read_model
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
@@ -33,7 +34,7 @@ def overridden(spec: ModelSpec, overrides: Mapping[str, Any], folder: Path) -> M
     (folder / _SOURCE_LINK).symlink_to(spec.folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     try:
-        return ModelSpec.read(folder)
+        return read_model(folder, spec.implementation)
     except UserError as error:
         problem = str(error).removeprefix("model.path: ").replace(f"{folder}/", "the changed ")
         raise UserError(f"model.overrides: {problem}") from None

@@ -58,9 +58,15 @@ class WeightReader:
     def read(self, name: str, part: tuple[slice, ...] = _WHOLE) -> torch.Tensor:
         """Return `tensor[part]` of one of the model's tensors, in float32 if it was quantised."""
         stored = storage.stored_name(self._spec, name)
+        if stored in self._file_of and not self._slice(stored).get_shape():
+            return self._whole(stored)  # a number
         if stored in self._file_of and not self._fp8_scale(stored):
             tensor: torch.Tensor = self._slice(stored)[part]
             return tensor
+        container = None if stored in self._file_of else self._spec.family.container(name)
+        if container:
+            piece = container[0]
+            return piece.view(self._whole(storage.stored_name(self._spec, piece.parameter)))[part]
         if self._decoded is None or self._decoded[0] != name:
             whole = self._whole(stored) if stored in self._file_of else self._expert(name)
             self._decoded = (name, whole)
@@ -87,7 +93,7 @@ class WeightReader:
         """
         spec = replace(self._spec, tower=None)
         checksum = zlib.crc32(repr((spec.tensor_shapes(), spec.heads)).encode())
-        rope = sorted(spec.hf_config.rope_parameters.items())
+        rope = sorted((getattr(spec.hf_config, "rope_parameters", None) or {}).items())
         checksum = zlib.crc32(repr(rope).encode(), checksum)
         # Stacked or quantised experts can only be read whole, so a layer's first stands for all.
         reads_all_experts = not (self._stacks or spec.quantization)
@@ -121,6 +127,10 @@ class WeightReader:
             else:
                 stored = place.name
                 shape = storage.stack_shape(spec, place, shape)
+        container = None if stored in self._file_of else spec.family.container(name)
+        if container and storage.stored_name(spec, container[0].parameter) in self._file_of:
+            stored = storage.stored_name(spec, container[0].parameter)
+            shape = container[1]
         if stored not in self._file_of:
             raise UserError(f"model.path: the files in {spec.folder} lack the tensor {stored}")
         view = self._slice(stored)
@@ -133,17 +143,18 @@ class WeightReader:
 
     def _check_unused(self, unused: set[str]) -> None:
         """Refuse a model whose files have tensors that its config lacks, unless redundant."""
-        head = storage.stored_name(self._spec, "lm_head.weight")
+        family = self._spec.family
+        head = storage.stored_name(self._spec, family.head_name)
         for stored in sorted(unused):
-            if stored != head and not stored.endswith("rotary_emb.inv_freq"):
+            if stored != head and not family.is_redundant(stored):
                 raise UserError(f"model.path: config.json has no place for the tensor {stored}")
         if self._spec.tied and head in self._file_of:
             first_rows = (slice(64),)
-            embedding = self.read("model.embed_tokens.weight", first_rows)
-            if not torch.equal(self.read("lm_head.weight", first_rows), embedding):
+            embedding = self.read(family.embedding_name, first_rows)
+            if not torch.equal(self.read(family.head_name, first_rows), embedding):
                 raise UserError(
                     "model.path: config.json ties the embeddings, but the files hold a different "
-                    "lm_head.weight. Set tie_word_embeddings to false there."
+                    f"{head}. Set tie_word_embeddings to false there."
                 )
 
     def _slice(self, stored: str) -> Any:

@@ -116,10 +116,10 @@ def saved_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape under which a checkpoint stores a tensor.
 
     A vision tower's convolution is stored as a matrix, so that any flat slice of it is a few
-    rectangles.
+    rectangles. A number is stored as a vector.
     """
     is_flattened = name.startswith(PREFIX) and len(shape) > 2
-    return (shape[0], math.prod(shape[1:])) if is_flattened else shape
+    return (shape[0], math.prod(shape[1:])) if is_flattened else shape or (1,)
 
 
 def boxes(

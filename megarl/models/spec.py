@@ -26,6 +26,10 @@ from megarl.models.towers import PREFIX, Tower
 from megarl.utils.errors import UserError
 
 
+class NotInFamily(UserError):
+    """No family's file computes a model, but transformers' own class may."""
+
+
 @dataclass(frozen=True)
 class Weight:
     """Describes one Megatron parameter of the whole model, before it is divided among ranks.
@@ -77,37 +81,32 @@ class ModelSpec:
     values: int = 0  # the outputs of a critic's value head, which replaces the LM head
     tower: Tower | None = None  # None for a run on text, also if the files have one
     freezes_tower: bool = False
+    implementation: str = "megatron"  # or "transformers": whose layers the trainer runs
 
     def __hash__(self) -> int:
         return hash(self.folder)  # transformers' config has no hash
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
-        """Read a Hugging Face folder's config.json, and refuse what the trainer cannot compute."""
+        """Read a Hugging Face folder's config.json, and refuse what no family's file computes."""
         file = folder / "config.json"
-        try:
-            raw = json.loads(file.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"model.path: cannot read {file}: {error}") from None
+        raw = parsed_config(file)
         family = _supported_family(raw, file)
         from transformers import AutoConfig  # slow, so not before the quick checks
 
         try:
-            whole = AutoConfig.from_pretrained(folder)
+            whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"model.path: transformers refuses {file}: {error}") from None
         hf = whole.text_config if family.text_architecture else whole
         refusal = family.refusal(hf)
         if refusal:
-            raise UserError(f"{file}: {refusal}")
+            raise NotInFamily(f"{file}: {refusal.rstrip('.')}.")
 
         sizes: dict[str, Any] = family.sizes(hf)
         sizes.setdefault("dense_ffn", sizes["ffn"])
         sizes["default_context"] = sizes["context"]
-        rope = getattr(hf, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "yarn" and sizes["context"] == hf.max_position_embeddings:
-            original = rope.get("original_max_position_embeddings", sizes["context"])
-            sizes["context"] = max(sizes["context"], int(original * (rope.get("factor") or 1)))
+        sizes["context"] = stretched_context(hf, sizes["context"])
         own = {each.name: sizes.pop(each.name) for each in fields(cls) if each.name in sizes}
         layers = tuple(family.layer(hf, index) for index in range(hf.num_hidden_layers))
         return cls(
@@ -132,6 +131,11 @@ class ModelSpec:
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
+
+    @property
+    def has_experts(self) -> bool:
+        """Say whether the model has experts, also if it has no file that would count them."""
+        return bool(self.experts)
 
     @property
     def expert_layers(self) -> list[int]:
@@ -165,14 +169,21 @@ class ModelSpec:
         """Return this model's description with its vision tower, so that it reads images too."""
         from transformers import AutoConfig
 
-        if not self.family.tower:
+        if not self.can_read_images:
             raise UserError(f"model.vision: {self.why_no_images}")
-        config = AutoConfig.from_pretrained(self.folder)
+        config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        assert self.family.tower
         return replace(self, tower=self.family.tower(self.folder, config, options))
+
+    @property
+    def can_read_images(self) -> bool:
+        return bool(self.family.tower) and self.implementation == "megatron"
 
     @property
     def why_no_images(self) -> str:
         """Explain, for an error message, why this run's model cannot read images."""
+        if self.family.tower and not self.can_read_images:
+            return "model.implementation=transformers trains on text only"
         if self.family.tower:
             return "the model's tower is not loaded. Set model.vision.enabled=true"
         known = ", ".join(sorted(name for name, family in FAMILIES.items() if family.tower))
@@ -309,24 +320,53 @@ class ModelSpec:
         return [each + 1 if stage in favoured else each for stage in range(stages)]
 
 
+def parsed_config(file: Path) -> dict[str, Any]:
+    """Return the contents of a model's config.json."""
+    try:
+        raw = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path: cannot read {file}: {error}") from None
+    if not isinstance(raw, dict):
+        raise UserError(f"model.path: {file} is not a JSON object")
+    return raw
+
+
+def stretched_context(hf: Any, declared: int) -> int:
+    """Return the longest sequence of a model, which YaRN may stretch past the declared one."""
+    rope = getattr(hf, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn" or declared != hf.max_position_embeddings:
+        return declared
+    original = rope.get("original_max_position_embeddings", declared)
+    return max(declared, int(original * (rope.get("factor") or 1)))
+
+
+def check_quantization(raw: dict[str, Any], file: Path) -> None:
+    """Refuse a config.json whose files are quantised in a way that cannot be undone on loading."""
+    quantization = raw.get("quantization_config")
+    if not quantization or quantization.get("format") == "float-quantized":
+        return
+    method = quantization.get("quant_method")
+    if method not in ("fp8", "mxfp4"):
+        raise UserError(
+            f"{file}: quantization_config={method or quantization!r} is not supported. "
+            "Supported: FP8 and MXFP4."
+        )
+
+
 def _supported_family(raw: dict[str, Any], file: Path) -> Family:
     """Return the family of a config.json, and refuse any setting that it does not support."""
 
     def refuse(key: str, value: Any, supported: Any) -> UserError:
-        return UserError(f"{file}: {key}={value!r} is not supported. Supported: {supported}.")
+        return NotInFamily(f"{file}: {key}={value!r} is not supported. Supported: {supported}.")
 
-    family = FAMILIES.get(raw.get("model_type", ""))
+    family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         known = f"{', '.join(sorted(FAMILIES))}. To add a family, see docs/families.md"
         raise refuse("model_type", raw.get("model_type"), known)
     if raw.get("architectures") != [family.architecture]:
         raise refuse("architectures", raw.get("architectures"), family.architecture)
 
-    quantization = raw.get("quantization_config")
-    if quantization:
-        method = quantization.get("quant_method")
-        if method not in ("fp8", "mxfp4") and quantization.get("format") != "float-quantized":
-            raise refuse("quantization_config", method or quantization, "FP8 and MXFP4")
+    check_quantization(raw, file)
 
     text = (raw.get("text_config") or raw) if family.text_architecture else raw
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}

@@ -55,7 +55,7 @@ def _load(folder: Path, has_processor: bool, versions: object) -> Any:
         elif (folder / "tiktoken.model").exists():
             tokenizer = _from_tiktoken(folder)
         else:
-            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         is_outranked = has_processor and not (folder / "chat_template.jinja").exists()
         file = folder / "chat_template.json"
         if (is_outranked or not tokenizer.chat_template) and file.exists():

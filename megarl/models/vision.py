@@ -21,7 +21,8 @@ def settled(
     options = model.vision
     is_enabled = options.enabled
     if is_enabled is None and spec.family.tower:
-        is_enabled = (may_get_images and has_processor(spec.folder)) or has_images()
+        is_enabled = may_get_images and spec.can_read_images and has_processor(spec.folder)
+        is_enabled = is_enabled or has_images()
     if options.optional and (model.lora.rank or not is_enabled):
         options.train = False
     if not is_enabled:

@@ -43,6 +43,8 @@ def banner(job: "Job", steps: int, ranks: int) -> str:
     dtype = str(job.dtype).removeprefix("torch.")
     batch = "conversations"
     places = [f"trainer {trainer_layout(config.actor, ranks, config.model.lora.rank)}"]
+    if job.spec.implementation == "transformers":
+        places[0] += " on transformers' layers"
     if job.needs.engine:
         batch = f"prompts x {config.rollout.n} samples"
         engine_tp = config.rollout.tensor_parallel

@@ -131,7 +131,7 @@ def _gpu_arguments(
         "max_num_batched_tokens": tokens,
         "compilation_config": compilation,
     }
-    if spec.experts:  # vLLM's choice up to Hopper. After it, FlashInfer's would need nvcc too.
+    if spec.has_experts:  # vLLM's choice up to Hopper. After it, FlashInfer's would need nvcc too.
         arguments["kernel_config"] = {"moe_backend": "triton"}
     return arguments
 

@@ -25,6 +25,8 @@ from megarl.rollout.replica import Delta, Request
 from megarl.rollout.weight_loader import load_weights
 from megarl.utils.errors import UserError
 
+_PLACEHOLDER = 0.01  # a weight with which any model stays finite
+
 
 def sampling_params(request: Request, with_log_probs: bool, stream: bool) -> SamplingParams:
     """Translate a request into vLLM's sampling parameters.
@@ -175,6 +177,11 @@ class VllmEngine:
         """Abort one vLLM request at any time. Any token of it in flight is never delivered."""
         self.vllm.abort_request([request_id])
 
+    def abort_all(self) -> None:
+        """Abort every unfinished request, and drop any tokens of them that are in flight."""
+        self.drain()
+        self.abort(sorted(self.vllm.output_processor.external_req_ids))
+
     def clear_cache(self) -> None:
         """Empty vLLM's prefix cache. The engine must have no unfinished request."""
         if not self.vllm.reset_prefix_cache():
@@ -187,8 +194,25 @@ class VllmEngine:
 
     def recording(self) -> AbstractContextManager[traces.Trace]:
         """Record each layer's hidden states, for comparing them with transformers'."""
-        ((embedding, layers, read),) = self.vllm.apply_model(vllm_models.layers_of)
-        return traces.recording(traces.places(embedding, layers), read)
+        ((embedding, decoder),) = self.vllm.apply_model(vllm_models.text_decoder)
+        modules = traces.places(embedding, traces.decoder_layers(decoder))
+        return traces.recording(modules, vllm_models.hidden_states)
+
+    def rehearse(self) -> None:
+        """Load placeholder weights and sample from them, as if they were an earlier policy's.
+
+        Whatever vLLM computes from weights only once is then far off, where the self-proof sees it.
+        After a real update it would be off by too little to see, and more with every step.
+        """
+        dtype = self.vllm.model_config.dtype
+        self.load_weights(
+            (name, torch.full(shape, _PLACEHOLDER, dtype=dtype, device=device.current()))
+            for name, shape in self.spec.tensor_shapes().items()
+        )
+        self.add(Request("rehearsal", [0], 2, 1.0, (), 0, cache_version=0))
+        while self.busy:
+            self.step()
+        self.clear_cache()
 
     def sleep(self) -> None:
         """Put vLLM to sleep: discard its weights and KV cache to free their GPU memory."""

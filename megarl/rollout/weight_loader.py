@@ -42,7 +42,7 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
         stream = stack_experts(spec, stream)
     if spec.tower:
         stream = ((stored_name(spec, name), tensor) for name, tensor in stream)
-    if spec.experts and not device.is_gpu():
+    if spec.has_experts and not device.is_gpu():
         vllm.apply_model(vllm_reload.forget_expert_kernels)
     vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
     if awaited:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megarl.compat import megatron_cpu
 from megarl.config import ActorConfig
 from megarl.distributed import balance, device, prefixes
 from megarl.distributed.mesh import Mesh, one_to_all
@@ -20,15 +19,15 @@ from megarl.formulas.tokens import RETURNED, LossFields, LossFunction, losses_an
 from megarl.models import adapters
 from megarl.models.spec import ModelSpec
 from megarl.training import kernels
-from megarl.training.experts import ExpertLoad
-from megarl.training.lora import Adapters
-from megarl.training.model import ModelChunk, transformer_config
+from megarl.training.fallback.implementation import TransformersImplementation
+from megarl.training.implementation import Implementation
+from megarl.training.model import ModelChunk
+from megarl.training.native import MegatronImplementation
 from megarl.training.nucleus import Truncation
 from megarl.training.offload import Offload
 from megarl.training.optimizer import Optimizer
 from megarl.training.packing import MicroBatch, Segment, padded, tree_segments
-from megarl.training.routing import Routers, route_spec
-from megarl.training.weights import load_weights, stream_weights
+from megarl.training.routing import route_spec
 from megarl.types import Batch, SequenceInfo
 from megarl.utils.errors import UserError
 from megarl.utils.statistics import MetricAccumulator, Stats, stats_of
@@ -37,6 +36,10 @@ TokenWeight = Callable[[SequenceInfo], float]
 # The tokens that a shared prefix must save to get a segment of its own.
 _LEAST_SAVING = 2
 _LEAST_SAVING_WITH_STATE = 16  # a recurrent layer pads each segment, and keeps a state for it
+_IMPLEMENTATIONS: dict[str, type[Implementation]] = {
+    "megatron": MegatronImplementation,
+    "transformers": TransformersImplementation,
+}
 
 
 class TrainEngine:
@@ -60,6 +63,9 @@ class TrainEngine:
         seed: int = 0,
         cut: Truncation | None = None,
     ) -> None:
+        self.implementation = _IMPLEMENTATIONS[spec.implementation](spec, config, dtype, seed)
+        if not self.implementation.shares_prefixes:
+            config = replace(config, share_prefixes=False)
         self.mesh = mesh
         self.spec = spec
         self.config = config
@@ -68,17 +74,13 @@ class TrainEngine:
         self.route_spec = route_spec(spec, config) if spec.experts else None  # for its batches
         self.skipped_in_a_row = 0
 
-        self.megatron = transformer_config(spec, dtype, config)
-        with megatron_cpu.cuda_names():
-            numbers = range(config.virtual_pipeline)
-            self.chunks = [ModelChunk(spec, self.megatron, config, number) for number in numbers]
+        self.megatron = self.implementation.config
+        self.chunks = self.implementation.chunks
         for chunk in self.chunks:
             chunk.vocabulary = replace(chunk.vocabulary, truncation=cut)
-        layers = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
-        self._adapters = Adapters(spec, layers) if spec.lora_rank else None
-        self._experts = ExpertLoad(spec, layers, config) if spec.experts else None
-        self._routers = Routers(spec, layers, config.routing_replay) if spec.experts else None
-        load_weights(self.chunks, seed)
+        self._adapters = self.implementation.adapters
+        self._experts = self.implementation.experts
+        self._routers = self.implementation.routers
         self._offload = Offload()
 
     @cached_property
@@ -91,11 +93,11 @@ class TrainEngine:
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the whole model under Hugging Face's names, with any LoRA adapters merged in."""
-        return adapters.merged(self.spec, stream_weights(self.chunks))
+        return adapters.merged(self.spec, self.implementation.stream())
 
     def unmerged_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the whole model under Hugging Face's names, and any LoRA adapters beside it."""
-        return stream_weights(self.chunks)
+        return self.implementation.stream()
 
     def offload(self, weights: bool) -> None:
         """Offload the trainer's gradients, optimizer state and optionally weights from the GPU."""

@@ -3,7 +3,6 @@
 import torch
 
 from megarl.training.engine import TrainEngine
-from megarl.training.weights import stream_weights
 
 
 def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
@@ -21,7 +20,7 @@ def whole_gradients(engine: TrainEngine) -> dict[str, torch.Tensor]:
         torch.distributed.all_reduce(whole, group=part.data_parallel_group)
         return whole.view(parameter.shape)
 
-    named = dict(stream_weights(engine.chunks, gradient, torch.float32))
+    named = dict(engine.implementation.stream(gradient, torch.float32))
     return {name: named[name].cpu() for name in engine.spec.tensor_shapes()}
 
 

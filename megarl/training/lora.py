@@ -14,28 +14,10 @@ from megarl.models.sharding import pieces, shard_shape
 from megarl.models.spec import ModelSpec
 
 
-class Adapters:
-    """Gives a model's linear layers the trainable matrices `lora_a` and `lora_b`, and applies them.
+class StartingPoint:
+    """Lets a model with LoRA adapters compute as it did before any training."""
 
-    It adapts attention and dense MLPs, and with `spec.lora_experts` the routed experts.
-
-    Args:
-        spec: the model, with its LoRA rank and alpha.
-        layers: Megatron's decoder layers on this rank.
-    """
-
-    def __init__(self, spec: ModelSpec, layers: Any) -> None:
-        self._spec = spec
-        self._is_at_start = False
-        for layer in layers:
-            layer_spec = spec.layer_specs[layer.layer_number - 1]
-            for mapping in filter(spec.is_adapted, layer_spec.mappings):
-                self._attach(layer, mapping.megatron, mapping)
-            if not spec.lora_experts:
-                continue
-            for mapping in filter(ParamMapping.adapters, layer_spec.expert):
-                for number in range(len(layer.mlp.experts.local_experts)):
-                    self._attach(layer, mapping.megatron.format(number), mapping)
+    _is_at_start = False
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
@@ -49,6 +31,37 @@ class Adapters:
         finally:
             self._is_at_start = False
 
+    def matrices_of(self, linear: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the matrices A and B that an adapted layer applies now, if it applies any."""
+        if not self._is_at_start:
+            return linear.lora_a, linear.lora_b
+        if hasattr(linear, "starting_lora_a"):
+            return linear.starting_lora_a, linear.starting_lora_b
+        return None
+
+
+class Adapters(StartingPoint):
+    """Gives a model's linear layers the trainable matrices `lora_a` and `lora_b`, and applies them.
+
+    It adapts attention and dense MLPs, and with `spec.lora_experts` the routed experts.
+
+    Args:
+        spec: the model, with its LoRA rank and alpha.
+        layers: Megatron's decoder layers on this rank.
+    """
+
+    def __init__(self, spec: ModelSpec, layers: Any) -> None:
+        self._spec = spec
+        for layer in layers:
+            layer_spec = spec.layer_specs[layer.layer_number - 1]
+            for mapping in filter(spec.is_adapted, layer_spec.mappings):
+                self._attach(layer, mapping.megatron, mapping)
+            if not spec.lora_experts:
+                continue
+            for mapping in filter(ParamMapping.adapters, layer_spec.expert):
+                for number in range(len(layer.mlp.experts.local_experts)):
+                    self._attach(layer, mapping.megatron.format(number), mapping)
+
     def _attach(self, layer: Any, weight_name: str, mapping: ParamMapping) -> None:
         """Give a linear layer this rank's shards of LoRA's A and B, and a hook to apply them."""
         spec = self._spec
@@ -61,20 +74,16 @@ class Adapters:
             parameter.sequence_parallel = matrix.shard is ShardKind.WHOLE and tp.size() > 1
             linear.register_parameter(name, parameter)
         source_mask = _source_mask(spec, mapping, tp.rank(), tp.size()).to(linear.weight)
-        dither = _dither(f"{layer.layer_number} {weight_name}", len(linear.weight)).to(
+        dither = dither_for(f"{layer.layer_number} {weight_name}", len(linear.weight)).to(
             linear.weight
         )
         scale = spec.lora_alpha / spec.lora_rank
 
         def add_adapter(_: Any, inputs: tuple[torch.Tensor], result: Any) -> Any:
-            if not self._is_at_start:
-                lora_a = linear.lora_a
-                lora_b = linear.lora_b
-            elif spec.lora_start:
-                lora_a = linear.starting_lora_a
-                lora_b = linear.starting_lora_b
-            else:
+            matrices = self.matrices_of(linear)
+            if matrices is None:
                 return result
+            lora_a, lora_b = matrices
             low_rank = F.linear(inputs[0], lora_a)  # [tokens, ..., sources x rank]
             if mapping.shard is ShardKind.COLUMNS:
                 low_rank = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
@@ -116,7 +125,7 @@ def add_update(output: torch.Tensor, update: torch.Tensor, dither: torch.Tensor)
     return output + update
 
 
-def _dither(name: str, size: int) -> torch.Tensor:
+def dither_for(name: str, size: int) -> torch.Tensor:
     """Return dither values that are spread evenly between -0.5 and 0.5, shuffled by `name`."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     fractions = (torch.randperm(size, generator=generator) + 0.5) / size

@@ -127,6 +127,7 @@ class ModelChunk(GPTModel):
         )
         self.spec = spec
         self.stage = stage
+        self.may_skip_parameters = spec.trains_tower  # which a rank without an image does not use
         start = tp.rank() * vocabulary_rows
         size = min(vocabulary_rows, spec.vocab - start)
         self.vocabulary = Vocabulary(start, size, tp, cap=spec.family.logit_cap(spec.hf_config))

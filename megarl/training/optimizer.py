@@ -30,8 +30,8 @@ class Optimizer:
     def __init__(self, chunks: Sequence[Any], config: ActorConfig, dp_size: int) -> None:
         self._model_config = chunks[0].config
         self._max_norm = config.grad_clip
-        # Ranks without an image give a tower no gradient, and would reduce in another order.
-        self._overlaps = dp_size > 1 and not chunks[0].spec.trains_tower
+        # A rank that gives some parameter no gradient would reduce in another order.
+        self._overlaps = dp_size > 1 and not chunks[0].may_skip_parameters
         self.steps = 0  # Adam's count, for its bias correction
         self.has_gradients = False
         self._is_reducing = False

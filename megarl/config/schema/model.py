@@ -52,6 +52,9 @@ class ModelConfig:
 
     path: str = ""
     """the model's Hugging Face name or folder; see [models](models.md). Required"""
+    implementation: Literal["auto", "megatron", "transformers"] = "auto"
+    """whose layers are trained. `transformers` runs [any of its causal models](fallback.md), under
+    data parallel alone. `auto`: `megatron` if megarl has the family, else `transformers`"""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`float32` or `bfloat16` (with float32 masters). `auto`: bfloat16 on GPU, float32 on CPU"""
     overrides: dict[str, Any] = field(default_factory=dict)

@@ -2,15 +2,18 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 
 from megarl.models.families.mappings import ParamMapping
 from megarl.models.mixers import Mixer
 from megarl.models.towers import Tower
+
+if TYPE_CHECKING:
+    from megarl.models.fallback.pieces import Piece
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,9 @@ class Family(ABC):
     tower: ClassVar[type[Tower] | None] = None  # if megarl can show it images
     tower_names: ClassVar[tuple[str, ...]] = ()  # how that tower's tensors' names start in files
     engine_dtype: ClassVar[torch.dtype | None] = None  # if vLLM's kernels take no other
+    embedding_name: ClassVar[str] = "model.embed_tokens.weight"
+    head_name: ClassVar[str] = "lm_head.weight"
+    input_major: ClassVar[Collection[str]] = ()  # adapted weights that are [inputs, outputs]
 
     @abstractmethod
     def layer(self, hf: Any, index: int) -> LayerSpec:
@@ -149,6 +155,18 @@ class Family(ABC):
     def is_carried(self, hf: Any, name: str) -> bool:
         """Say whether a file's tensor takes no part in training, and is exported unchanged."""
         return name.startswith(self.tower_names)
+
+    def is_redundant(self, name: str) -> bool:
+        """Say whether a file's tensor follows from the config, and so is left out of the export."""
+        return name.endswith("rotary_emb.inv_freq")
+
+    def container(self, name: str) -> "tuple[Piece, tuple[int, ...]] | None":
+        """Locate a tensor in a larger one that files may hold instead, and give its shape."""
+        return None
+
+    def in_memory(self, name: str) -> str:
+        """Give a LoRA matrix the name of its layer in transformers' model, which PEFT uses."""
+        return name
 
     def renamed(self, name: str) -> str:
         """Translate a tensor's name in an older model file to the name that it has today."""
