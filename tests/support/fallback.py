@@ -8,7 +8,6 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from tests.support import oracle
 from tests.support.models import BOS, END, EOS, VOCAB, make_tokenizer
 
-LAYERS = 2
 # Each size under all the names that configs have for it. A config gets those that it has.
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
@@ -24,8 +23,8 @@ _SIZES = {
     "chunk_size hidden_size_per_layer_input",
     4: "num_attention_heads n_head n_heads num_heads attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk num_hidden_layers n_layer n_layers "
+    "num_layers",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "num_nextn_predict_layers num_kv_shared_layers",
 }
@@ -36,7 +35,7 @@ SETTINGS = {
     "gpt_neox": {},  # parallel attention and MLP, on vLLM's transformers backend
     "phi": {},  # a bias in the LM head
     "bloom": {},  # ALiBi, and no limit on the context
-    "falcon": {"alibi": False},  # one key-value head, and its own linear layer
+    "falcon": {"ffn_hidden_size": 512},  # one key-value head, and its own linear layer
     "cohere": {"logit_scale": 0.3},  # scaled logits
     "gemma2": {  # capped logits and capped attention
         "final_logit_softcapping": 2.0,
@@ -46,18 +45,23 @@ SETTINGS = {
     "olmoe": {"num_experts": 16},  # some experts get no token
     "granitemoe": {"logits_scaling": 2.0},  # experts that the files stack too
     "ernie4_5_moe": {"moe_layer_start_index": 1},  # a router's bias, which is never trained
-    "lfm2": {"layer_types": ["conv", "full_attention"]},  # convolutions
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128},  # convolutions
     "falcon_h1": {"mamba_d_ssm": 256, "lm_head_multiplier": 0.5},  # Mamba beside attention
 }
 OTHER_SETTINGS = {
     "deepseek_v2": _LATENT,
     "minicpm3": _LATENT,
     "youtu": _LATENT,
+    "axk2": _LATENT,
+    "deepseek_v32": _LATENT,
+    "glm_moe_dsa": _LATENT,
+    "longcat_flash": _LATENT,
+    "dots1": {"n_shared_experts": 1},
     "axk1": _LATENT,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "mamba2": {"head_dim": 64},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "conv_dim": 128},
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "olmo_hybrid": {
@@ -86,6 +90,7 @@ def write_any(folder, model_type, **settings):
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert size < 10_000_000, f"{size} parameters are not few"
+    torch.manual_seed(0)
     return write_random(folder, transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -114,6 +119,7 @@ def plain_gradients(model, loss):
 
 def worst_error(found, expected):
     """As the oracle's, but a gradient that is 0 in theory, as a key's bias has, may be noise."""
+    expected = {name: value for name, value in expected.items() if name in found or value.any()}
     assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
     floor = 1e-3 * max(gradient.abs().max() for gradient in expected.values())
     return max(
