@@ -153,13 +153,15 @@ def _start_untried_engine(spec: ModelSpec, settings: dict[str, Any]) -> "VllmEng
     try:
         engine = VllmEngine(spec, settings, with_log_probs=True, from_files=False)
         engine.rehearse()
-    except UserError:
-        raise
     except Exception as error:  # its models and kernels raise many kinds
+        cause = error.__cause__ if isinstance(error, UserError) else error
+        if cause is None or "memory" in str(cause):
+            raise
+        reason = " ".join(str(cause).partition("Supported architectures:")[0].split())
         raise UserError(
             f"model.path: vLLM cannot run this {spec.family.model_type} model in "
             f"{str(settings['dtype']).removeprefix('torch.')} on this device, or cannot update its "
-            f"weights: {error!r}. See docs/fallback.md."
+            f"weights ({type(cause).__name__}: {reason}). See docs/fallback.md."
         ) from error
     return engine
 

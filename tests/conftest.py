@@ -32,6 +32,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """The folder of one of the small random models, by name."""
+    from tests.support import fallback
     from tests.support.families import write_family
     from tests.support.models import MODELS, write_model
     from tests.support.vision import write_vision_model
@@ -41,6 +42,8 @@ def model_folder(tmp_path_factory):
         if name.endswith("+tower"):
             name = name.removesuffix("+tower")
             return write_vision_model(tmp_path_factory.mktemp(name), name)
+        if name in fallback.SETTINGS or name in fallback.OTHERS:
+            return fallback.write_any(tmp_path_factory.mktemp(name), name)
         if name not in MODELS:
             return write_family(tmp_path_factory.mktemp(name), name)
         return write_model(tmp_path_factory.mktemp(name), **MODELS[name])

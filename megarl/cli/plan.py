@@ -59,13 +59,22 @@ def run(config: Config, named: Collection[str], cluster: Cluster, as_json: bool)
         _check_fixed_keys(replace(job, config=layouts.unplanned(config, fixed)))
         gpu_bytes = cluster.gpu_gib * device.GIB
         plans = layouts.fitting_plans(job, fixed, gpu_bytes, cluster.ranks_per_node)
-        best, others = _confirm_best(plans)
+        source = "dry run"
+        try:
+            best, others = _confirm_best(plans)
+        except Exception as error:  # a layer may need values, which meta tensors lack
+            if all(spec.implementation == "megatron" for spec in (*job.trained, *job.frozen)):
+                raise
+            print_note(f"memory is by formulas alone, since the dry run failed: {error!r}")
+            source = "formulas"
+            best = plans[:_CONFIRMED]
+            others = plans[_CONFIRMED:]
         if not best:
             raise UserError(_why_nothing_fits(job, fixed, cluster))
         if as_json:
             print(json.dumps([_figures(plan, cluster) for plan in best + others], indent=2))
         else:
-            print(_report(job, best, others, cluster))
+            print(_report(job, best, others, cluster, source))
 
 
 @contextlib.contextmanager
@@ -165,7 +174,9 @@ def _on_judges(plan: Plan) -> list[str]:
     return [line] if taken else []
 
 
-def _report(job: JobShape, best: list[Plan], others: list[Plan], cluster: Cluster) -> str:
+def _report(
+    job: JobShape, best: list[Plan], others: list[Plan], cluster: Cluster, source: str = "dry run"
+) -> str:
     plans = best + others
     names = _COLUMNS[: len(best[0].keys)]
     rows = [[*names, "trainer", "host", "KV cache", "modelled step", "memory by"]]
@@ -173,8 +184,8 @@ def _report(job: JobShape, best: list[Plan], others: list[Plan], cluster: Cluste
         figures = _figures(plan, cluster)
         keys = [json.dumps(value) for value in figures["keys"].values()]
         sizes = [f"{figures[name]:.1f}" for name in ("trainer_gib", "host_gib", "kv_cache_gib")]
-        source = "dry run" if number < len(best) else "formulas"
-        rows.append([*keys, *sizes, f"{plan.step_seconds:.1f} s", source])
+        memory_by = source if number < len(best) else "formulas"
+        rows.append([*keys, *sizes, f"{plan.step_seconds:.1f} s", memory_by])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     if len(plans) > _SHOWN:

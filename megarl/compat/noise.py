@@ -51,7 +51,8 @@ _LOGS = {
     "vllm.renderers.base": (r"Chat template warmup failed", r"Using None for EOS token id"),
     # These modules have no weights of their own to receive in a weight sync, or get them later.
     "vllm.model_executor.model_loader.reload.layerwise": (
-        r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention|Gemma3Model): Failed to load weights",
+        r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention|Gemma\w+Model): Failed to load weights",
+        r"FalconH1SSMDecoderLayer: Failed to load weights",
     ),
     # A float32 trainer's vectors, for a family that vLLM runs only in bfloat16.
     "vllm.model_executor.models.utils": (
@@ -60,6 +61,9 @@ _LOGS = {
     # Latent attention derives these two from a weight that it does receive.
     "vllm.model_executor.model_loader.reload.inplace": (
         r"Following weights were not loaded from checkpoint: \{('[\w.]+\.W_U(V|K_T)'(, )?)+\}",
+        # On the transformers backend, the experts hold these under a second name.
+        r"Following weights were not loaded from checkpoint: "
+        r"\{('[\w.]+\.experts\.(gate\.|_shared_exp|routed_experts\.e_score)[\w.]+'(, )?)+\}",
     ),
     # Pages of engine state, ahead of an error that is raised anyway.
     "vllm.logging_utils.dump_input": (r"Dumping ",),
@@ -68,6 +72,7 @@ _LOGS = {
     "vllm.triton_utils.dispatcher": (r"Kernel \S+ is already registered",),
     # On the CPU only.
     "vllm.triton_utils.importing": (r"Triton is installed, but doesn't include CPU backend",),
+    "vllm.config.compilation": (r"Op 'rotary_embedding' not present in model",),
     "vllm.platforms.cpu": (r"Triton is not installed", r"Reset SSM cache type"),
     "vllm.v1.worker.cpu_worker": (
         r"\S+ is not found in LD_PRELOAD",

@@ -58,6 +58,23 @@ def _register(architecture: str) -> None:
         ModelRegistry.register_model(architecture, entry.load_model_cls())
 
 
+def mend_cpu_routers(model: Any) -> None:
+    """Make vLLM's CPU routers choose experts as its GPU routers do.
+
+    Only their code for groups of experts applies a choice bias or a sigmoid. The other ignores the
+    bias, so such a router is given one group that has all experts.
+    """
+    for module in model.modules():
+        router = getattr(module, "router", None)
+        if getattr(router, "use_grouped_topk", True) or router.custom_routing_function:
+            continue
+        has_bias = router.e_score_correction_bias is not None
+        if router.scoring_func == "sigmoid" or (router.scoring_func == "softmax" and has_bias):
+            router.use_grouped_topk = True
+            router.num_expert_group = 1
+            router.topk_group = 1
+
+
 def text_decoder(model: Any) -> tuple[Any, Any]:
     """Return a vLLM model's embedding and the module with its layers, without any vision tower."""
     body = getattr(model, "language_model", model)

@@ -20,6 +20,14 @@ def repack_tied_head(model: Any) -> None:
             head.quant_method.process_weights_after_loading(head)
 
 
+def add_head_bias(model: Any) -> None:
+    """Give vLLM's transformers backend its LM head's bias, which a reload would add and drop."""
+    for head in model.modules():
+        if isinstance(head, ParallelLMHead) and head.bias is None:
+            with head.weight.device:
+                head._register_bias()
+
+
 def forget_encoded_images(engine: Any) -> None:
     """Tell vLLM's scheduler that a weight reload has dropped the cached image features."""
     engine.engine_core.engine_core.scheduler.reset_encoder_cache()

@@ -169,7 +169,8 @@ def memory(job: JobShape, device_gib: float) -> Iterator[Finding]:
     elif round(needed, 2) > device_gib:
         verdict = "FAIL" if needed > 1.25 * device_gib else "warn"
     if verdict != "ok":
-        text += ". Raise TP or PP, lower actor.max_tokens_per_microbatch, or set actor.recompute."
+        spread = "Raise TP or PP" if job.actor.implementation == "megatron" else "Use LoRA"
+        text += f". {spread}, lower actor.max_tokens_per_microbatch, or set actor.recompute."
         if job.judges:
             text += " A judge takes less with a higher rollout.tensor_parallel."
         text += " `megarl plan` lists the layouts that fit some GPUs."

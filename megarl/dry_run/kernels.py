@@ -43,7 +43,7 @@ def cpu_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
 ) -> torch.Tensor:
     """Call the CPU's flash attention. On meta tensors torch would store all attention weights."""
-    options.pop("enable_gqa")  # the kernel needs no telling
+    options.pop("enable_gqa", None)  # the kernel needs no telling
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     output: torch.Tensor = kernel(query, key, value, **options)[0]
     return output

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from megarl.distributed import prefixes
-from megarl.dry_run import fake_ranks, meta_device
+from megarl.dry_run import fake_ranks, kernels, meta_device
 from megarl.models import adapter_start
 from megarl.models.families import FAMILIES
 from megarl.models.spec import ModelSpec
@@ -14,6 +15,7 @@ from megarl.planning.shape import JobShape, MicroBatchShape
 from megarl.planning.trainer_memory import TrainerMemory
 from megarl.training import native, routing, weights
 from megarl.training.engine import TrainEngine
+from megarl.training.fallback import implementation, probes
 from megarl.training.model import transformer_config
 from megarl.training.nucleus import Truncation
 from megarl.types import LAST_STAGE, Batch, SequenceInfo
@@ -27,6 +29,9 @@ class _NoFiles:
 
     def fixed(self) -> list[tuple[str, torch.Tensor]]:
         return [(name, torch.zeros(shape)) for name, shape in self._spec.fixed_shapes().items()]
+
+    def read(self, _name: str) -> torch.Tensor:
+        return torch.empty((), device=meta_device.META)
 
 
 class _Engine(TrainEngine):
@@ -62,7 +67,10 @@ class DryTrainer:
         self.frozen = [self._start(spec) for spec in job.frozen]
 
     def _start(self, spec: ModelSpec) -> TrainEngine:
-        FAMILIES.setdefault(spec.family.model_type, spec.family)  # a script may have added it
+        if spec.implementation == "megatron":
+            FAMILIES.setdefault(spec.family.model_type, spec.family)  # a script may have added it
+        else:
+            _without_values(spec)
         config = self.job.config
         settings = replace(config.actor, transformer_engine=False)
         truncation = Truncation(max(config.rollout.top_k, 0), config.rollout.top_p)
@@ -131,6 +139,15 @@ class DryTrainer:
         tokens = sum(segment.length for segment in packed[0])
         own_tokens = tokens // (actor.tensor_parallel * actor.context_parallel)
         fake_ranks.expect_hidden_states([own_tokens, 1, engine.spec.hidden])
+
+
+def _without_values(spec: ModelSpec) -> None:
+    """Let transformers' model be built and run on meta tensors."""
+    if spec.has_state:
+        raise NotImplementedError("transformers' recurrent layers may take a step for each token")
+    vars(implementation).update(WeightReader=_NoFiles)
+    vars(probes).update(examine=lambda *_: probes.Logits(1.0, None, spec.vocab))
+    vars(F)["scaled_dot_product_attention"] = kernels.cpu_attention  # it keeps what a GPU's does
 
 
 def _config_for_meta_device(*arguments: Any) -> Any:

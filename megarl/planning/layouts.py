@@ -70,9 +70,13 @@ def fitting_plans(
         candidates = []
         for trainer in varied(layout, savings | {_BUDGET_KEY: _token_budgets(layout)}):
             engines = varied(trainer, {_ENGINE_KEY: engine_sizes} if job.has_engine else {})
-            candidates += _plans_with(trainer, engines, gpu_bytes, ranks_per_node)
-        if candidates:
-            plans.append(min(candidates, key=lambda plan: plan.step_seconds))
+            candidates += _by_speed(_plans_with(trainer, engines, gpu_bytes, ranks_per_node))[:1]
+        # transformers' layers have one layout, and a dry run may find its fastest plan too large.
+        plans += _by_speed(candidates)[:1] if job.actor.implementation == "megatron" else candidates
+    return _by_speed(plans)
+
+
+def _by_speed(plans: list[Plan]) -> list[Plan]:
     return sorted(plans, key=lambda plan: plan.step_seconds)
 
 

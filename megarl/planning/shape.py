@@ -109,7 +109,8 @@ class JobShape:
         Args:
             answer: the length of each answer.
         """
-        group = self.prompt_tokens + self.answers_per_group * answer
+        prompts = 1 if self._shares_prompts else self.answers_per_group
+        group = prompts * self.prompt_tokens + self.answers_per_group * answer
         shard = self.groups_per_update * group / self.dp_size
         tokens = min(shard / self.config.actor.pipeline_parallel, self.token_budget)
         tokens = max(math.ceil(tokens), self.prompt_tokens + answer)  # no sequence is split
@@ -117,11 +118,15 @@ class JobShape:
 
     def fullest_micro_batches(self) -> tuple[MicroBatchShape, int]:
         """Return the micro-batch that needs the most memory, and how many a rank computes."""
-        longest_answer = self.longest - self.prompt_tokens
-        tokens, count = self.micro_batches(longest_answer)
-        room = tokens - self.prompt_tokens
-        answers = math.ceil(room / longest_answer)
-        return MicroBatchShape(self.prompt_tokens, room // answers, answers), count
+        tokens, count = self.micro_batches(self.longest - self.prompt_tokens)
+        shared = self.prompt_tokens if self._shares_prompts else 1
+        room = tokens - shared
+        answers = math.ceil(room / (self.longest - shared))
+        return MicroBatchShape(shared, room // answers, answers), count
+
+    @property
+    def _shares_prompts(self) -> bool:
+        return self.actor.implementation == "megatron"
 
     def layers_of(self, spec: ModelSpec, pp_rank: int) -> list[int]:
         """Return the indices of a model's decoder layers that one pipeline rank holds."""

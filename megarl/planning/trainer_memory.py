@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 from megarl.distributed import device
+from megarl.models.fallback import classes
 from megarl.models.spec import ModelSpec
 from megarl.planning import parameters
 from megarl.planning.shape import JobShape
+
+_UNFUSED = 2  # transformers' layers keep about so many times as much, some of it in float32
 
 
 class TrainerMemory(NamedTuple):
@@ -72,7 +75,11 @@ def layer_bytes(job: JobShape, spec: ModelSpec, index: int) -> float:
     has_fused_scan = device.is_gpu() and job.config.actor.kernels.delta_net
     scans_in_float32 = layer.mixer.state_size(spec) and not has_fused_scan
     mixer = layer.mixer.activation_bytes(spec, 4 if scans_in_float32 else itemsize)
-    return ((2 + norms) * spec.hidden + mlp) * itemsize + mixer
+    kept = ((2 + norms) * spec.hidden + mlp) * itemsize + mixer
+    if spec.implementation == "megatron":
+        return kept
+    scores = 0 if classes.has_fused_attention(spec.hf_config) else spec.heads * job.longest
+    return _UNFUSED * kept + scores * (4 + 2 * itemsize)
 
 
 def _working_bytes(job: JobShape, pp_rank: int) -> float:

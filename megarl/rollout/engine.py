@@ -95,6 +95,8 @@ class VllmEngine:
         if from_files and not reads_files:
             reader = WeightReader(spec)
             self.load_weights((name, reader.read(name)) for name in spec.tensor_shapes())
+        if spec.has_experts and not device.is_gpu():
+            self.vllm.apply_model(vllm_models.mend_cpu_routers)
         if spec.experts:
             vllm_routes.expect_only_on_first_rank(self.vllm)
             if not device.is_gpu():

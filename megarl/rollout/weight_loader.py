@@ -29,7 +29,7 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
         for name, tensor in tensors:
             if awaited.pop(name, None) != tensor.shape:
                 raise RuntimeError(f"weight sync: {name} is unknown, repeated or misshapen")
-            if name.endswith(".sinks"):
+            if name.endswith(".sinks") and spec.family.model_type == "gpt_oss":
                 sinks.append(tensor.clone())
             if is_bfloat16_only and tensor.dtype == torch.float32 and tensor.ndim == 2:
                 # vLLM would round to the nearest value, and lose a float32 trainer's small updates.
@@ -44,6 +44,8 @@ def load_weights(vllm: Any, spec: ModelSpec, tensors: NamedTensors) -> None:
         stream = ((stored_name(spec, name), tensor) for name, tensor in stream)
     if spec.has_experts and not device.is_gpu():
         vllm.apply_model(vllm_reload.forget_expert_kernels)
+    if spec.family.head_name.replace("weight", "bias") in awaited:
+        vllm.apply_model(vllm_reload.add_head_bias)
     vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
     if awaited:
         raise RuntimeError(f"weight sync: the engine did not get {', '.join(awaited)}")

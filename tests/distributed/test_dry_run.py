@@ -57,6 +57,8 @@ def assert_same_state(dry, estimate):
         ("qwen3", f"{PP2} actor.virtual_pipeline=2 actor.context_parallel=2"),
         ("llama", f"{PP2} algorithm.name=ppo algorithm.kl_coef=0.1"),
         ("qwen3", "model.lora.rank=8 algorithm.name=sft actor.recompute=true"),
+        pytest.param("gpt2", "algorithm.name=ppo", marks=pytest.mark.slow),
+        pytest.param("olmoe", "model.lora.rank=8 actor.recompute=true", marks=pytest.mark.slow),
         ("qwen3_moe", "actor.expert_parallel=2 actor.tensor_parallel=2 rollout.top_k=5"),
     ],
 )

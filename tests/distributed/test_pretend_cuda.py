@@ -24,6 +24,7 @@ from tests.distributed import trainer_cases as cases
 from tests.distributed.layouts import assert_gradients
 from tests.support import oracle, pretend_cuda
 from tests.support.batches import branching, random_samples
+from tests.support.fallback import plain_gradients
 from tests.support.models import VOCAB, load_model
 from tests.support.pretend_cuda import placement
 from tests.support.recorded import replay_in_place
@@ -163,6 +164,17 @@ def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, rec
         cases.gradients_with_shortcuts, folder, layout, SAMPLES, keys, torch.bfloat16
     )
     assert_gradients(results, expected, record_property, tolerance=0.1)
+
+
+@pytest.mark.parametrize("name", ["phi", pytest.param("olmoe", marks=pytest.mark.slow)])
+def test_transformers_own_layers(gpus, model_folder, name):
+    model = load_model(model_folder(name))
+    expected = plain_gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
+    arguments = (model_folder(name), (1, 1), SAMPLES, (), torch.bfloat16)
+    for gradients, *_ in gpus.run(cases.gradients_with_shortcuts, *arguments):
+        found = torch.cat([gradients[key].flatten() for key in expected])
+        wanted = torch.cat([gradient.flatten() for gradient in expected.values()])
+        assert (found - wanted).norm() < 0.1 * wanted.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -34,7 +34,8 @@ def mesh_and_config(world, layout, overrides):
 
 def build(world, folder, layout, overrides=(), dtype=torch.float32):
     mesh, config = mesh_and_config(world, layout, overrides)
-    spec = find_model(str(folder)).with_adapters(config.model.lora.rank, config.model.lora.alpha)
+    spec = find_model(str(folder), implementation=config.model.implementation)
+    spec = spec.with_adapters(config.model.lora.rank, config.model.lora.alpha)
     truncation = Truncation(config.rollout.top_k, config.rollout.top_p)
     engine = TrainEngine(mesh, spec, config.actor, dtype, config.rollout.temperature, 0, truncation)
     engine.algorithm = config.resolved_algorithm  # for `take_step`

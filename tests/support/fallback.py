@@ -45,24 +45,25 @@ SETTINGS = {
     "olmoe": {"num_experts": 16},  # some experts get no token
     "granitemoe": {"logits_scaling": 2.0},  # experts that the files stack too
     "ernie4_5_moe": {"moe_layer_start_index": 1},  # a router's bias, which is never trained
-    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128},  # convolutions
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # convolutions
     "falcon_h1": {"mamba_d_ssm": 256, "lm_head_multiplier": 0.5},  # Mamba beside attention
 }
 OTHER_SETTINGS = {
     "deepseek_v2": _LATENT,
-    "minicpm3": _LATENT,
+    "minicpm3": _LATENT | {"dim_model_base": 64},
     "youtu": _LATENT,
     "axk2": _LATENT,
     "deepseek_v32": _LATENT,
     "glm_moe_dsa": _LATENT,
     "longcat_flash": _LATENT,
+    "llama4_text": {"num_experts_per_tok": 1},
     "dots1": {"n_shared_experts": 1},
     "axk1": _LATENT,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "mamba2": {"head_dim": 64},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "conv_dim": 128},
-    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"], "sliding_window": None},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "olmo_hybrid": {
         "layer_types": ["linear_attention", "full_attention"],
@@ -72,6 +73,21 @@ OTHER_SETTINGS = {
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 16},
 }
+# Further families that vLLM can run on a CPU, and those that only the trainer can run there.
+_ON_CPU_ENGINE = """
+    arcee biogpt bitnet cohere2 cohere2_moe cwm deepseek_v2 ernie4_5 exaone4 exaone_moe flex_olmo
+    gemma glm glm4 gptj granite_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe
+    hyperclovax jais2 lfm2_moe llama4_text mamba2 mellum minicpm3 ministral ministral3 nanochat
+    nemotron nemotron_h olmo olmo3 qwen2_moe seed_oss smollm3 solar_open stablelm starcoder2
+    vaultgemma
+"""
+_TRAINER_ONLY = """
+    afmoe apertus bamba codegen deepseek_v32 dots1 falcon_mamba gemma3n_text gpt_bigcode gpt_neo
+    hy_v3 jamba jetmoe laguna mamba minimax_m2 mpt olmo_hybrid persimmon phimoe recurrent_gemma xglm
+    zamba2
+"""
+ON_CPU_ENGINE = _ON_CPU_ENGINE.split()
+OTHERS = ON_CPU_ENGINE + _TRAINER_ONLY.split()
 
 
 def small_config(model_type, **settings):

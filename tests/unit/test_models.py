@@ -22,7 +22,7 @@ def folder(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported. Supported: deepseek_v3, "),
+        ({"model_type": "unheard"}, "knows model_type='unheard', and megarl runs no code"),
         ({"architectures": ["LlamaModel"]}, "architectures=['LlamaModel']"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "new"}}, "rope_type='new'"),

@@ -65,6 +65,15 @@ def build(
     return model.eval()
 
 
+def has_fused_attention(config: Any) -> bool:
+    """Say whether torch's fused attention computes a model's, so that no scores are stored."""
+    import transformers
+
+    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_capped = getattr(config, "attn_logit_softcapping", None)  # which it would silently skip
+    return type(config) in classes and classes[type(config)]._supports_sdpa and not is_capped
+
+
 def outline(config: Any, is_whole: bool = False) -> Any:
     """Build a model on the meta device, where it has its modules and shapes but takes no memory."""
     return build(config, torch.float32, torch.device("meta"), is_whole)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from megarl.compat import vllm_config
 from megarl.models import traces
 from megarl.models.fallback import classes
 from megarl.models.fallback.pieces import Piece, saved_pieces
@@ -140,10 +141,11 @@ class DerivedFamily(Family):
         rope = getattr(hf, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # past this, a position depends on the length
             context = rope.get("original_max_position_embeddings", context)
+        # A gated MLP with the weights that a token meets in a layer, and its copies for experts.
+        width = max(self.active_elements) / (3 * hidden) + _first_of(hf, _CHOSEN_EXPERTS) * hidden
         return {
             "hidden": hidden,
-            # That of a gated MLP with as many weights as a token meets in the largest layer.
-            "ffn": math.ceil(max(self.active_elements) / (3 * hidden * heads)) * heads,
+            "ffn": math.ceil(width / heads) * heads,
             "heads": heads,
             "kv_heads": _first_of(hf, ("num_key_value_heads",)) or heads,
             "head_dim": head_dim,
@@ -215,8 +217,10 @@ class DerivedFamily(Family):
         return bool(is_mask) or name in self._copies or super().is_redundant(name)
 
     def engine_settings(self, hf: Any) -> dict[str, Any]:
-        is_named = self.text_architecture or hf.architectures == [self.architecture]
-        return {} if is_named else {"architectures": [self.architecture]}
+        settings = vllm_config.adjustments(hf)
+        if not self.text_architecture and hf.architectures != [self.architecture]:
+            settings["architectures"] = [self.architecture]
+        return settings
 
     @cached_property
     def _stacked(self) -> dict[str, tuple[int, ...]]:

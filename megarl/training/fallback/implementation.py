@@ -130,7 +130,7 @@ def _build(spec: ModelSpec, actor: ActorConfig, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(spec.hf_config)
     config.tie_word_embeddings = spec.tied
     options = {}
-    if getattr(config, "attn_logit_softcapping", None):  # torch's fused attention would skip it
+    if not classes.has_fused_attention(config):
         options["attn_implementation"] = "eager"
     is_grouped = actor.grouped_gemm
     if is_grouped is None:
