@@ -154,9 +154,9 @@ def _start_untried_engine(spec: ModelSpec, settings: dict[str, Any]) -> "VllmEng
         engine = VllmEngine(spec, settings, with_log_probs=True, from_files=False)
         engine.rehearse()
     except Exception as error:  # its models and kernels raise many kinds
-        cause = error.__cause__ if isinstance(error, UserError) else error
-        if cause is None or "memory" in str(cause):
-            raise
+        cause = error.__cause__ or error
+        if isinstance(error, UserError) and (cause is error or "memory" in str(cause)):
+            raise  # its own advice is the right one
         reason = " ".join(str(cause).partition("Supported architectures:")[0].split())
         raise UserError(
             f"model.path: vLLM cannot run this {spec.family.model_type} model in "

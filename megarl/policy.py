@@ -314,7 +314,7 @@ class Policy(Trainable):
         rollout = self._job.config.rollout
         if device.is_gpu() and rollout.cuda_graphs is not False:
             rollout.cuda_graphs = False
-            rollout.engine_kwargs = {}
+            rollout.engine_kwargs = {}  # they may ask for CUDA graphs, and the run is ending
             self._sync.close()
         self.sync_weights()
         assert self._sync.engine

@@ -31,10 +31,11 @@ SetName = tuple[str, str]  # a task, and a value of data_source
 def run(evaluation: Evaluation, world: World) -> Record:
     """Sample each candidate in turn, and return the results in the form of `--json`."""
     evaluation = world.all_gather(evaluation)[0]  # a running job may have saved meanwhile
+    implementation = evaluation.config.model.implementation
     with failing_together(world):
         for candidate in evaluation.candidates[1:]:  # so that its turn does not come too late
             if candidate.model:
-                find_model(candidate.model, with_weights=False)
+                find_model(candidate.model, with_weights=False, implementation=implementation)
     measured = [_measure(evaluation, candidate, world) for candidate in evaluation.candidates]
 
     results = []

@@ -15,8 +15,8 @@ def forget_expert_kernels(model: Any) -> None:
 
 def repack_tied_head(model: Any) -> None:
     """Repack vLLM's CPU copy of a tied LM head, which a weight reload leaves stale."""
-    for head in model.modules():
-        if isinstance(head, ParallelLMHead):
+    for name, head in model.named_modules(remove_duplicate=False):
+        if isinstance(head, ParallelLMHead) or name.endswith("lm_head"):
             head.quant_method.process_weights_after_loading(head)
 
 

@@ -140,9 +140,9 @@ def steps_around_a_checkpoint(world, folder, layout, keys, checkpoint, resumes):
     else:
         cases.take_step(engine, cases.batch_of(world, engine, SAMPLES), lr=1e-3)
         state.save([engine], checkpoint)
-    before = cases.weights_of(engine)
+    before = {name: weight.clone() for name, weight in engine.unmerged_weights()}
     cases.take_step(engine, cases.batch_of(world, engine, SAMPLES), lr=1e-3)
-    update = {name: weight - before[name] for name, weight in cases.weights_of(engine).items()}
+    update = {name: weight - before[name] for name, weight in engine.unmerged_weights()}
     return whole_gradients(engine), update
 
 
@@ -171,6 +171,7 @@ def test_each_implementation_goes_on_from_the_others_checkpoint(
         results.append(ranks(2).run(steps_around_a_checkpoint, *arguments, bool(results))[0])
     (gradients, update), (resumed_gradients, resumed_update) = results
     assert_gradients([(resumed_gradients,)], gradients, record_property)
-    for key, change in update.items():  # which Adam's moments decide
-        if gradients[key].abs().max() > 1e-6:
+    for key, gradient in gradients.items():
+        change = update[key]  # which Adam's moments decide
+        if gradient.abs().max() > 1e-6:
             assert (resumed_update[key] - change).abs().mean() <= 0.02 * change.abs().mean(), key

@@ -105,20 +105,22 @@ class TransformersChunk(torch.nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return each trained token's log-prob and the entropy, or a critic's value and None."""
         targets = micro.targets
-        hidden = hidden.index_select(0, targets.positions[targets.predictions])
+        hidden = hidden.index_select(0, targets.positions)
+        of_tokens = functools.partial(torch.index_select, dim=0, index=targets.predictions)
         if self.spec.values:
-            return hidden.float() @ self.model.score.weight[0].float(), None
+            return of_tokens(hidden.float() @ self.model.score.weight[0].float()), None
         head = self.model.get_output_embeddings()
         weight = head.weight
         if head.bias is not None:  # it is the weight of a further input, which is always 1
             hidden = F.pad(hidden, (0, _BIAS_COLUMNS), value=1.0)
             weight = torch.cat([weight, F.pad(head.bias[:, None], (0, _BIAS_COLUMNS - 1))], dim=1)
-        return log_probs_and_entropy(
+        log_probs, entropy = log_probs_and_entropy(
             hidden,
             weight,
-            targets.tokens[targets.predictions],
+            targets.tokens,
             self.vocabulary,
             temperature / self._logit_scale,
             chunk_columns=chunk_columns(len(hidden), device.logits_per_chunk()),
             kept_chunks=device.kept_logit_chunks(),
         )
+        return of_tokens(log_probs), of_tokens(entropy)
