@@ -1,6 +1,5 @@
 """Reads a model's architecture from its config.json, and says which parallel layouts it allows."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config.schema.model import VisionConfig
+from megarl.models.config_file import check_quantization, parsed_config, stretched_context
 from megarl.models.families import (
     EMBEDDING,
     FAMILIES,
@@ -318,39 +318,6 @@ class ModelSpec:
         each, extra = divmod(self.layers, stages)
         favoured = [*range(1, stages - 1), 0][:extra]
         return [each + 1 if stage in favoured else each for stage in range(stages)]
-
-
-def parsed_config(file: Path) -> dict[str, Any]:
-    """Return the contents of a model's config.json."""
-    try:
-        raw = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"model.path: cannot read {file}: {error}") from None
-    if not isinstance(raw, dict):
-        raise UserError(f"model.path: {file} is not a JSON object")
-    return raw
-
-
-def stretched_context(hf: Any, declared: int) -> int:
-    """Return the longest sequence of a model, which YaRN may stretch past the declared one."""
-    rope = getattr(hf, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "yarn" or declared != hf.max_position_embeddings:
-        return declared
-    original = rope.get("original_max_position_embeddings", declared)
-    return max(declared, int(original * (rope.get("factor") or 1)))
-
-
-def check_quantization(raw: dict[str, Any], file: Path) -> None:
-    """Refuse a config.json whose files are quantised in a way that cannot be undone on loading."""
-    quantization = raw.get("quantization_config")
-    if not quantization or quantization.get("format") == "float-quantized":
-        return
-    method = quantization.get("quant_method")
-    if method not in ("fp8", "mxfp4"):
-        raise UserError(
-            f"{file}: quantization_config={method or quantization!r} is not supported. "
-            "Supported: FP8 and MXFP4."
-        )
 
 
 def _supported_family(raw: dict[str, Any], file: Path) -> Family:

@@ -16,11 +16,12 @@ import torch
 
 from megarl.compat import vllm_config
 from megarl.models import traces
+from megarl.models.config_file import check_quantization, stretched_context
 from megarl.models.fallback import classes
 from megarl.models.fallback.pieces import Piece, saved_pieces
 from megarl.models.families import VALUE_HEAD, Family, LayerSpec, ParamMapping, ShardKind
 from megarl.models.mixers import Mixer
-from megarl.models.spec import ModelSpec, Weight, check_quantization, stretched_context
+from megarl.models.spec import ModelSpec, Weight
 from megarl.utils.errors import UserError
 
 _UNLIMITED_CONTEXT = 32768  # for a model without positions, such as BLOOM or Mamba
