@@ -36,16 +36,9 @@ def load(engine: TrainEngine, folder: Path) -> None:
     shards = _shards(engine, with_copies=True)
     if not engine.optimizer.steps:
         shards = {key: views for key, views in shards.items() if key.split("/")[-2] == MASTER}
-    # Megatron would silently fill a copy of a view that is not contiguous, such as a transpose.
-    views = [(shard, shard.data) for parts in shards.values() for shard in parts]
-    for shard, view in views:
-        shard.data = view.contiguous()
     with megatron_cpu.cuda_names():
         strategy = megatron_checkpoint.LoadStrategy(engine.mesh.world.group)
         dist_checkpointing.load(shards, str(folder), strategy, validate_access_integrity=False)
-        for shard, view in views:
-            if not view.is_contiguous():
-                view.copy_(shard.data)
         engine.optimizer.adam.copy_masters_to_weights()
         for chunk in engine.optimizer.wrapped:
             chunk.start_param_sync()

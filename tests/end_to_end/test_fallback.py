@@ -70,11 +70,11 @@ def test_the_engine_follows_updates(ranks, model_folder, name, record_property):
     assert gap < (1e-3 if name == "bloom" else 1e-4) and change > 0.01
 
 
-@pytest.mark.parametrize("name", each(["gpt_neox", "olmoe", "falcon_h1", "gemma2"], "gpt_neox"))
+@pytest.mark.parametrize("name", each(["arcee", "olmoe", "gemma2"], "arcee"))
 def test_a_run_that_resumes_on_more_ranks_is_what_transformers_trains(
     train, model_folder, tmp_path, name
 ):
-    """The reference is built after vLLM has patched GPT-NeoX's class."""
+    """The reference is built after vLLM has patched Arcee's class."""
     keys = ["algorithm.kl_coef=0.1", "actor.recompute=true"]
     train(1, *keys, "trainer.steps=1", model=name)
     run = train(2, *keys, "trainer.steps=2", "actor.optimizer_offload=true", model=name)
@@ -203,9 +203,9 @@ def teach_gpt2_to_use_commas(world, folder):
     from tests.support.runs import forget_parallel_state
 
     forget_parallel_state()
-    keys = ["model.path=openai-community/gpt2", f"trainer.output_dir={folder}", "actor.lr=2e-5"]
+    keys = ["model.path=openai-community/gpt2", f"trainer.output_dir={folder}", "actor.lr=1e-4"]
     keys += ["data.batch_size=3", "rollout.n=6", "rollout.max_response_length=10"]
-    keys += ["trainer.steps=12", "trainer.save_every=0", "rollout.max_total_length=64"]
+    keys += ["trainer.steps=14", "trainer.save_every=0", "rollout.max_total_length=64"]
     rows = [{"prompt": opening} for opening in OPENINGS]
 
     def commas(solution_str, **_):

@@ -60,6 +60,12 @@ class TransformersChunk(torch.nn.Module):
     def __init__(self, spec: ModelSpec, model: Any, logits: Logits, recomputes: bool) -> None:
         super().__init__()
         self.spec = spec
+        # Megatron spares vectors and "*.bias" from weight decay, by a parameter's first name.
+        self.undecayed = torch.nn.ModuleList(
+            torch.nn.ParameterDict({"bias": parameter})
+            for name, parameter in model.named_parameters()
+            if parameter.ndim != 1 and name.endswith(("bias", "norm.weight"))
+        )
         self.model = model
         dtype = model.get_input_embeddings().weight.dtype
         self.config = TransformerConfig(
