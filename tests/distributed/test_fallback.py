@@ -12,7 +12,7 @@ from megarl.training.inspection import whole_gradients
 from tests.distributed import trainer_cases as cases
 from tests.support import oracle
 from tests.support.batches import branching, random_samples, sequence_of
-from tests.support.fallback import OTHERS, SETTINGS, plain_gradients, worst_error
+from tests.support.fallback import OTHERS, SETTINGS, each, plain_gradients, worst_error
 from tests.support.models import load_model
 
 slow = pytest.mark.slow
@@ -28,7 +28,9 @@ def assert_gradients(results, expected, record_property, tolerance=1e-4):
     assert error < tolerance
 
 
-@pytest.mark.parametrize("name", [*SETTINGS, *(pytest.param(n, marks=slow) for n in OTHERS)])
+@pytest.mark.parametrize(
+    "name", each([*SETTINGS, *OTHERS], "gpt2", "phi", "cohere", "gemma2", "granitemoe", "lfm2")
+)
 def test_gradients_at_dp2(ranks, model_folder, name, record_property):
     """With recomputation, several micro-batches, an offload, a temperature and the entropy."""
     folder = model_folder(name)
@@ -48,7 +50,7 @@ def test_top_k_and_top_p_follow_the_models_own_logits(ranks, model_folder, name,
     assert_gradients(results, expected, record_property)
 
 
-@pytest.mark.parametrize("grouped", ["true", "false"])
+@pytest.mark.parametrize("grouped", each(["true", "false"], "false"))
 def test_a_rank_without_sequences_and_experts_without_tokens(
     ranks, model_folder, grouped, record_property
 ):
@@ -62,7 +64,7 @@ def test_a_rank_without_sequences_and_experts_without_tokens(
     assert_gradients(results, expected, record_property)
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("falcon_h1", marks=slow)])
+@pytest.mark.parametrize("name", each(["gpt2", "falcon_h1"], "gpt2"))
 def test_in_bfloat16(ranks, model_folder, name, record_property):
     folder = model_folder(name)
     model = load_model(folder)
@@ -80,13 +82,7 @@ def lora_step(world, folder, target):
     return whole_gradients(engine), cases.weights_of(engine)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in ("gpt2", "olmoe", "falcon_h1") else pytest.param(name, marks=slow)
-        for name in [*SETTINGS, "nemotron_h", "jamba"]
-    ],
-)
+@pytest.mark.parametrize("name", each([*SETTINGS, "nemotron_h", "jamba"], "gpt2"))
 def test_lora_is_pefts(ranks, model_folder, tmp_path, name):
     folder = model_folder(name)
     ((gradients, merged),) = ranks(1).run(lora_step, folder, tmp_path / "adapter")
@@ -153,9 +149,9 @@ BOTH = ["mixtral", "deepseek_v3", "qwen3_5_moe", "gemma3", "phi3", "granite", "o
 @pytest.mark.parametrize(
     ("name", "lora"),
     [
-        ("llama", 0),
+        pytest.param("llama", 0, marks=slow),
         ("gpt_oss", 0),
-        ("qwen3_moe", 4),
+        pytest.param("qwen3_moe", 4, marks=slow),
         *(pytest.param(n, 0, marks=slow) for n in BOTH),
     ],
 )

@@ -14,7 +14,7 @@ from megarl.cli import export
 from tests.end_to_end.test_families import output_of
 from tests.end_to_end.test_without_reward import conversation, write_rows
 from tests.support import oracle
-from tests.support.fallback import ON_CPU_ENGINE, SETTINGS
+from tests.support.fallback import ON_CPU_ENGINE, SETTINGS, each
 from tests.support.models import load_model
 from tests.support.runs import (
     TEMPERATURE,
@@ -28,10 +28,6 @@ from tests.support.runs import (
 )
 
 slow = pytest.mark.slow
-
-
-def each(names, *quick):
-    return [pytest.param(name, marks=() if name in quick else slow) for name in names]
 
 
 def follow_updates(world, folder):
@@ -61,7 +57,7 @@ def follow_updates(world, folder):
     return output.getvalue(), max(gaps), change
 
 
-@pytest.mark.parametrize("name", each([*SETTINGS, *ON_CPU_ENGINE], "phi", "ernie4_5_moe", "lfm2"))
+@pytest.mark.parametrize("name", each([*SETTINGS, *ON_CPU_ENGINE], "ernie4_5_moe", "lfm2"))
 def test_the_engine_follows_updates(ranks, model_folder, name, record_property):
     ((output, gap, change),) = ranks(1).run(follow_updates, model_folder(name))
     record_property("gap", gap)

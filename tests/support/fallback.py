@@ -1,5 +1,6 @@
 """Small random models of any of transformers' causal families, for which megarl has no file."""
 
+import pytest
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
@@ -88,6 +89,11 @@ _TRAINER_ONLY = """
 """
 ON_CPU_ENGINE = _ON_CPU_ENGINE.split()
 OTHERS = ON_CPU_ENGINE + _TRAINER_ONLY.split()
+
+
+def each(names, *quick):
+    """A test's parameters, of which all but the quick ones are slow."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def small_config(model_type, **settings):
