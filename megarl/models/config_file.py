@@ -30,10 +30,11 @@ def stretched_context(hf: Any, declared: int) -> int:
 def check_quantization(raw: dict[str, Any], file: Path) -> None:
     """Refuse a config.json whose files are quantised in a way that cannot be undone on loading."""
     quantization = raw.get("quantization_config")
-    if not quantization or quantization.get("format") == "float-quantized":
+    if not quantization:
         return
-    method = quantization.get("quant_method")
-    if method not in ("fp8", "mxfp4"):
+    settings = quantization if isinstance(quantization, dict) else {}
+    method = settings.get("quant_method")
+    if method not in ("fp8", "mxfp4") and settings.get("format") != "float-quantized":
         raise UserError(
             f"{file}: quantization_config={method or quantization!r} is not supported. "
             "Supported: FP8 and MXFP4."

@@ -42,7 +42,13 @@ def read_model(folder: Path, implementation: str = "auto") -> ModelSpec:
                 f"{error} With model.implementation=transformers, transformers' own layers are "
                 "trained instead, under data parallel alone."
             ) from None
-    return DerivedSpec.derive(file, raw)
+    try:
+        return DerivedSpec.derive(file, raw)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"model.path: megarl cannot describe the model that transformers makes of {file}: "
+            f"{error!r}. Check that file, or see docs/families.md to add its family."
+        ) from None
 
 
 def find_folder(key: str, path: str, patterns: list[str]) -> Path:

@@ -84,6 +84,7 @@ def test_model_parallelism_is_refused_by_name(model_folder, key):
     [
         ({"n_layer": 3}, "lack the tensor transformer.h.2."),
         ({"n_layer": 1}, "no place for the tensor transformer.h.1."),
+        ({"n_layer": 0}, "megarl cannot describe the model"),
         ({"n_inner": 64}, "has shape (128, 96); config.json says (128, 64)"),
         ({"model_type": "t5"}, "no decoder-only language model for model_type='t5'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config='gptq'"),
