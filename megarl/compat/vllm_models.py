@@ -65,7 +65,7 @@ def mend_cpu_routers(model: Any) -> None:
     bias, so such a router is given one group that has all experts.
     """
     for module in model.modules():
-        router = getattr(module, "router", None)
+        router: Any = getattr(module, "router", None)
         if getattr(router, "use_grouped_topk", True) or router.custom_routing_function:
             continue
         has_bias = router.e_score_correction_bias is not None
