@@ -166,11 +166,13 @@ def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, rec
     assert_gradients(results, expected, record_property, tolerance=0.1)
 
 
-@pytest.mark.parametrize("name", ["phi", pytest.param("olmoe", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phi", "olmoe"])
 def test_transformers_own_layers(gpus, model_folder, name):
+    """Without recomputation, since torch's hooks for that see through the pretend device."""
     model = load_model(model_folder(name))
     expected = plain_gradients(model, oracle.grpo_loss(model, SAMPLES, 1.0))
-    arguments = (model_folder(name), (1, 1), SAMPLES, (), torch.bfloat16)
+    arguments = (model_folder(name), (1, 1), SAMPLES, ["actor.recompute=false"], torch.bfloat16)
     for gradients, *_ in gpus.run(cases.gradients_with_shortcuts, *arguments):
         found = torch.cat([gradients[key].flatten() for key in expected])
         wanted = torch.cat([gradient.flatten() for gradient in expected.values()])
