@@ -33,7 +33,7 @@ class _Gap(NamedTuple):
     """Holds the absolute differences between trainer and engine over one sequence's log-probs."""
 
     total: float
-    count: int
+    sampled: int
     tokens: list[int]
 
 
@@ -74,7 +74,7 @@ class SelfProof:
         if not gaps:  # partial rollout has filled this batch with older episodes
             return
         occasion = _OCCASIONS[len(self._proven)]
-        count = sum(gap.count for gap in gaps)
+        count = sum(gap.sampled for gap in gaps)
         mean = sum(gap.total for gap in gaps) / count
         bound = traces.TOLERANCE[self._dtype]
         if device.is_gpu():
@@ -86,12 +86,12 @@ class SelfProof:
             )
             return
 
-        worst = max(gaps, key=lambda gap: gap.total / gap.count)
+        worst = max(gaps, key=lambda gap: gap.total / gap.sampled)
         place = world.all_gather(_first_difference(model, eager_engine, worst.tokens, bound))[0]
         precision = str(self._dtype).removeprefix("torch.")
-        advice = (
-            "" if precision == "float32" else " If rounding is the cause, try model.dtype=float32."
-        )
+        advice = ""
+        if self._dtype != torch.float32:
+            advice = " If rounding is the cause, try model.dtype=float32."
         raise SharedUserError(
             f"transformers and vLLM do not compute the same model: {occasion}, their log-probs "
             f"differ by {mean:.1e} on average, and {precision} allows {bound:g}. {place}. Training "

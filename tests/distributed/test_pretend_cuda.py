@@ -167,7 +167,7 @@ def test_gradients_through_flash_attention(gpus, model_folder, layout, keys, rec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["phi", "olmoe"])
+@pytest.mark.parametrize("name", ["phi", "gemma2"])
 def test_transformers_own_layers(gpus, model_folder, name):
     """Without recomputation, since torch's hooks for that see through the pretend device."""
     model = load_model(model_folder(name))

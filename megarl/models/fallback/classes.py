@@ -81,4 +81,4 @@ def outline(config: Any, is_whole: bool = False) -> Any:
 
 def path_of(model: torch.nn.Module, part: torch.nn.Module) -> str:
     """Return the name under which a model holds one of its modules."""
-    return next(name for name, module in model.named_modules() if module is part)
+    return next(str(name) for name, module in model.named_modules() if module is part)

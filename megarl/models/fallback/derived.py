@@ -304,7 +304,7 @@ class DerivedSpec(ModelSpec):
         for name, piece in family.pieces.items():
             if name in family.fixed or (self.values and family.is_of_head(piece)):
                 continue
-            shapes = {}
+            shapes: dict[str, tuple[int, ...]] = {}
             if self.lora_rank and name in family.adapted:
                 outputs, inputs = piece.shape[::-1] if name in family.input_major else piece.shape
                 module = name.removesuffix("weight")

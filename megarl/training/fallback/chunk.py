@@ -79,7 +79,7 @@ class TransformersChunk(torch.nn.Module):
             calculate_per_token_loss=True,  # Megatron then sums, and the loss alone divides
         )
         tp = parallel_state.get_tensor_model_parallel_group()
-        self.vocabulary = Vocabulary(0, logits.count, tp, cap=logits.cap)
+        self.vocabulary = Vocabulary(0, logits.vocabulary, tp, cap=logits.cap)
         self._logit_scale = logits.scale
         if recomputes:  # transformers' own switch works only in training mode
             for layer in traces.decoder_layers(model):

@@ -129,7 +129,7 @@ class TransformersImplementation(Implementation):
 def _build(spec: ModelSpec, actor: ActorConfig, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(spec.hf_config)
     config.tie_word_embeddings = spec.tied
-    options = {}
+    options: dict[str, Any] = {}
     if not classes.has_fused_attention(config):
         options["attn_implementation"] = "eager"
     is_grouped = actor.grouped_gemm

@@ -21,12 +21,12 @@ class Logits(NamedTuple):
 
     Attributes:
         cap: None if the logit is scale * z.
-        count: how many of the head's first outputs are tokens.
+        vocabulary: how many of the head's first outputs are tokens.
     """
 
     scale: float
     cap: float | None
-    count: int
+    vocabulary: int
 
 
 class _ReachedHead(Exception):
