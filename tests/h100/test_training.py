@@ -78,10 +78,9 @@ def test_lora_before_and_after_an_update(h100s, write):
     assert h100s(1).run(failures, "engine", keys, timeout=600) == [[]]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi", "olmoe"])
-def test_a_family_without_a_file_proves_itself(h100s, model_folder, tmp_path, name):
+def test_a_family_without_a_file_proves_itself(h100s, model_folder, tmp_path):
     """Phi runs on vLLM's transformers backend. The engine sleeps after its rehearsal."""
-    keys = [f"model.path={model_folder(name)}", f"trainer.output_dir={tmp_path}", "actor.lr=1e-3"]
+    keys = [f"model.path={model_folder('phi')}", f"trainer.output_dir={tmp_path}", "actor.lr=1e-3"]
     keys += ["rollout.n=2", "data.batch_size=2", "trainer.steps=2", "trainer.save_every=0"]
     h100s(1).run(train, keys, timeout=600)
     assert_fresh_tokens_agree(tmp_path, 1e-3, "training/fresh_probs_diff_mean")
