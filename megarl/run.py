@@ -365,6 +365,7 @@ class Run:
         """End the run: print the exported model's path, or save a checkpoint if stopped early."""
         self._is_finished = True
         self._record.finish()
+        self.policy.journal = None
         if self._exported:
             self.world.say(f"wrote the trained model to {self._exported}")
         reason = self._stop.agreed()

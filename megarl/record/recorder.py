@@ -68,7 +68,8 @@ class Recorder:
             summary = lines[0] if isinstance(error, UserError) else lines[-1]
             crash = {"step": step, "summary": summary.removeprefix("megarl: error: ")}
             with contextlib.suppress(OSError):  # the other ranks may be gone, so none is asked
-                files.write_json(self._run / files.CRASH, crash)
+                if not (self._run / files.CRASH).exists():  # later errors are of the lost rank
+                    files.write_json(self._run / files.CRASH, crash)
                 self._write_episodes(step, outlines(), parts=None)
 
     def add_start(self, tokenizer: Any, start: dict[str, Any] | None) -> None:
@@ -128,7 +129,7 @@ class Recorder:
         for write in writes:
             try:
                 write.result()
-            except (OSError, UserError) as error:
+            except Exception as error:  # also for what a training loop has put into an episode
                 self._warnings.append(f"a part of a step is missing from record/: {error}")
 
     def finish(self) -> None:
@@ -199,8 +200,8 @@ def _row(step: int, outline: EpisodeOutline) -> episodes.Row:
         "group": summary.group,
         "sample": summary.index,
         "parts": {},
-        "reward": outline.reward,
-        "advantage": outline.advantage,
+        "reward": None if outline.reward is None else float(outline.reward),
+        "advantage": None if outline.advantage is None else float(outline.advantage),
         "length": summary.sampled,
         "prompt_length": summary.prompt_length,
         "stale_tokens": summary.stale,

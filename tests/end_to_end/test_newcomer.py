@@ -137,3 +137,5 @@ def test_the_doctor_tries_the_reward_and_plans_for_gpus(ranks, model_folder, tmp
     planned = findings("actor.pipeline_parallel=2", ranks=8, gpu_gib=80)
     assert "(bfloat16)" in planned and "ranks 4 to 7, update" in planned and "error" not in planned
     assert "FAIL  memory" in findings(gpu_gib=1)
+    assert "ok    disk: up to" in planned and "for each of 3 steps" in planned
+    assert "some steps cannot be replayed" in findings("trainer.record.max_gb=1e-6")

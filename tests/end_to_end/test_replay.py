@@ -209,6 +209,7 @@ CASES = {  # the model, and keys
     "routes": ("qwen3_moe", ["actor.routing_replay=true", PP, "actor.moe_z_coef=0.01"]),
     "lora": ("qwen2", ["model.lora.rank=4", TP, "rollout.top_k=20", LOSS]),
     "distill": ("llama", ["actor.context_parallel=2", "rollout.top_p=0.9"]),
+    "transformers": ("llama", ["model.implementation=transformers", "trainer.save_every=2"]),
     "images": (MODEL, ["model.vision.train=true", "actor.optimizer_offload=true"]),
 }
 

@@ -265,6 +265,16 @@ def test_a_write_that_fails_does_not_end_the_run(tmp_path):
     assert "missing from record/" in warning and len(all_rows(tmp_path)) == 5
 
 
+def test_the_first_error_is_the_one_that_ended_the_run(tmp_path):
+    for error in (KeyError("planted"), RuntimeError("Connection closed by peer")):
+        recorder = Recorder(Alone(), tmp_path, TrainerConfig(), Journal(0, True, False), {}, {})
+        with pytest.raises(type(error)), recorder:
+            recorder.begin_step(1, rollout_of(1, Score(1.0)).outlines)
+            raise error
+    (mark,) = inspect(tmp_path, "--json")
+    assert (mark["step"], mark["signal"], mark["cause"]) == (1, "crash", "KeyError: 'planted'")
+
+
 def test_any_text_of_a_reward_is_stored_bounded_and_printed_as_text(tmp_path):
     texts = {"why": "\x1b[2J\ud800\nstep 9", "long": "a" * 10**5 + "end"}
     record(tmp_path, 1, Score(None, {"n\ud800": 1.0}, "Trace\nKeyError: \x07", texts=texts))
