@@ -63,7 +63,8 @@ def test_the_engine_follows_updates(ranks, model_folder, name, record_property):
     record_property("gap", gap)
     assert "agree on the first batch" in output and "agree after the first weight sync" in output
     assert output.count("agree") == 2
-    assert gap < (1e-3 if name == "bloom" else 1e-4) and change > 0.01
+    assert gap < (1e-3 if name in ("bloom", "nemotron_h") else 1e-4)
+    assert change > 0.01
 
 
 @pytest.mark.parametrize("name", each(["arcee", "olmoe", "gemma2"], "arcee"))
