@@ -80,11 +80,12 @@ def _check_engine(spec: ModelSpec, rollout: RolloutConfig) -> None:
         drop_tensor_parallel(rollout, "this model")
     check_engine_kwargs(rollout)
     sizes = device.engine_head_sizes()
-    attends = any(mixer.cache_width(spec, 1, on_gpu=False) for mixer in spec.mixers)
-    if sizes and attends and spec.head_dim not in sizes:
-        raise UserError(
-            f"model.path: vLLM has no attention kernel for head_dim={spec.head_dim} on this "
-            f"device, only for {', '.join(map(str, sizes))}"
-        )
+    attending = [mixer for mixer in spec.mixers if mixer.cache_width(spec, 1, on_gpu=False)]
+    for head_dim in (mixer.head_dim(spec) for mixer in attending):
+        if sizes and head_dim not in sizes:
+            raise UserError(
+                f"model.path: vLLM has no attention kernel for head_dim={head_dim} on this "
+                f"device, only for {', '.join(map(str, sizes))}"
+            )
     if rollout.cuda_graphs and not device.is_gpu():
         raise UserError("rollout.cuda_graphs=true needs a GPU. Leave the key unset.")

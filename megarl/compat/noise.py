@@ -52,7 +52,7 @@ _LOGS = {
     # These modules have no weights of their own to receive in a weight sync, or get them later.
     "vllm.model_executor.model_loader.reload.layerwise": (
         r"(\w*RotaryEmbedding|ParallelLMHead|OAIAttention|Gemma\w+Model): Failed to load weights",
-        r"FalconH1SSMDecoderLayer: Failed to load weights",
+        r"(FalconH1SSMDecoderLayer|Gemma4SelfDecoderLayers): Failed to load weights",
     ),
     # A float32 trainer's vectors, for a family that vLLM runs only in bfloat16.
     "vllm.model_executor.models.utils": (

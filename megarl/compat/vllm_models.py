@@ -9,6 +9,8 @@ import torch
 from vllm import ModelRegistry
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+_LATENT_EPSILON = 1e-6
+_WITH_LATENTS = ("DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM")
 _PATCHED: dict[type, Any] = {}  # the `__init__` that vLLM has given a class
 _FOR_ANY_MODEL = ("TransformersForCausalLM", "TransformersMoEForCausalLM")
 
@@ -20,8 +22,22 @@ def prepared(architecture: str) -> Iterator[None]:
         _register(name)
     entry = ModelRegistry.models.get(architecture)
     is_vllms_own = entry and ".transformers" not in entry.load_model_cls().__module__
-    with contextlib.nullcontext() if is_vllms_own else _keeping_transformers_classes():
+    with contextlib.ExitStack() as patches:
+        if not is_vllms_own:
+            patches.enter_context(_keeping_transformers_classes())
+        if architecture in _WITH_LATENTS:
+            register = torch.nn.modules.module.register_module_module_registration_hook
+            patches.enter_context(register(_set_latent_epsilon))
         yield
+
+
+def _set_latent_epsilon(_parent: Any, name: str, module: Any) -> None:
+    """Give a latent's norm transformers' epsilon as vLLM builds it, before the model is traced.
+
+    vLLM takes `rms_norm_eps`, which is ten times larger in Moonlight and GLM-4.7-Flash.
+    """
+    if name in ("q_a_layernorm", "kv_a_layernorm") and module is not None:
+        module.variance_epsilon = _LATENT_EPSILON
 
 
 @contextlib.contextmanager

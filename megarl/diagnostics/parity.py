@@ -42,7 +42,11 @@ def compare(
     if spec.family.text_architecture:  # the model has a vision tower
         loader = transformers.AutoModelForImageTextToText
     model = loader.from_pretrained(
-        spec.folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        spec.folder,
+        config=spec.family.read_config(spec.folder),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
     )
     errors: dict[str, dict[str, float]] = {"trainer": {}, "engine": {}}
     plain: dict[tuple[int, ...], Trace] = {}  # replicas may round their way to other tokens

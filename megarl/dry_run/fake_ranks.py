@@ -56,9 +56,9 @@ def _finished(*_: Any) -> Any:
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
-def expect_hidden_states(shape: list[int]) -> None:
-    """Have the other pipeline stages announce this shape for all that they send."""
-    P2PCommunicator._communicate_shapes = lambda *_: (shape, shape)
+def expect_hidden_states(inputs: list[int], outputs: list[int]) -> None:
+    """Have the other pipeline stages announce these shapes of this stage's inputs and outputs."""
+    P2PCommunicator._communicate_shapes = lambda *_: (inputs, outputs)
 
 
 def _with_equal_loads(self: Dispatcher) -> list[list[int]]:

@@ -22,6 +22,14 @@ def use_those_of_a_gpu() -> None:
     )
     linear_attention.install()
     vars(F)["rms_norm"] = lambda hidden, _shape, weight, _eps: _FusedNorm.apply(hidden, weight)
+    plain = F.scaled_dot_product_attention
+
+    def attention(query: torch.Tensor, key: torch.Tensor, *others: Any, **options: Any) -> Any:
+        # The memory-efficient kernel keeps what the CPU's does, but shares no key-value heads.
+        kernel: Any = cpu_attention if query.shape[1] == key.shape[1] else plain
+        return kernel(query, key, *others, **options)
+
+    vars(F)["scaled_dot_product_attention"] = attention
 
 
 class _FusedNorm(torch.autograd.Function):

@@ -138,7 +138,13 @@ class DryTrainer:
         packed, _ = engine._micro_batches(batch)
         tokens = sum(segment.length for segment in packed[0])
         own_tokens = tokens // (actor.tensor_parallel * actor.context_parallel)
-        fake_ranks.expect_hidden_states([own_tokens, 1, engine.spec.hidden])
+        spec = engine.spec
+        layers = engine.chunks[0].decoder.layers
+        shapes = [
+            [own_tokens, 1, spec.hidden + spec.family.passed_on(spec, cut, actor.tensor_parallel)]
+            for cut in (layers[0].layer_number - 1, layers[-1].layer_number)
+        ]
+        fake_ranks.expect_hidden_states(*shapes)
 
 
 def _without_values(spec: ModelSpec) -> None:

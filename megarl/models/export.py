@@ -157,6 +157,8 @@ def _model_config(spec: ModelSpec, dtype: torch.dtype | None) -> dict[str, Any]:
     config: dict[str, Any] = json.loads((spec.folder / "config.json").read_bytes())
     config.pop("quantization_config", None)
     config.pop("auto_map", None)  # the model's code that it names is neither run nor copied
+    if spec.family.known_as:  # so that transformers loads it without that code
+        config["model_type"] = spec.family.known_as
     if dtype is None:
         return config
     for section in (config, config.get("text_config")):

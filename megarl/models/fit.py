@@ -1,5 +1,6 @@
 """Checks that a model fits the job, from its config and tokenizer alone."""
 
+import itertools
 import math
 from typing import Any
 
@@ -34,6 +35,12 @@ def check_layout(spec: ModelSpec, actor: ActorConfig) -> None:
         raise UserError(
             f"with actor.virtual_pipeline, the first stage must hold the {levels} layers to which "
             "this model adds an image's features. Use fewer stages."
+        )
+    cuts = itertools.accumulate(spec.stage_sizes(actor.stages))
+    if actor.virtual_pipeline > 1 and any(spec.family.passed_on(spec, cut, 1) for cut in cuts):
+        raise UserError(
+            "actor.virtual_pipeline is not supported for this model, whose pipeline stages pass on "
+            "per-layer inputs, or keys and values. Leave it at 1."
         )
     if spec.experts % actor.expert_parallel:
         raise UserError(

@@ -23,9 +23,18 @@ class Mixer:
     module: ClassVar[type | str | None] = None
     allows_context_parallel: ClassVar[bool] = True
 
+    def head_dim(self, spec: "ModelSpec") -> int:
+        """Return the width of this layer's attention heads."""
+        return spec.head_dim
+
+    def kv_heads(self, spec: "ModelSpec") -> int:
+        """Return the number of this layer's key-value heads."""
+        return spec.kv_heads
+
     def cache_width(self, spec: "ModelSpec", tensor_parallel: int, on_gpu: bool) -> int:
         """Return how many KV cache elements one engine rank stores for each token in this layer."""
-        return 2 * max(spec.kv_width // tensor_parallel, spec.head_dim)  # a key and a value
+        heads = max(self.kv_heads(spec) // tensor_parallel, 1)
+        return 2 * heads * self.head_dim(spec)  # a key and a value
 
     def state_size(self, spec: "ModelSpec") -> int:
         """Return the size of this layer's recurrent state for one sequence, in float32 elements."""
@@ -37,7 +46,7 @@ class Mixer:
         Args:
             attended_pairs: the number of pairs of a token and a token that it can see.
         """
-        return 4 * attended_pairs * spec.query_width
+        return 4 * attended_pairs * spec.heads * self.head_dim(spec)
 
     def activation_bytes(self, spec: "ModelSpec", itemsize: int) -> int:
         """Return about how many bytes this layer keeps of each token for the backward pass.
@@ -45,11 +54,11 @@ class Mixer:
         Args:
             itemsize: the bytes of one number in the model's precision.
         """
-        return (3 * spec.query_width + 4 * spec.kv_width) * itemsize
+        return (3 * spec.heads + 4 * self.kv_heads(spec)) * self.head_dim(spec) * itemsize
 
     def split_sizes(self, spec: "ModelSpec") -> tuple[int, ...]:
         """Return the sizes, such as numbers of heads, that tensor parallel must divide evenly."""
-        return spec.heads, spec.query_width + 2 * spec.kv_width
+        return spec.heads, (spec.heads + 2 * self.kv_heads(spec)) * self.head_dim(spec)
 
     def heads(self, spec: "ModelSpec") -> int:
         """Return the number of heads that tensor and context parallel divide among their ranks."""
@@ -57,7 +66,8 @@ class Mixer:
 
     def exchanged_width(self, spec: "ModelSpec") -> int:
         """Return how many numbers of each token pass through context parallel's all-to-alls."""
-        return 2 * spec.query_width + 2 * spec.kv_width  # queries and outputs, keys and values
+        # Queries and outputs, and keys and values.
+        return 2 * (spec.heads + self.kv_heads(spec)) * self.head_dim(spec)
 
     def engine_arguments(self, on_gpu: bool) -> dict[str, Any]:
         """Return the arguments that vLLM needs in order to compute this layer rightly."""

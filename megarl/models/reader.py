@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from megarl.models import dequantize, storage
+from megarl.models.families import Stacked
 from megarl.models.spec import ModelSpec
 from megarl.utils.errors import UserError
 
@@ -21,7 +22,7 @@ _FP8_SCALES = ("_scale_inv", "_scale")
 _MXFP4_BLOCKS = "_blocks"
 _MXFP4_SCALES = "_scales"
 _ALL_SCALES = (
-    "weight_scale_inv",
+    "_scale_inv",
     "weight_scale",
     "input_scale",
     "k_scale",
@@ -73,7 +74,7 @@ class WeightReader:
         return self._decoded[1][part]
 
     def fixed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the tensors that are used but never trained: the MoE routers' choice biases."""
+        """Yield the tensors that are used but never trained, such as routers' choice biases."""
         return ((name, self.read(name)) for name in self._spec.fixed_shapes())
 
     def carried(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
@@ -102,7 +103,7 @@ class WeightReader:
                 for name in weight.shapes:
                     checksum = _add_to_checksum(self.read(name, (slice(4),)), checksum)
         for stored in sorted(self._file_of):
-            if stored.startswith(spec.family.tower_names):
+            if stored.startswith(spec.family.tower_names) and self._slice(stored).get_shape():
                 checksum = _add_to_checksum(self._slice(stored)[:4], checksum)
         return f"{spec.hf_config.model_type} with {spec.layers} layers, checksum {checksum:08x}"
 
@@ -120,7 +121,7 @@ class WeightReader:
         spec = self._spec
         stored = storage.stored_name(spec, name)
         if stored not in self._file_of and name in self._stacks:
-            place, _ = self._stacks[name]
+            place = self._oriented(name, shape)
             if place.name + _MXFP4_SCALES in self._file_of:
                 stored = place.name + _MXFP4_BLOCKS
                 shape = (spec.experts, shape[0], shape[1] // 32, 16)
@@ -140,6 +141,16 @@ class WeightReader:
         if view.get_dtype().startswith("F8") and not self._fp8_scale(stored):
             raise UserError(f"model.path: {stored} is in FP8, but the files lack its scales")
         return stored
+
+    def _oriented(self, name: str, shape: tuple[int, ...]) -> Stacked:
+        """Return an expert's place in its stack, and note if these files do not transpose that."""
+        place, expert = self._stacks[name]
+        if place.is_told_by_shape and place.name in self._file_of:
+            plain = place._replace(is_transposed=False)
+            found = tuple(self._slice(place.name).get_shape())
+            if found == storage.stack_shape(self._spec, plain, shape):
+                self._stacks[name] = (plain, expert)
+        return self._stacks[name][0]
 
     def _check_unused(self, unused: set[str]) -> None:
         """Refuse a model whose files have tensors that its config lacks, unless redundant."""
@@ -178,16 +189,22 @@ class WeightReader:
         scale = self._fp8_scale(stored)
         if scale is None:
             return tensor
+        return dequantize.fp8(tensor, self._whole(scale), self._fp8_block(scale))
+
+    def _fp8_block(self, scale: str) -> Sequence[int] | None:
+        """Return the rows and columns that share each of these scales, if blocks do."""
         block = (self._spec.quantization or {}).get("weight_block_size")
-        if not block and scale.endswith("_inv"):
-            block = _DEFAULT_FP8_BLOCK
-        return dequantize.fp8(tensor, self._whole(scale), block)
+        return block or (_DEFAULT_FP8_BLOCK if scale.endswith("_inv") else None)
 
     def _expert(self, name: str) -> torch.Tensor:
-        """Read one expert's tensor out of a stack of all experts, which may be in MXFP4."""
+        """Read one expert's tensor out of a stack of all experts, which may be quantised."""
         place, expert = self._stacks[name]
         if place.name in self._file_of:
-            return storage.own_part(place, self._slice(place.name)[expert])
+            tensor = self._slice(place.name)[expert]
+            scale = self._fp8_scale(place.name)
+            if scale:
+                tensor = dequantize.fp8(tensor, self._slice(scale)[expert], self._fp8_block(scale))
+            return storage.own_part(place, tensor)
         blocks = self._slice(place.name + _MXFP4_BLOCKS)[expert]
         scales = self._slice(place.name + _MXFP4_SCALES)[expert]
         return dequantize.mxfp4(blocks, scales)

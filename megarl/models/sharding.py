@@ -32,6 +32,8 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
     sizes = {name: shape[_axis(weight)] for name, shape in weight.shapes.items()}
     if not weight.mapping.shard.divides:
         return [Piece(name, 0, size) for name, size in sizes.items()]
+    if weight.mapping.shard is ShardKind.SORTED_ROWS:
+        return _sorted_pieces(weight, spec.size(weight.mapping.heads), rank, ranks)
 
     parts = []  # the tensors, or their fused parts, such as the gate and the up projection
     for name, size in sizes.items():
@@ -40,7 +42,7 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
 
     # The whole parameter is a series of blocks, each with an equal share of every part.
     if weight.mapping.shard is ShardKind.QKV:
-        blocks = spec.kv_heads
+        blocks = spec.size(weight.mapping.heads)
     elif len(parts) > 1:
         blocks = ranks
     else:
@@ -58,6 +60,19 @@ def pieces(spec: ModelSpec, weight: Weight, rank: int, ranks: int) -> list[Piece
                 base = part.start + block * length
                 result.append(Piece(part.name, base + start, base + stop))
             offset += length
+    return result
+
+
+def _sorted_pieces(weight: Weight, heads: int, rank: int, ranks: int) -> list[Piece]:
+    """Return a rank's rows part by part, of tensors that hold their fused parts head by head."""
+    own_heads = range(rank * heads // ranks, (rank + 1) * heads // ranks)
+    result = []
+    for name, widths in weight.fused.items():
+        ends = list(itertools.accumulate((width // heads for width in widths), initial=0))
+        for start, stop in itertools.pairwise(ends):
+            for head in own_heads:
+                first = head * ends[-1]
+                result.append(Piece(name, first + start, first + stop))
     return result
 
 

@@ -51,6 +51,10 @@ class Weight:
     def is_towers(self) -> bool:
         return self.mapping.megatron.startswith(PREFIX)
 
+    @property
+    def is_before_layers(self) -> bool:
+        return self.mapping.megatron.startswith(("embedding.", PREFIX))
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -92,10 +96,8 @@ class ModelSpec:
         file = folder / "config.json"
         raw = parsed_config(file)
         family = _supported_family(raw, file)
-        from transformers import AutoConfig  # slow, so not before the quick checks
-
         try:
-            whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            whole = family.read_config(folder)
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"model.path: transformers refuses {file}: {error}") from None
         hf = whole.text_config if family.text_architecture else whole
@@ -138,6 +140,13 @@ class ModelSpec:
         return bool(self.experts)
 
     @property
+    def widest_embedding(self) -> int:
+        """Return the most columns of any of the model's tables with a row for each token."""
+        further = self.family.embedding_mappings(self.hf_config)
+        tables = (self.weight(each) for each in further if each.shard is ShardKind.VOCAB)
+        return max([self.hidden, *(shape[1] for each in tables for shape in each.shapes.values())])
+
+    @property
     def expert_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layer_specs) if layer.expert]
 
@@ -167,11 +176,9 @@ class ModelSpec:
 
     def with_tower(self, options: VisionConfig) -> "ModelSpec":
         """Return this model's description with its vision tower, so that it reads images too."""
-        from transformers import AutoConfig
-
         if not self.can_read_images:
             raise UserError(f"model.vision: {self.why_no_images}")
-        config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        config = self.family.read_config(self.folder)
         assert self.family.tower
         return replace(self, tower=self.family.tower(self.folder, config, options))
 
@@ -231,6 +238,7 @@ class ModelSpec:
             for name, shape in self.tower.shapes.items():
                 yield Weight(ParamMapping(name, ShardKind.WHOLE, {}), None, {name: shape})
         yield self.weight(EMBEDDING)
+        yield from map(self.weight, self.family.embedding_mappings(self.hf_config))
         for index, layer in enumerate(self.layer_specs):
             for mapping in layer.mappings:
                 adapters = mapping.adapters() if self.is_adapted(mapping) else ()
@@ -257,11 +265,14 @@ class ModelSpec:
         return {name: shape for weight in trained for name, shape in weight.shapes.items()}
 
     def fixed_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the MoE routers' choice biases, which are read but never trained."""
-        name = self.routing.choice_bias if self.experts else None
-        if not name:
-            return {}
-        return {f"model.layers.{index}.{name}": (self.experts,) for index in self.expert_layers}
+        """Return the shapes of what is read but never trained: choice biases, and buffers."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for index, layer in enumerate(self.layer_specs):
+            own = dict(layer.buffers)
+            if layer.expert and self.routing.choice_bias:
+                own[self.routing.choice_bias] = (self.experts,)
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
+        return shapes
 
     @cached_property
     def matrix_elements(self) -> list[tuple[int, int]]:
@@ -293,9 +304,10 @@ class ModelSpec:
             widths.update(layer.mixer.split_sizes(self))
             if layer.has_wide_qk_norm:
                 widths.add(self.kv_heads)
+        kv_heads = {mixer.kv_heads(self) for mixer in self.mixers}
 
         def fits(ranks: int) -> bool:
-            kv_heads_fit = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+            kv_heads_fit = all(heads % ranks == 0 or ranks % heads == 0 for heads in kv_heads)
             return kv_heads_fit and all(width % ranks == 0 for width in widths)
 
         if not fits(size):

@@ -31,10 +31,13 @@ def stacks(spec: ModelSpec) -> dict[str, tuple[Stacked, int]]:
     places = {}
     for index, layer in enumerate(spec.layer_specs):
         prefix = f"model.layers.{index}."
-        for source in (name for mapping in layer.expert for name in mapping.sources):
+        sources = {name: sizes for each in layer.expert for name, sizes in each.sources.items()}
+        for source, sizes in sources.items():
             place = spec.family.stacked(source)
             if place is None:
                 continue
+            if place.is_told_by_shape and spec.size(sizes[0]) * place.parts == spec.size(sizes[1]):
+                place = place._replace(is_transposed=False)  # a square fits as it is
             place = place._replace(name=stored_name(spec, prefix + place.name))
             for expert in range(spec.experts):
                 places[prefix + source.format(expert)] = (place, expert)

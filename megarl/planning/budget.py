@@ -140,5 +140,5 @@ def budget_of(job: JobShape, stages: list[TrainerMemory], device_bytes: float) -
 
 def _bucket_bytes(job: JobShape) -> float:
     """Estimate the weight sync's buffers: a bucket as it is gathered, joined and loaded."""
-    largest = max(device.weights_per_bucket(), job.actor.vocab * job.actor.hidden)
+    largest = max(device.weights_per_bucket(), job.actor.vocab * job.actor.widest_embedding)
     return 3 * job.dtype.itemsize * largest

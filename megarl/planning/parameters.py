@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from megarl.models.families import EMBEDDING
 from megarl.models.sharding import shard_shape
 from megarl.models.spec import ModelSpec
 from megarl.planning.shape import JobShape
@@ -68,7 +67,7 @@ def _table(spec: ModelSpec, tensor_parallel: int) -> Counter[tuple[int | str, bo
         place: int | str
         if weight.layer is not None:
             place = weight.layer
-        elif weight.is_towers or weight.mapping is EMBEDDING:
+        elif weight.is_before_layers:
             place = _FIRST_STAGE
         else:
             place = _LAST_STAGE

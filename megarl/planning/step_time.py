@@ -144,7 +144,8 @@ class PassModel:
         gather = self._collective(tp * self._own_bytes(spec.hidden), tp)
         gathers = (2 if has_dense_mlp else 1) * gather
         heads = self._own_bytes(layer.mixer.exchanged_width(spec))
-        if tp > spec.kv_heads and not layer.mixer.state_size(spec):  # ranks share a key-value head
+        shares_kv_heads = tp > layer.mixer.kv_heads(spec)
+        if shares_kv_heads and not layer.mixer.state_size(spec):
             gathers += self._collective(tp * heads, tp)
         all_to_all = self._all_to_all(heads, actor.context_parallel, tp)
         if layer.expert:

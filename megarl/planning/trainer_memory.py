@@ -9,6 +9,7 @@ from megarl.planning import parameters
 from megarl.planning.shape import JobShape
 
 _UNFUSED = 2  # transformers' layers keep about so many times as much, some of it in float32
+_PASSED_ON_COPIES = 3  # of the columns beside the hidden states, which some layers lengthen
 
 
 class TrainerMemory(NamedTuple):
@@ -70,7 +71,7 @@ def layer_bytes(job: JobShape, spec: ModelSpec, index: int) -> float:
         routed = spec.experts_per_token * (spec.hidden + 3 * spec.ffn)
         mlp = routed + 3 * spec.other_sizes.get("shared_ffn", 0)
     else:
-        mlp = 3 * spec.dense_ffn
+        mlp = 3 * spec.size(layer.dense_ffn)
     norms = 2 * layer.has_input_norms + 2 * layer.has_output_norms
     has_fused_scan = device.is_gpu() and job.config.actor.kernels.delta_net
     scans_in_float32 = layer.mixer.state_size(spec) and not has_fused_scan
@@ -94,17 +95,21 @@ def _working_bytes(job: JobShape, pp_rank: int) -> float:
     kept: float = kinds.total() * spec.hidden * itemsize  # each layer's input
     if not actor.recompute:
         kept = sum(layers[index] * number for index, number in kinds.items())
+    first_layer = min(job.layers_of(spec, pp_rank))
+    passed_on = spec.family.passed_on(spec, first_layer, actor.tensor_parallel)
+    kept += _PASSED_ON_COPIES * passed_on * itemsize
     kept *= own_tokens * min(_micro_batches_in_flight(job, pp_rank), count)
 
     # Only one of these exists at a time: a layer's backward pass, and the two below.
     passing = [own_tokens * max(layers.values()) * (2 if actor.recompute else 1)]
-    table = 0 if spec.lora_rank else spec.vocab * spec.hidden / actor.tensor_parallel
+    rows = 0 if spec.lora_rank else spec.vocab / actor.tensor_parallel
     if pp_rank == 0:  # the embedding's gradient, before it is added to the others
-        passing.append(itemsize * table)
+        passing.append(itemsize * rows * spec.widest_embedding)
     if pp_rank == actor.pipeline_parallel - 1:
         all_logits = own_tokens * spec.vocab
         chunks = (device.kept_logit_chunks() + 1) * device.logits_per_chunk()
         hidden_states = 4 * own_tokens * actor.tensor_parallel * spec.hidden
+        table = rows * spec.hidden
         passing.append(4 * min(chunks, 2 * all_logits) + itemsize * (table + hidden_states))
     return kept + max(passing)
 

@@ -1,5 +1,6 @@
 """Computes causal attention on a packed row, in which sequences may share prefixes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -17,6 +18,8 @@ from megarl.training.branch_keys import blocks_of, gathered, with_histories
 from megarl.training.kernels import rope
 from megarl.training.packing import Layout
 from megarl.training.sinks import attend_with_sinks
+
+_WIDEST_FLASH_HEAD = 256
 
 
 @dataclass
@@ -81,7 +84,9 @@ class PackedAttention(torch.nn.Module):
         missing_dims = key.shape[-1] - value_dim
         if missing_dims > 0:  # the fast kernels take one width
             value = F.pad(value, (0, missing_dims))
-        kernel = attend_at_once if device.has_flash_attention(query) else attend_by_block
+        kernel: Callable[..., torch.Tensor] = attend_by_block
+        if device.has_flash_attention(query):
+            kernel = attend_at_once if key.shape[-1] <= _WIDEST_FLASH_HEAD else attend_wide_heads
         layout = packed_seq_params.layout
         output = kernel(query, key, value, layout, layer.window, layer.scale, sinks)
         if missing_dims > 0:
@@ -147,6 +152,19 @@ def attend_at_once(
         if sinks is not None:
             return attend_with_sinks(query, key, value, sinks, options)
         return cast(torch.Tensor, varlen.varlen_attn(query, key, value, **options))
+
+
+def attend_wide_heads(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any
+) -> torch.Tensor:
+    """Compute attention on a GPU for heads that are too wide for flash attention.
+
+    SDPA's memory-efficient kernel takes them, but only with a key-value head for each query head.
+    Its other kernel would store all attention weights.
+    """
+    copies = query.shape[1] // key.shape[1]
+    key, value = (heads.repeat_interleave(copies, dim=1) for heads in (key, value))
+    return attend_by_block(query, key, value, *options)
 
 
 def attend_by_block(

@@ -65,7 +65,12 @@ def block_spec(
     for index in indices:
         layer = spec.layer_specs[index]
         backend = provider(layer.activation)
-        layers.append(_layer_spec(spec, config, layer, backend, norm, is_grouped))
+        built = _layer_spec(spec, config, layer, backend, norm, is_grouped)
+        if spec.family.layer_module:
+            built.module = pkgutil.resolve_name(spec.family.layer_module)
+            ends_stage = index == indices[-1] and index < spec.layers - 1
+            built.params = {"spec": spec, "index": index, "ends_stage": ends_stage}
+        layers.append(built)
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
 
 

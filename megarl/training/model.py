@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pkgutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -138,6 +139,10 @@ class ModelChunk(GPTModel):
             self._complete_layer(layer, index, is_grouped)
         if spec.tower and self.pre_process:
             self.tower = vision.build_tower(spec, config)
+        if self.pre_process and spec.family.embedding_mappings(spec.hf_config):
+            assert spec.family.embedding_module
+            extension = pkgutil.resolve_name(spec.family.embedding_module)
+            self.embedding.extension = extension(config, spec)
         self.to(device.current())
         if spec.lora_rank:
             self.requires_grad_(False)
@@ -156,7 +161,8 @@ class ModelChunk(GPTModel):
     def _complete_layer(self, layer: Any, index: int, is_grouped: bool) -> None:
         """Add the model's residual scaling, expert options and image inputs to a built layer."""
         spec = self.spec
-        shape_residuals(layer, spec.layer_specs[index])
+        if not spec.family.layer_module:
+            shape_residuals(layer, spec.layer_specs[index])
         if spec.layer_specs[index].expert:
             dispatch.install(layer.mlp)
             if self.config.add_bias_linear and not is_grouped:
@@ -167,13 +173,17 @@ class ModelChunk(GPTModel):
     def _after_embedding(self, _: Any, __: Any, kwargs: Any, vectors: torch.Tensor) -> torch.Tensor:
         """Scale the token embeddings, and stop the pad token's gradient, as transformers does."""
         pad = getattr(self.spec.hf_config, "pad_token_id", None)
+        is_pad = None
         if pad is not None:
             tp = self.vocabulary.group
             own_ids = kwargs["input_ids"][0].chunk(tp.size())[tp.rank()]
-            is_pad = own_ids == pad % self.spec.vocab  # older configs have -1
-            vectors = torch.where(is_pad[:, None, None], vectors.detach(), vectors)
+            is_pad = own_ids[:, None, None] == pad % self.spec.vocab  # older configs have -1
+            vectors = torch.where(is_pad, vectors.detach(), vectors)
         if self._embedding_scale != 1:
             vectors = vectors * torch.tensor(self._embedding_scale, dtype=vectors.dtype)
+        if hasattr(self.embedding, "extension"):
+            further = self.embedding.extension(kwargs["input_ids"], vectors, is_pad)
+            vectors = torch.cat([vectors, further], dim=-1)
         if self.spec.lora_rank:  # or a recomputed layer would get no backward pass
             vectors = vectors.detach().requires_grad_()
         return vectors
@@ -288,6 +298,7 @@ def recording(chunks: Sequence[ModelChunk]) -> AbstractContextManager[traces.Tra
 
     def hidden(output: Any) -> Any:
         part = output[0] if isinstance(output, tuple) else output
+        part = part[..., : chunks[0].spec.hidden].contiguous()  # without what else is passed on
         group = parallel_state.get_tensor_and_context_parallel_group()
         return tensor_parallel.gather_from_sequence_parallel_region(part, group=group)
 

@@ -49,8 +49,11 @@ class Routers:
         self._replays = replays
         # From Megatron's layer numbers, which start at 1, to places among the layers with experts.
         self._column_of = {index + 1: column for column, index in enumerate(spec.expert_layers)}
-        fixed = WeightReader(ModelSpec.read(spec.folder)).fixed() if spec.fixed_shapes() else ()
-        self._biases = [bias.to(device.current(), torch.float32) for _, bias in fixed]
+        self._biases = []
+        if self._rule.choice_bias:
+            for name, tensor in WeightReader(ModelSpec.read(spec.folder)).fixed():
+                if name.endswith(self._rule.choice_bias):
+                    self._biases.append(tensor.to(device.current(), torch.float32))
         # Counts over tokens and layers: all; those with the engine's routes; those for which the
         # trainer's router chose other experts; those that really went to other experts.
         self._tally = torch.zeros(4, dtype=torch.long, device=device.current())

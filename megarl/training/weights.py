@@ -59,6 +59,7 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
     reader = WeightReader(replace(ModelSpec.read(spec.folder), tower=spec.tower))
     adapter_shapes = spec.tensor_shapes() if spec.lora_rank else {}
     start = adapter_start.load(spec)
+    fixed = dict(reader.fixed())
 
     def read(name: str, part: tuple[slice, ...]) -> torch.Tensor:
         if name not in adapter_shapes:
@@ -75,6 +76,10 @@ def load_weights(chunks: Sequence[ModelChunk], seed: int) -> None:
             megatron_optimizer.mark(
                 place.parameter, kind is not ShardKind.WHOLE, kind is ShardKind.EXPERT
             )
+        for layer in chunk.decoder.layers:
+            index = layer.layer_number - 1
+            for name in spec.layer_specs[index].buffers:
+                layer.get_buffer(name).copy_(fixed[f"model.layers.{index}.{name}"])
         if spec.lora_start:
             keep_starting_adapters(chunk)
 
@@ -178,7 +183,7 @@ def _slots(model: ModelChunk) -> dict[tuple[int, str], Slot]:
         if weight.layer is not None:
             stage, index = layer_places[weight.layer]
             name = f"decoder.layers.{index}.{name}"
-        elif weight.mapping is EMBEDDING or weight.is_towers:
+        elif weight.is_before_layers:
             stage = 0
         else:
             stage = len(sizes) - 1

@@ -20,16 +20,37 @@ from tests.support.models import load_model
 SAMPLES = branching(random_samples(((1, 2, 70, 30), (64, 7), (5, 130)), prompts=(11, 1, 67)))
 TEMPERATURE = "rollout.temperature=0.7"
 EP2, CP2 = "actor.expert_parallel=2", "actor.context_parallel=2"
+RECOMPUTE = "actor.recompute=true"
+slow = pytest.mark.slow
+# These only repeat what the default cases of DeepSeek-V3 and Qwen3.5 show of the trainer.
+REPEATS = {"kimi_k2-TP2xPP2", "kimi_k2-EP2", "glm4_moe_lite-TP2xPP2", "glm4_moe_lite-EP2"}
+REPEATS |= {"qwen3_next-EP2"}
+
+
+def case(layout, name, keys, label):
+    id = f"{name}-{label}"
+    return pytest.param(layout, name, keys, id=id, marks=slow if id in REPEATS else ())
+
+
 CASES = [
-    *(pytest.param((4, 2, 2), name, [], id=f"{name}-TP2xPP2") for name in FAMILIES),
-    *(
-        pytest.param((2, 1, 1), name, [EP2, "actor.recompute=true"], id=f"{name}-EP2")
-        for name in WITH_EXPERTS
-    ),
+    *(case((4, 2, 2), name, [], "TP2xPP2") for name in FAMILIES),
+    *(case((2, 1, 1), name, [EP2, RECOMPUTE], "EP2") for name in WITH_EXPERTS),
     *(
         pytest.param((2, 1, 1), name, [CP2], id=f"{name}-CP2")
         for name in ("deepseek_v3", "gpt_oss", "olmo2")
     ),
+    pytest.param((4, 2, 2), "gemma4", [RECOMPUTE], id="gemma4-TP2xPP2-recompute"),
+    pytest.param((4, 1, 4), "gemma4_text", [RECOMPUTE], id="gemma4_text-PP4", marks=slow),
+    pytest.param((4, 2, 1), "qwen3_next", [CP2], id="qwen3_next-TP2xCP2", marks=slow),
+    pytest.param((4, 4, 1), "gemma4", [], id="gemma4-TP4", marks=slow),
+    pytest.param(
+        (4, 2, 1),
+        "gemma4_text",
+        [CP2, EP2, "actor.grouped_gemm=true"],
+        id="gemma4_text-TP2xCP2",
+        marks=slow,
+    ),
+    pytest.param((2, 1, 1), "qwen3_vl_moe+tower", [EP2], id="qwen3_vl_moe-on-text-EP2", marks=slow),
 ]
 
 
@@ -37,7 +58,8 @@ def gradients_by_name(model, loss, scratch):
     """Saved as if they were weights, so that transformers lays them out as in a model's files."""
     loss.backward()
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        is_idle = parameter.grad is None  # as a vision tower is on text
+        parameter.data = torch.zeros_like(parameter) if is_idle else parameter.grad
     model.save_pretrained(scratch)
     reader = WeightReader(spec := ModelSpec.read(scratch))
     return {name: reader.read(name) for name in spec.tensor_shapes()}
@@ -54,7 +76,15 @@ def test_log_probs_and_gradients(run, model_folder, tmp_path, name, keys, record
     assert_gradients(run(cases.gradients, folder, SAMPLES, keys), expected, record_property)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", "phi3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5",
+        "deepseek_v3",
+        "phi3",
+        *(pytest.param(name, marks=slow) for name in ("qwen3_next", "gemma4", "gemma4_text")),
+    ],
+)
 @at("TP2")
 def test_an_adapter_is_the_merged_model_in_peft(run, model_folder, tmp_path, name):
     """Fused projections, undivided ones, and a tower's prefix."""
@@ -129,7 +159,7 @@ def test_the_experts_gradients_in_bfloat16(run, model_folder, grouped, record_pr
     assert_gradients(results, expected, record_property, tolerance=0.08)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *TOWERS])
+@pytest.mark.parametrize("name", [*FAMILIES, *TOWERS, "qwen3_vl_moe+tower"])
 @at("TP2")
 def test_the_export_is_the_model(run, model_folder, tmp_path, name):
     run(cases.export, model_folder(name), tmp_path / "hf")

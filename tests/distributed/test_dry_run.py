@@ -60,6 +60,7 @@ def assert_same_state(dry, estimate):
         pytest.param("gpt2", "algorithm.name=ppo", marks=pytest.mark.slow),
         pytest.param("olmoe", "model.lora.rank=8 actor.recompute=true", marks=pytest.mark.slow),
         ("qwen3_moe", "actor.expert_parallel=2 actor.tensor_parallel=2 rollout.top_k=5"),
+        pytest.param("gemma4_text", f"{PP2} actor.tensor_parallel=2", marks=pytest.mark.slow),
     ],
 )
 def test_the_formulas_count_the_state_that_the_trainer_holds(model_folder, model, keys):

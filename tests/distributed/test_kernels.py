@@ -21,7 +21,7 @@ from tests.distributed.layouts import assert_gradients
 from tests.distributed.test_architectures import gradients_by_name
 from tests.support import oracle, pretend_cuda
 from tests.support.batches import branching, random_samples
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, write_family
 from tests.support.models import load_model
 from tests.support.worlds import Ranks
 from tests.unit.test_delta_rule import scanned, worst_error
@@ -192,6 +192,15 @@ def test_a_delta_net_has_the_gradients_of_autograd_and_never_waits(
     assert counts["causal_conv1d_bwd_kernel"] and counts["layer_norm_gated_bwd_kernel"]
     _, counts, without = gpu(update, folder, torch.bfloat16, ["actor.kernels.delta_net=false"])
     assert not counts["causal_conv1d_bwd_kernel"] and waits <= without
+
+
+@slow
+def test_heads_too_wide_for_flash_attention_in_bfloat16(gpu, tmp_path, record_property):
+    """Gemma 4's also borrow keys and values. Without experts, rounding reroutes no token."""
+    folder = write_family(tmp_path / "model", "gemma4_text", enable_moe_block=False)
+    result, counts, waits = gpu(update, folder, torch.bfloat16, ["actor.recompute=true"])
+    assert_gradients([result], expected_gradients(folder, tmp_path), record_property, 0.15)
+    assert counts["_rope"] and not any("gemma" in place or "attention" in place for place in waits)
 
 
 def test_the_keys_switch_all_kernels_off(gpu, model_folder, tmp_path, record_property):

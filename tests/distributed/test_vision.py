@@ -42,10 +42,15 @@ LAYOUTS = {
     "CP2": ((2, 1, 1), ["actor.context_parallel=2"]),
     "recompute": ((2, 1, 2), ["actor.recompute=true"]),
 }
+SLOW = {"qwen3_vl_moe": pytest.mark.slow}
 CASES = [
-    *(pytest.param((4, 2, 2), name, [], id=f"{name}-TP2xPP2") for name in MODELS),
+    *(
+        pytest.param((4, 2, 2), name, [], id=f"{name}-TP2xPP2", marks=SLOW.get(name, ()))
+        for name in MODELS
+    ),
     *(pytest.param(layout, "qwen3_vl", keys, id=id) for id, (layout, keys) in LAYOUTS.items()),
     pytest.param((2, 1, 1), "qwen3_5", LAYOUTS["CP2"][1], id="qwen3_5-CP2", marks=pytest.mark.slow),
+    pytest.param((2, 1, 1), "qwen3_vl_moe", ["actor.expert_parallel=2"], id="qwen3_vl_moe-EP2"),
 ]
 
 

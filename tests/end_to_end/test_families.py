@@ -16,15 +16,18 @@ slow = pytest.mark.slow
 def assert_agreement(run, name, record_property):
     lines = step_metrics(run)
     assert len(lines) == 3 and all(line["actor/grad_norm"] > 0 for line in lines)
-    # Qwen3.5's engine is in bfloat16.
-    kind, limit = ("mean", 0.005) if name.startswith("qwen3_5") else ("max", 1e-4)
+    is_rounded = name.startswith(("qwen3_5", "qwen3_next"))  # their engines are in bfloat16
+    kind, limit = ("mean", 0.005) if is_rounded else ("max", 1e-4)
+    if name in ("kimi_k2", "glm4_moe_lite"):  # vLLM's own epsilon for the latents would give 1e-4
+        limit = 1e-5
     gap = max(line[f"training/rollout_probs_diff_{kind}"] for line in lines)
     record_property("gap", gap)
     assert gap < limit
 
 
 def each(*quick):
-    return [pytest.param(n, marks=() if n in quick else slow) for n in [*FAMILIES, *TOWERS]]
+    names = [*FAMILIES, *TOWERS, "qwen3_vl_moe+tower"]  # the last on text
+    return [pytest.param(n, marks=() if n in quick else slow) for n in names]
 
 
 @pytest.mark.parametrize("name", each("qwen3_5_moe", "deepseek_v3", "gpt_oss", "gemma3"))

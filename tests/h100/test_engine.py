@@ -86,7 +86,7 @@ class TestImages(cases.OnOneEngine):
     ]
 
     def write(self, folder):
-        return vision.write_vision_model(folder, self.family)
+        return vision.write_vision_model(folder, self.family, **self.changes)
 
     def _requests(self, folder):
         renderer = Renderer(find_model(str(folder)).with_tower(VisionConfig()))

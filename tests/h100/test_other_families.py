@@ -5,6 +5,7 @@ from typing import ClassVar
 import pytest
 
 from tests.h100 import cases, plain, test_engine
+from tests.support.families import write_family
 from tests.support.worlds import Ranks
 
 pytestmark = pytest.mark.slow
@@ -13,6 +14,20 @@ pytestmark = pytest.mark.slow
 class TestLatentAttention(cases.Routes, cases.Reloads):
     family = "deepseek_v3"
     backends: ClassVar[set] = {"FLASH_ATTN_MLA"}
+
+
+class TestKimi(TestLatentAttention):
+    family = "kimi_k2"
+
+
+class TestGlmFlash(TestLatentAttention):
+    family = "glm4_moe_lite"
+
+
+class TestQwen3Next(cases.Routes, cases.Reloads):
+    family = "qwen3_next"
+    changes = test_engine.TestHybrid.changes | {"linear_num_key_heads": 2}
+    backends: ClassVar[set] = {"FLASH_ATTN", "GDN_ATTN"}
 
 
 class TestSinksAndWindows(cases.Routes, cases.Reloads):
@@ -43,6 +58,34 @@ class TestGemma(cases.Reloads):
     family = "gemma3_text"
 
 
+class TestGemma4(cases.Reloads):
+    """vLLM takes FlashAttention 4 for heads of two sizes. The stand-in serves for that too."""
+
+    family = "gemma4"
+    keys: ClassVar[list] = ["rollout.engine_kwargs.attention_backend=FLASH_ATTN"]
+
+    def write(self, folder):
+        return write_family(folder, self.family)  # with all layers, so that the last two borrow
+
+
+class TestGemma4OnTriton(TestGemma4):
+    """This is vLLM's choice where FlashAttention 4 is missing. Each test takes minutes."""
+
+    keys: ClassVar[list] = []
+    backends: ClassVar[set] = {"TRITON_ATTN"}
+    test_requests_are_kept_over_a_reload = None
+
+
+class TestGemma4Experts(cases.Routes, cases.Reloads):
+    family = "gemma4_text"
+    changes: ClassVar[dict] = {
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 256,
+    }
+    keys: ClassVar[list] = [*cases.Routes.keys, *TestGemma4.keys]
+
+
 class TestOlmo(cases.Reloads):
     family = "olmo2"
 
@@ -63,8 +106,18 @@ class TestWindowedImages(test_engine.TestImages):
     family = "qwen2_5_vl"
 
 
+class TestImagesWithExperts(test_engine.TestImages):
+    family = "qwen3_vl_moe"
+    largest_gap = cases.Routes.largest_gap
+
+
 class TestHybridImages(test_engine.TestImages):
     family = "qwen3_5"
+    # Larger heads take minutes in Triton's interpreter.
+    changes = test_engine.TestHybrid.changes | {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
 
 
 class TestUnderDynamo(cases.Reloads):

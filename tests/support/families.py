@@ -7,6 +7,8 @@ import transformers
 
 from megarl.diagnostics.selftest.families import FAMILIES as SETTINGS
 from megarl.diagnostics.selftest.families import THETA
+from megarl.diagnostics.selftest.models import has_experts, save_model, set_scales
+from megarl.models import families
 from tests.support.models import BOS, END, EOS, MODELS, VOCAB, make_tokenizer
 
 SIZES = {
@@ -26,12 +28,19 @@ SIZES = {
     "tie_word_embeddings": False,
 }
 FAMILIES = [name for name in SETTINGS if name not in {m["family"] for m in MODELS.values()}]
-WITH_EXPERTS = ["qwen3_5_moe_text", "glm4_moe", "deepseek_v3", "gpt_oss"]
+WITH_EXPERTS = [name for name in FAMILIES if has_experts(name)]
 # As published: the text model's type, and a vision tower.
 TOWERS = {
     "qwen3_5": ("qwen3_5_text", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
     "gemma3": ("gemma3_text", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    "gemma4": ("gemma4_text", {"num_hidden_layers": 1, "use_clipped_linears": True}),
+}
+# What differs from the text model's settings. This one is dense, as E2B is, and at PP2 the layers
+# that lend their keys lie on both stages.
+BEHIND_TOWERS = {
+    "gemma4": {"enable_moe_block": False, "attention_k_eq_v": False, "global_head_dim": 128}
+    | {"num_hidden_layers": 6, "layer_types": [*["sliding_attention"] * 2, "full_attention"] * 2}
 }
 
 
@@ -45,17 +54,20 @@ def auto_class(family):
 
 def write_family(folder, family, **changes):
     text, tower = TOWERS.get(family, (family, None))
-    settings = {
-        k: v for k, v in copy.deepcopy(SIZES | SETTINGS[text] | changes).items() if v is not None
-    }
+    settings = SIZES | SETTINGS[text] | BEHIND_TOWERS.get(family, {}) | changes
+    settings = {k: v for k, v in copy.deepcopy(settings).items() if v is not None}
+    if "hidden_size_per_layer_input" in settings:
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     if tower:
         vision = tower | {"hidden_size": 16, "intermediate_size": 16}
         tied = settings["tie_word_embeddings"]
         settings = {"text_config": settings, "vision_config": vision, "tie_word_embeddings": tied}
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(
+        families.FAMILIES[family].known_as or family, **settings
+    )
     model = randomise(auto_class(family).from_config(config))
     model.generation_config.eos_token_id = [EOS, END]
-    model.save_pretrained(folder)
+    save_model(model, folder, family)
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -70,4 +82,5 @@ def randomise(model):
         tensor.copy_(1 + 0.2 * noise if is_near_one else 0.1 * noise)
         if name.endswith("A_log"):  # from states that last for tens of tokens to brief ones
             tensor.copy_(torch.linspace(-4, 0, len(tensor)))
+    set_scales(model)
     return model

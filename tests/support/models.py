@@ -109,8 +109,11 @@ def edit_config(folder, **changes):
 
 
 def load_model(folder):
-    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
-    auto = (
-        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    )
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    config = json.loads((folder / "config.json").read_text())
+    auto = transformers.AutoModelForCausalLM
+    if "vision_config" in config:
+        auto = transformers.AutoModelForImageTextToText
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if config["model_type"] == "kimi_k2":  # for which transformers has no class
+        options["config"] = transformers.DeepseekV3Config(**config | {"model_type": "deepseek_v3"})
+    return auto.from_pretrained(folder, **options)

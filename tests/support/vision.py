@@ -27,6 +27,7 @@ _QWEN3 = _QWEN | {"num_position_embeddings": 16}
 _AXES = {"mrope_section": [12, 10, 10]}
 _DEEP = _QWEN3 | {"deepstack_visual_indexes": [0, 1, 2]}
 _INTERLEAVED = {"rope_parameters": THETA | _AXES | {"mrope_interleaved": True}}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 _SIGLIP = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 _SIGLIP |= {"num_hidden_layers": 2, "image_size": 16, "patch_size": 4}
 # The text model's settings, and the tower's.
@@ -37,6 +38,7 @@ MODELS = {
         _QWEN | {"out_hidden_size": 128, "window_size": 16, "fullatt_block_indexes": [1]},
     ),
     "qwen3_vl": (_INTERLEAVED | {"tie_word_embeddings": True}, _DEEP),
+    "qwen3_vl_moe": (_INTERLEAVED | _EXPERTS, _DEEP),
     "qwen3_5": (SETTINGS["qwen3_5_text"], _QWEN3),
     "qwen3_5_moe": (SETTINGS["qwen3_5_moe_text"], _QWEN3),
     "idefics3": ({"model_type": "llama"}, _SIGLIP),
@@ -44,9 +46,9 @@ MODELS = {
 }
 
 
-def write_vision_model(folder, name):
+def write_vision_model(folder, name, **changes):
     text, tower = copy.deepcopy(MODELS[name])
-    text = {k: v for k, v in copy.deepcopy(SIZES | text).items() if v is not None}
+    text = {k: v for k, v in copy.deepcopy(SIZES | text | changes).items() if v is not None}
     is_qwen, tokenizer = name.startswith("qwen"), make_tokenizer()
     tokenizer.add_special_tokens(
         {"extra_special_tokens": ["<end>", *(QWEN_TOKENS if is_qwen else SMOL_TOKENS)]}

@@ -1,6 +1,7 @@
 """Writes small random models, and computes reference results in transformers."""
 
 import copy
+import json
 import math
 import random
 from pathlib import Path
@@ -13,6 +14,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.config import ActorConfig
 from megarl.diagnostics.selftest.families import FAMILIES
+from megarl.models import families
+from megarl.models.spec import ModelSpec
 from megarl.types import Sequence
 
 VOCABULARY = 257  # the bytes and an end of text. No TP size divides it.
@@ -31,7 +34,7 @@ _COUNTS_OF_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 def has_experts(family: str) -> bool:
     """Return whether the selftest's model of this family is a mixture of experts."""
-    return bool(FAMILIES[family].get("num_experts_per_tok"))
+    return any(map(FAMILIES[family].get, _COUNTS_OF_EXPERTS))
 
 
 def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp: int) -> None:
@@ -46,6 +49,8 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
         shape["layer_types"] = (shape["layer_types"] * layers)[:layers]
     if shape["head_dim"] is None:
         shape["hidden_size"] = 32 * heads
+    if "hidden_size_per_layer_input" in shape:
+        shape["vocab_size_per_layer_input"] = VOCABULARY
     if "kv_lora_rank" in shape:
         shape["num_key_value_heads"] = heads
     if "linear_num_key_heads" in shape:
@@ -55,7 +60,9 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
         shape[key] = math.lcm(shape[key], actor.expert_parallel)
         shape["moe_intermediate_size"] = math.lcm(128, 32 * tp)
     given = {key: value for key, value in shape.items() if value is not None}
-    config = transformers.AutoConfig.for_model(family, **given)
+    config = transformers.AutoConfig.for_model(
+        families.FAMILIES[family].known_as or family, **given
+    )
     model: Any = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -63,9 +70,10 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
             noise = torch.randn(weight.shape, generator=generator)
             is_near_one = "norm" in name and weight.any()  # some norms add the 1 themselves
             weight.copy_(1 + 0.2 * noise if is_near_one else 0.06 * noise)
+    set_scales(model)
     # Several tokens end an answer, so that lengths vary around 30.
     model.generation_config.eos_token_id = list(range(VOCABULARY - 8, VOCABULARY))
-    model.save_pretrained(folder)
+    save_model(model, folder, family)
 
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "</s>"]
     core = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(symbols)}, merges=[]))
@@ -73,6 +81,25 @@ def write_random_model(folder: Path, family: str, actor: ActorConfig, engine_tp:
     core.decoder = decoders.ByteLevel()
     tokenizer: Any = transformers.PreTrainedTokenizerFast
     tokenizer(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+
+
+@torch.no_grad()
+def set_scales(model: Any) -> None:
+    """Bring the scales among a Gemma 4's random weights to the size that a trained model's have."""
+    if not model.config.model_type.startswith("gemma4"):
+        return
+    for name, weight in model.state_dict().items():
+        if name.endswith(("scale", "layer_scalar")):
+            weight.mul_(3).exp_()
+        elif name.endswith("k_norm.weight"):  # nothing else scales the attention's logits
+            weight.div_(math.sqrt(len(weight)))
+
+
+def save_model(model: Any, folder: Path, family: str) -> None:
+    """Save transformers' model under a family's `model_type`, which transformers may not know."""
+    model.save_pretrained(folder)
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"model_type": family}))
 
 
 def random_sequences() -> list[Sequence]:
@@ -101,7 +128,11 @@ def plain_results(
         weighted mean.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder,
+        config=ModelSpec.read(folder).hf_config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     rows = []
     for sequence in sequences:

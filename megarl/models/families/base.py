@@ -1,9 +1,11 @@
 """Defines the interface of a model family, and keeps the registry of families."""
 
 import importlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from megarl.models.towers import Tower
 
 if TYPE_CHECKING:
     from megarl.models.fallback.pieces import Piece
+    from megarl.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class LayerSpec:
         activation: of the MLP and the experts.
         has_input_norms, has_output_norms: before and after attention and the MLP.
         residual_scale: on what those two add to the residual stream.
+        dense_ffn: the name of its dense MLP's width.
+        buffers: the shapes of tensors that are read but never trained, named as in the files.
     """
 
     mappings: tuple[ParamMapping, ...]
@@ -49,6 +54,8 @@ class LayerSpec:
     has_input_norms: bool = True
     has_output_norms: bool = False
     residual_scale: float = 1.0
+    dense_ffn: str = "dense_ffn"
+    buffers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,15 @@ class Stacked(NamedTuple):
     part: int = 0  # which of `parts` equal ranges of its rows
     parts: int = 1
     is_transposed: bool = False
+    is_told_by_shape: bool = False  # a stack is not transposed if its shape fits as it is
+
+
+def stacked_gated_mlp(block: str, name: str) -> Stacked:
+    """Locate an expert's projection in the stacks `gate_up_proj` and `down_proj` of a module."""
+    projection = name.split(".")[-2]
+    if projection == "down_proj":
+        return Stacked(f"{block}.down_proj")
+    return Stacked(f"{block}.gate_up_proj", ("gate_proj", "up_proj").index(projection), 2)
 
 
 class Family(ABC):
@@ -88,6 +104,7 @@ class Family(ABC):
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    known_as: ClassVar[str | None] = None  # its `model_type` in transformers, if that differs
     # Keys of config.json that change the computation, each with the one value that is supported.
     fixed_settings: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "silu",
@@ -107,10 +124,31 @@ class Family(ABC):
     embedding_name: ClassVar[str] = "model.embed_tokens.weight"
     head_name: ClassVar[str] = "lm_head.weight"
     input_major: ClassVar[Collection[str]] = ()  # adapted weights that are [inputs, outputs]
+    # As "package.module:Class": a decoder layer in place of Megatron's, and the module that
+    # computes `embedding_mappings`. Its output follows the embeddings as further columns.
+    layer_module: ClassVar[str | None] = None
+    embedding_module: ClassVar[str | None] = None
 
     @abstractmethod
     def layer(self, hf: Any, index: int) -> LayerSpec:
         """Describe the decoder layer with this index, which counts from 0."""
+
+    def embedding_mappings(self, hf: Any) -> tuple[ParamMapping, ...]:
+        """Return the parameters of `embedding_module`, whose name is `embedding.extension`."""
+        return ()
+
+    def passed_on(self, spec: "ModelSpec", layers: int, tensor_parallel: int) -> int:
+        """Return how many columns follow the hidden states after the first `layers` layers."""
+        return 0
+
+    def read_config(self, folder: Path) -> Any:
+        """Return transformers' config of the whole model. No code from the folder runs."""
+        from transformers import AutoConfig
+
+        if not self.known_as:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        settings = json.loads((folder / "config.json").read_bytes())
+        return AutoConfig.for_model(**settings | {"model_type": self.known_as})
 
     def sizes(self, hf: Any) -> dict[str, int]:
         """Return the model's dimensions by name, for `ModelSpec` and the weight mappings."""

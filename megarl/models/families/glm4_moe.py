@@ -35,9 +35,13 @@ class Glm4Moe(Family):
         norms = QK_NORMS if hf.use_qk_norm else ()
         return self.with_mlp(hf, index, LayerSpec((*bias, *ATTENTION, *norms)))
 
+    def dense_layers(self, hf: Any) -> int:
+        """Return how many of the first layers have no experts."""
+        return int(hf.first_k_dense_replace)
+
     def with_mlp(self, hf: Any, index: int, attention: LayerSpec) -> LayerSpec:
         """Add an MLP to a layer's description: dense in the first layers, else with experts."""
-        if index < hf.first_k_dense_replace:
+        if index < self.dense_layers(hf):
             return replace(attention, mappings=(*attention.mappings, *NORMS, *DENSE_MLP))
         shared = gated_mlp("mlp.shared_experts", "mlp.shared_experts", "shared_ffn")
         return replace(
@@ -47,7 +51,7 @@ class Glm4Moe(Family):
         )
 
     def sizes(self, hf: Any) -> dict[str, int]:
-        if hf.first_k_dense_replace >= hf.num_hidden_layers:
+        if self.dense_layers(hf) >= hf.num_hidden_layers:
             return super().sizes(hf)
         return super().sizes(hf) | {
             "dense_ffn": hf.intermediate_size,

@@ -16,6 +16,7 @@ class ShardKind(Enum):
     COLUMNS = "row parallel: each rank has its columns"
     VOCAB = "by rows, after padding to a multiple of the ranks"
     QKV = "by rows, after interleaving the sources by key-value head"
+    SORTED_ROWS = "as ROWS, after sorting the fused parts, which each source interleaves by head"
     EXPERT = "not divided: one rank of each expert-parallel group has all of it"
 
     @property
@@ -35,12 +36,14 @@ class ParamMapping:
         sources: the Hugging Face tensors in it, each with its shape as names of `Family.sizes`.
             A tuple of names is a fused dimension, each of whose parts TP divides by itself.
         is_linear: whether it is a linear layer's weight. By default those that TP divides are.
+        heads: for `QKV` and `SORTED_ROWS`, the name of the number of heads that interleave.
     """
 
     megatron: str
     shard: ShardKind
     sources: Mapping[str, tuple[str | tuple[str, ...], ...]]
     is_linear: bool | None = None
+    heads: str = "kv_heads"
 
     @property
     def is_adapter(self) -> bool:
@@ -70,7 +73,7 @@ class ParamMapping:
             shard_b = self.shard
         return (
             ParamMapping(f"{module}.lora_a", shard_a, a),
-            ParamMapping(f"{module}.lora_b", shard_b, b),
+            ParamMapping(f"{module}.lora_b", shard_b, b, heads=self.heads),
         )
 
 
@@ -104,7 +107,7 @@ def router(block: str) -> ParamMapping:
 def expert(block: str, gate: str, up: str, down: str) -> tuple[ParamMapping, ParamMapping]:
     """Return the weight mappings of one routed SwiGLU expert in the Hugging Face module `block`."""
     ours = "mlp.experts.local_experts.{}"
-    theirs = block + ".experts.{}"
+    theirs = block + ".experts.{}" if block else "experts.{}"
     fc1 = {f"{theirs}.{name}.weight": ("ffn", "hidden") for name in (gate, up)}
     fc2 = {f"{theirs}.{down}.weight": ("hidden", "ffn")}
     return (

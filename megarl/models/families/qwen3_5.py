@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from megarl.models.families.base import Family, LayerSpec, Stacked, register
+from megarl.models.families.base import Family, LayerSpec, Stacked, register, stacked_gated_mlp
 from megarl.models.families.mappings import (
     ATTENTION_OUTPUT,
     DENSE_MLP,
@@ -77,11 +77,6 @@ SHARED_EXPERT = (
         {"mlp.shared_expert_gate.weight": ("one", "hidden")},
     ),
 )
-_STACKS = {
-    "gate_proj": Stacked("mlp.experts.gate_up_proj", 0, 2),
-    "up_proj": Stacked("mlp.experts.gate_up_proj", 1, 2),
-    "down_proj": Stacked("mlp.experts.down_proj"),
-}
 
 
 class DeltaNet(RecurrentMixer):
@@ -186,7 +181,7 @@ class Qwen35Moe(Qwen35):
         return super().megatron_options(hf) | {"moe_shared_expert_gate": True}
 
     def stacked(self, name: str) -> Stacked | None:
-        return _STACKS[name.split(".")[-2]]
+        return stacked_gated_mlp("mlp.experts", name)
 
 
 @register

@@ -10,7 +10,7 @@ from megarl.models.families.qwen3 import Qwen3
 from megarl.models.towers import PREFIX, QwenTower
 
 
-def _as_text_model(hf: Any, model_type: str) -> dict[str, Any]:
+def as_text_model(hf: Any, model_type: str) -> dict[str, Any]:
     """Return entries of config.json under which vLLM runs a Qwen-VL model as a plain text model.
 
     On text, RoPE's three axes have the same positions, so the result is the same.
@@ -35,7 +35,7 @@ class Qwen25Vl(Qwen2):
         return re.sub(r"^visual\.", "model.visual.", name)
 
     def engine_settings(self, hf: Any) -> dict[str, Any]:
-        return _as_text_model(hf, Qwen2.model_type)
+        return as_text_model(hf, Qwen2.model_type)
 
 
 @register
@@ -50,4 +50,4 @@ class Qwen3Vl(Qwen3):
     rotary = "qwen3_vl.Qwen3VLTextRotaryEmbedding"
 
     def engine_settings(self, hf: Any) -> dict[str, Any]:
-        return _as_text_model(hf, Qwen3.model_type)
+        return as_text_model(hf, Qwen3.model_type)

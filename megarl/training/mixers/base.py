@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core import parallel_state, tensor_parallel
 
 from megarl.models.spec import ModelSpec
 
@@ -50,6 +51,25 @@ class MixerModule(torch.nn.Module):
         """Make this TP rank's share of the rows of a parameter [rows, *shape], to be loaded."""
         values = torch.empty(rows // self.tp, *shape, dtype=self.config.params_dtype)
         return torch.nn.Parameter(values)
+
+    def split_by_kv_head(
+        self, projected: torch.Tensor, kv_heads: int, widths: list[int]
+    ) -> list[torch.Tensor]:
+        """Split this TP rank's outputs of a fused QKV projection, [tokens, outputs / TP].
+
+        Args:
+            widths: of the parts that each key-value head has there, with its queries first.
+
+        Returns:
+            This rank's queries [tokens, width], and each other part [tokens, kv heads, width].
+        """
+        sharers = max(self.tp // kv_heads, 1)  # the ranks that have parts of one KV head
+        kv_head, part = divmod(parallel_state.get_tensor_model_parallel_rank(), sharers)
+        if sharers > 1:
+            projected = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(projected)
+            projected = projected.chunk(kv_heads, dim=-1)[kv_head]
+        queries, *others = projected.unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
+        return [queries.flatten(1).chunk(sharers, dim=1)[part], *others]
 
     def _linear_options(self) -> dict[str, Any]:
         return {

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
 
 from megarl.training.attention import Packed, PackedAttention
 from megarl.training.layers import RMSNorm
@@ -24,17 +23,10 @@ class GatedAttention(MixerModule):
         spec = self.spec
         dim = spec.head_dim
         mixed = self.linear_qkv(hidden)[0].squeeze(1)
-        sharers = max(self.tp // spec.kv_heads, 1)  # the ranks that have parts of one KV head
-        kv_head, part = divmod(parallel_state.get_tensor_model_parallel_rank(), sharers)
-        if sharers > 1:
-            mixed = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(mixed)
-            mixed = mixed.chunk(spec.kv_heads, dim=-1)[kv_head]
-
         # For each KV head: its queries, each beside its gate, then the key and the value.
         widths = [2 * spec.query_width // spec.kv_heads, dim, dim]
-        queries, key, value = mixed.unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
-        queries = queries.reshape(len(mixed), -1, 2 * dim).chunk(sharers, dim=1)[part]
-        query, gate = queries.chunk(2, dim=-1)
+        queries, key, value = self.split_by_kv_head(mixed, spec.kv_heads, widths)
+        query, gate = queries.unflatten(1, (-1, 2 * dim)).chunk(2, dim=-1)
         output = self.core_attention(
             self.q_layernorm(query),
             self.k_layernorm(key),

@@ -22,7 +22,7 @@ _QUESTIONS = (
 # vLLM names these while it is imported. With torch.compile a GPU does not call them either.
 _ONLY_NAMED = (
     *("rms_norm", "fused_add_rms_norm", "rotary_embedding", "fused_qk_norm_rope"),
-    *("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"),
+    *("gelu_and_mul", "gelu_new", "gelu_fast", "gelu_quick"),
     *("static_scaled_fp8_quant", "dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"),
     *("per_token_group_fp8_quant", "silu_and_mul_per_block_quant", "silu_and_mul_quant"),
     *("rms_norm_dynamic_per_token_quant", "rms_norm_per_block_quant", "rms_norm_static_fp8_quant"),
@@ -45,6 +45,9 @@ def install():
         library.define(f"{function.__name__}({arguments}) -> {returns}")
         library.impl(function.__name__, function, "CPU")
         _libraries.append(library)
+    aten = torch.library.Library("aten", "IMPL")
+    aten.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+    _libraries.append(aten)
 
 
 class _Missing:
@@ -67,6 +70,12 @@ def _kernel(namespace, arguments, returns="()"):
 def silu_and_mul(out, x):
     gate, up = x.float().chunk(2, dim=-1)
     out.copy_(F.silu(gate) * up)
+
+
+@_kernel("_C", "Tensor! out, Tensor x")
+def gelu_tanh_and_mul(out, x):
+    gate, up = x.float().chunk(2, dim=-1)
+    out.copy_(F.gelu(gate, approximate="tanh") * up)
 
 
 @_kernel("_C", "Tensor! out, Tensor x, float alpha=1.702, float limit=7.0")

@@ -83,4 +83,5 @@ def install():
     accelerator.memory_reserved = lambda *_: 0
     accelerator.max_memory_allocated = lambda *_: 0
     accelerator.empty_host_cache = lambda: None
+    torch.cuda.get_device_capability = lambda *_: H100.get_device_capability()
     torch.cuda.is_current_stream_capturing = lambda: False
