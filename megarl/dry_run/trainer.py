@@ -54,6 +54,7 @@ class DryTrainer:
 
     def __init__(self, job: JobShape, pp_rank: int, is_gpu: bool) -> None:
         self.job = job
+        self._pp_rank = pp_rank
         self.live = meta_device.install(is_gpu)
         vars(weights).update(fill_shard=lambda *_: None, WeightReader=_NoFiles)
         vars(routing).update(WeightReader=_NoFiles)
@@ -139,10 +140,10 @@ class DryTrainer:
         tokens = sum(segment.length for segment in packed[0])
         own_tokens = tokens // (actor.tensor_parallel * actor.context_parallel)
         spec = engine.spec
-        layers = engine.chunks[0].decoder.layers
+        layers = self.job.layers_of(spec, self._pp_rank)
         shapes = [
             [own_tokens, 1, spec.hidden + spec.family.passed_on(spec, cut, actor.tensor_parallel)]
-            for cut in (layers[0].layer_number - 1, layers[-1].layer_number)
+            for cut in (min(layers), max(layers) + 1)
         ]
         fake_ranks.expect_hidden_states(*shapes)
 

@@ -152,7 +152,7 @@ def _locate(spec: ModelSpec, model: Any) -> dict[str, Piece]:
         elif name in stacked:
             place, expert = stacked[name]
             layer = ".".join(name.split(".")[:3])
-            parameter = layer + place.name[place.name.rindex(".mlp.") :]
+            parameter = layer + re.split(r"\.layers\.\d+", place.name)[1]
             start = (expert * place.parts + place.part) * math.prod(shape)
             in_memory = shape[::-1] if place.is_transposed else shape
             pieces[name] = Piece(parameter, start, in_memory, place.is_transposed)
