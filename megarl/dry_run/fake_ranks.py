@@ -10,11 +10,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer.moe.experts import SequentialMLP
 
 from megarl.config import ActorConfig
 from megarl.distributed.mesh import Mesh, MeshCoordinate
 from megarl.training import parallel
 from megarl.training.dispatch import Dispatcher
+
+_one_by_one = SequentialMLP.forward
 
 
 class _LoneMesh(Mesh):
@@ -48,6 +51,7 @@ def join(rank: int, ranks: int, config: ActorConfig) -> Mesh:
         note_progress=lambda: None,
     )
     Dispatcher.splits_on_host = _with_equal_loads  # type: ignore[method-assign]
+    SequentialMLP.forward = _with_equal_experts
     with mock.patch.object(parallel, "Mesh", _LoneMesh):
         return parallel.start_megatron(world, config, seed=0)
 
@@ -63,6 +67,15 @@ def expect_hidden_states(inputs: list[int], outputs: list[int]) -> None:
 
 def _with_equal_loads(self: Dispatcher) -> list[list[int]]:
     """Replace the MoE dispatcher's reading of its token counts, by giving each rank as many."""
-    each, extra = divmod(self.num_out_tokens, self.ep_size)
-    splits = [each + (rank < extra) for rank in range(self.ep_size)]
+    splits = _equal_parts(self.num_out_tokens, self.ep_size)
     return [splits, splits]
+
+
+def _with_equal_experts(self: Any, rows: torch.Tensor, counts: torch.Tensor, *others: Any) -> Any:
+    """Give each of the experts that run one by one as many rows, as meta counts have no value."""
+    return _one_by_one(self, rows, torch.tensor(_equal_parts(len(rows), len(counts))), *others)
+
+
+def _equal_parts(total: int, parts: int) -> list[int]:
+    each, extra = divmod(total, parts)
+    return [each + (number < extra) for number in range(parts)]

@@ -113,9 +113,9 @@ def _read(key: str, settings: RewardConfig, dtype: torch.dtype, node_size: int) 
     text = model.config.get_text_config()
     itemsize = 2 if device.is_gpu() else dtype.itemsize  # a GPU computes in the files' 16 bits
     hidden = model.get_input_embeddings().weight.shape[1]
-    ffn = getattr(text, "intermediate_size", None) or 4 * hidden
-    if isinstance(ffn, list):  # one for each layer, as in Gemma 3n
-        ffn = max(ffn)
+    layers = list(text.per_layer_config) if text.is_heterogeneous else [text]  # as in Gemma 4
+    ffn = max(_widest_mlp(layer) or 4 * hidden for layer in layers)
+    sizes = (n for n in range(1, node_size + 1) if all(_divides(each, ffn, n) for each in layers))
     context = getattr(text, "max_position_embeddings", None) or math.inf
     return JudgeModel(
         key,
@@ -125,7 +125,7 @@ def _read(key: str, settings: RewardConfig, dtype: torch.dtype, node_size: int) 
         is_quantized=bool(quantization),
         weight_bytes=_weight_bytes(model, itemsize, quantization),
         prefill_bytes=context * (3 * ffn + 6 * hidden) * itemsize,
-        tensor_parallel_sizes=tuple(n for n in range(1, node_size + 1) if _divides(text, ffn, n)),
+        tensor_parallel_sizes=tuple(sizes),
         kv_cache_gb=settings.judge_kv_cache_gb,
     )
 
@@ -165,6 +165,11 @@ def _weight_bytes(model: Any, itemsize: int, quantization: dict[str, Any] | None
         count += table
         unquantized += table
     return (count - unquantized) * bits / 8 + unquantized * itemsize
+
+
+def _widest_mlp(text: Any) -> int | None:
+    ffn: int | list[int] | None = getattr(text, "intermediate_size", None)
+    return max(ffn) if isinstance(ffn, list) else ffn  # Gemma 3n has one for each layer
 
 
 def _divides(text: Any, ffn: int, ranks: int) -> bool:

@@ -60,6 +60,7 @@ def assert_same_state(dry, estimate):
         pytest.param("gpt2", "algorithm.name=ppo", marks=pytest.mark.slow),
         pytest.param("olmoe", "model.lora.rank=8 actor.recompute=true", marks=pytest.mark.slow),
         ("qwen3_moe", "actor.expert_parallel=2 actor.tensor_parallel=2 rollout.top_k=5"),
+        ("qwen3_moe", "model.lora.rank=8 model.lora.experts=true"),
         pytest.param("gemma4_text", f"{PP2} actor.tensor_parallel=2", marks=pytest.mark.slow),
     ],
 )

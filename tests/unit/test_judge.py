@@ -261,3 +261,11 @@ def test_a_judge_whose_layers_differ_in_width_is_split_by_its_heads(tmp_path):
     shape |= {"architectures": ["Gemma3nForCausalLM"], "num_attention_heads": 4}
     transformers.AutoConfig.for_model("gemma3n_text", **shape).save_pretrained(tmp_path)
     assert model_of(tmp_path).tensor_parallel_sizes == (1, 2, 4)
+
+
+def test_a_judge_whose_layers_differ_in_their_heads_is_split_by_all(tmp_path):
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 12, "num_key_value_heads": 6}
+    shape |= {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+    shape |= {"architectures": ["Gemma4ForCausalLM"], "intermediate_size": 96, "vocab_size": 192}
+    transformers.AutoConfig.for_model("gemma4_text", **shape).save_pretrained(tmp_path)
+    assert model_of(tmp_path).tensor_parallel_sizes == (1, 2)

@@ -63,7 +63,7 @@ class TaskSummary:
 def summarize_tasks(run: Path) -> dict[str, TaskSummary]:
     """Return the summary of each task in a run's record, by the task's name."""
     tasks: dict[str, TaskSummary] = {}
-    count = ([], "count_all")
+    count: tuple[list[str], str] = ([], "count_all")
     for table in read_episodes(run, columns=["step", "task", "finish", "failure"]):
         for row in _grouped(table, "finish").aggregate([count]).to_pylist():
             summary = tasks.setdefault(row["task"], TaskSummary())
