@@ -9,6 +9,7 @@ from megarl.diagnostics.doctor import Finding
 from megarl.distributed.device import GIB
 from megarl.planning.shape import JobShape
 from megarl.record.retention import STEPS_KEPT_FOR_READING
+from megarl.record.unusual import FIRST_STEPS
 
 _CHECKPOINT_BYTES = 12  # for a parameter: its master weight and Adam's two moments
 # The record's sizes after compression.
@@ -22,6 +23,8 @@ def disk(job: JobShape, steps: int) -> Iterator[Finding]:
     trainer = job.config.trainer
     saves = math.ceil(steps / trainer.save_every) if trainer.save_every else 0
     held = trainer.record.unusual_steps if trainer.record.max_gb else 0
+    if trainer.save_every < FIRST_STEPS:  # then a mark among the first steps holds one too
+        held *= 2
     # A new checkpoint is written before the oldest goes.
     count = min(trainer.keep_checkpoints + held + 1, saves) if trainer.keep_checkpoints else saves
     shapes = (shape for spec in job.trained for shape in spec.tensor_shapes().values())

@@ -61,22 +61,28 @@ def _extreme_score(mark: Mark, episodes: list[Row]) -> Cause | None:
         return None
     sign = 1 if mark.value > mark.usual else -1
     extreme = max(scored, key=lambda episode: sign * episode["score"])
-    others = [sign * e["score"] for e in scored if e["group"] != extreme["group"]]
-    if others and max(others) == sign * extreme["score"]:  # no one row stands out
-        return None
     text = f"{name_of(extreme)} scored {extreme['score']:.3g}"
-    if others:
-        text += f", and no other group {'above' if sign > 0 else 'below'} {sign * max(others):.3g}"
-    return Cause(text, extreme)
+    others = [sign * episode["score"] for episode in _of_other_rows(scored, extreme)]
+    if not others:
+        return Cause(text, extreme)
+    lead = sign * extreme["score"] - max(others)
+    if mark.metric.endswith("/mean") and lead < abs(mark.value - mark.usual):
+        return None  # the whole batch has moved
+    side = "above" if sign > 0 else "below"
+    return Cause(f"{text}, and no other row {side} {sign * max(others):.3g}", extreme)
 
 
 def _largest_advantage(episodes: list[Row]) -> Cause | None:
-    weighted = [episode for episode in episodes if episode["advantage"]]
-    if not weighted:
+    known = [episode for episode in episodes if episode["advantage"] is not None]
+    if not any(episode["advantage"] for episode in known):
         return None
-    largest = max(weighted, key=lambda episode: abs(episode["advantage"]))
-    others = [abs(e["advantage"]) for e in weighted if e["group"] != largest["group"]]
+    largest = max(known, key=lambda episode: abs(episode["advantage"]))
+    others = [abs(episode["advantage"]) for episode in _of_other_rows(known, largest)]
     if not others or abs(largest["advantage"]) < 2 * max(others):  # only a replay can tell
         return None
     text = f"{name_of(largest)} has the advantage {largest['advantage']:.3g}"
-    return Cause(f"{text}, and no other group one beyond {max(others):.3g}", largest)
+    return Cause(f"{text}, and no other row one beyond {max(others):.3g}", largest)
+
+
+def _of_other_rows(episodes: list[Row], own: Row) -> list[Row]:
+    return [e for e in episodes if (e["task"], e["row"]) != (own["task"], own["row"])]

@@ -47,6 +47,9 @@ def read_findings(
     for mark in (mark for of_step in by_step.values() for mark in of_step):
         cause = found.get(mark) or causes.cause_of(mark, [])
         if crash and mark.signal == "crash":
-            cause = cause or Cause(crash["summary"])
+            failures = cause or Cause("")
+            cause = Cause(
+                " | ".join(filter(None, [crash["summary"], failures.text])), failures.episode
+            )
         findings.append(Finding(mark, cause))
     return findings, len(ranked)

@@ -14,7 +14,7 @@ from megarl.record.journal import Journal, StepNotes
 from megarl.record.retention import Retention
 from megarl.record.upkeep import Upkeep
 from megarl.types import EpisodeOutline, Rollout
-from megarl.utils.errors import UserError, describe
+from megarl.utils.errors import UserError
 from megarl.utils.secrets import hide_secrets
 
 LONGEST_TEXT = 4000  # characters of a failure or of a reward's text
@@ -64,9 +64,8 @@ class Recorder:
         self._writer.shutdown()
         if isinstance(error, Exception) and self._unfinished and self._journal:
             step, outlines = self._unfinished
-            lines = describe(error).splitlines()
-            summary = lines[0] if isinstance(error, UserError) else lines[-1]
-            crash = {"step": step, "summary": summary.removeprefix("megarl: error: ")}
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            crash = {"step": step, "summary": _storable(f"{kind}{error}").partition("\n")[0]}
             with contextlib.suppress(OSError):  # the other ranks may be gone, so none is asked
                 if not (self._run / files.CRASH).exists():  # later errors are of the lost rank
                     files.write_json(self._run / files.CRASH, crash)

@@ -5,6 +5,7 @@ the same marks, also for a run that has no record.
 """
 
 import math
+import re
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -39,6 +40,8 @@ class Mark:
     def __str__(self) -> str:
         if self.signal == "crash":
             return "an error ended the run"
+        if math.isnan(self.value):
+            return f"{self.signal}: {self.metric} is not finite"
         return f"{self.signal}: {self.metric} is {self.value:.3g}, usually {self.usual:.3g}"
 
 
@@ -57,14 +60,17 @@ class _Rule:
     direction: int = 0
 
 
+_HIGHEST = "critic/score/max"
+_LOWEST = "critic/score/min"
+_FAILURES = re.compile(r"(reward|tools|task/[^/]+)/failures")
 _GRADIENT = _Rule("gradient norm", lambda median, _: median / 3, direction=1)
 _RULES = {
     "actor/grad_norm": _GRADIENT,
     "critic/grad_norm": _GRADIENT,
     "grad_norm": _GRADIENT,  # as a custom loop logs it
     "critic/score/mean": _Rule("reward", lambda _, scores: scores / 20),
-    "critic/score/max": _Rule("reward", lambda _, scores: scores / 2, direction=1),
-    "critic/score/min": _Rule("reward", lambda _, scores: scores / 2, direction=-1),
+    _HIGHEST: _Rule("reward", lambda _, scores: scores / 2, direction=1),
+    _LOWEST: _Rule("reward", lambda _, scores: scores / 2, direction=-1),
     "actor/entropy": _Rule("entropy", lambda median, _: max(median / 20, 0.01)),
     "training/fresh_probs_diff_mean": _Rule(
         "mismatch", lambda median, _: max(median / 4, 1e-8), direction=1
@@ -92,13 +98,17 @@ class Marker:
             if value is not None and math.isfinite(value)
         }
         score_range = self._score_range(values)
-        found = []
+        found = [
+            Mark(step, "gradient norm", metric, math.nan, math.nan, HIGHEST_DEGREE)
+            for metric in line
+            if _RULES.get(metric) is _GRADIENT and metric not in values
+        ]
         for metric, value in values.items():
             if metric in _RULES:
                 # A gradient of zero only says that no group had two different scores.
                 if value or _RULES[metric] is not _GRADIENT:
                     found += self._judge(step, metric, value, score_range)
-            elif metric.endswith("/failures") and not metric.startswith("val-"):
+            elif _FAILURES.fullmatch(metric):
                 found += self._judge_failures(step, metric, value)
             elif metric.endswith("/skipped_updates") and value:
                 found.append(Mark(step, "gradient norm", metric, value, 0, HIGHEST_DEGREE))
@@ -119,13 +129,16 @@ class Marker:
 
     def _score_range(self, values: Mapping[str, float]) -> float:
         """Return how far apart a step's highest and lowest score usually are."""
-        ends = []
-        for metric, sign in (("critic/score/max", 1), ("critic/score/min", -1)):
-            known = list(self._usual[metric])
-            if not known:
-                known = [*self._first[metric].values(), values.get(metric, 0.0)]
-            ends.append(_upper_quartile(sign * value for value in known))
-        return sum(ends) or max(map(abs, ends)) or 1.0
+        if self._usual[_HIGHEST] and self._usual[_LOWEST]:
+            high = _upper_quartile(self._usual[_HIGHEST])
+            low = -_upper_quartile(-score for score in self._usual[_LOWEST])
+            return max(high - low, 0.0) or max(abs(high), abs(low)) or 1.0
+        # Most of the first steps may have the same bad row, so the narrowest counts.
+        highs = [*self._first[_HIGHEST].values(), values.get(_HIGHEST, 0.0)]
+        lows = [*self._first[_LOWEST].values(), values.get(_LOWEST, 0.0)]
+        # Where all scores of a step are equal, their size stands for their range.
+        ranges = [abs(high - low or high) for high, low in zip(highs, lows, strict=False)]
+        return min(filter(None, ranges), default=1.0)
 
     def _judge(self, step: int, metric: str, value: float, score_range: float) -> list[Mark]:
         usual = self._usual[metric]
@@ -152,6 +165,8 @@ class Marker:
         marks = []
         for judged, own in first.items():
             others = [other for number, other in first.items() if number != judged]
+            if metric in (_HIGHEST, _LOWEST):
+                others = [min(others) if metric == _HIGHEST else max(others)]
             mark = _compare(judged, metric, own, others, score_range)
             if mark:
                 marks.append(mark)
@@ -196,7 +211,7 @@ def _compare(
     median = statistics.median(others)
     # For normal noise, 1.15 standard deviations are the upper quartile of the distances.
     spread = _upper_quartile(abs(other - median) for other in others) / 1.15
-    spread = max(spread, rule.least_spread(median, score_range))
+    spread = max(spread, rule.least_spread(median, score_range), math.ulp(0))
     spread *= 1 + 3 / len(others)  # few steps say little of their spread
     distance = rule.direction * (value - median) if rule.direction else abs(value - median)
     if distance < THRESHOLD * spread:

@@ -17,11 +17,12 @@ import pytest
 
 from megarl.config import TrainerConfig
 from megarl.record import episodes, files, updates, upkeep
+from megarl.record.causes import cause_of
 from megarl.record.journal import Journal
 from megarl.record.recorder import LONGEST_TEXT, Recorder
 from megarl.record.retention import Retention
 from megarl.record.tokens import read_traces, token_texts
-from megarl.record.unusual import Marker, find_marks, most_unusual
+from megarl.record.unusual import Mark, Marker, find_marks, most_unusual
 from megarl.replay.route import find_episode, find_route, replay_config, replayable_steps
 from megarl.rewards.forms import adapt
 from megarl.rewards.sums import Term, WeightedSum
@@ -61,7 +62,8 @@ def test_noise_and_steady_learning_are_not_unusual():
     ("metric", "value", "signal"),
     [
         ("actor/grad_norm", 10, "gradient norm"),
-        ("grad_norm", None, None),
+        ("grad_norm", None, "gradient norm"),
+        ("reward/extra/failures", 3, None),
         ("actor/skipped_updates", 1, "gradient norm"),
         ("critic/score/max", 100, "reward"),
         ("critic/score/min", -100, "reward"),
@@ -81,6 +83,41 @@ def test_a_fault_that_returns_is_marked_each_time_and_one_that_lasts_at_its_star
     lasting = {step: {"tools/failures": 8, "actor/entropy": 0.01} for step in range(20, 41)}
     expected = [(20, "failures"), *((step, "entropy") for step in range(20, 25))]
     assert sorted(marks_of(lasting)) == sorted(expected)
+
+
+def test_a_bad_row_in_most_of_the_first_steps_is_marked():
+    returning = {step: {"critic/score/max": 100} for step in range(1, 10, 2)}
+    assert marks_of(returning, steps=10) == [(step, "reward") for step in returning]
+
+
+def test_any_scores_of_small_batches_are_judged_without_an_error():
+    for seed in range(300):
+        noise = random.Random(seed)
+        ends = (sorted(noise.choices([0, 0, 1, 1, -1, 100], k=2)) for _ in range(8))
+        names = ("critic/score/min", "critic/score/max")
+        changes = {step: dict(zip(names, own, strict=True)) for step, own in enumerate(ends, 1)}
+        marks = find_marks(metrics_of(step, **own) for step, own in changes.items())
+        assert all(mark.value != mark.usual and math.isfinite(mark.degree) for mark in marks)
+
+
+@pytest.mark.parametrize(
+    ("metric", "value", "rows_and_scores", "named"),
+    [
+        ("critic/score/max", 100, [(7, 100), (7, 100), (8, 1)], 7),  # twice in one batch
+        ("critic/score/mean", 33, [(7, 100), (8, 0), (9, 0)], 7),
+        ("critic/score/mean", 0.1, [(7, 0.08), (8, 0.09), (9, 0.13)], None),
+        ("actor/grad_norm", 50, [(7, 100), (8, 0)], 7),
+        ("actor/grad_norm", 50, [(7, 1), (8, 0.9)], None),
+    ],
+)
+def test_a_row_is_named_only_if_it_stands_out(metric, value, rows_and_scores, named):
+    rows = [
+        {"task": "a", "row": row, "sample": 0, "score": score, "advantage": score, "in_batch": True}
+        for row, score in rows_and_scores
+    ]
+    mark = Mark(1, "reward" if "score" in metric else "gradient norm", metric, value, 0.6, 9)
+    cause = cause_of(mark, rows)
+    assert (cause and cause.episode["row"]) == named
 
 
 def test_a_spike_at_the_start_does_not_crowd_out_a_later_one():
@@ -269,10 +306,12 @@ def test_the_first_error_is_the_one_that_ended_the_run(tmp_path):
     for error in (KeyError("planted"), RuntimeError("Connection closed by peer")):
         recorder = Recorder(Alone(), tmp_path, TrainerConfig(), Journal(0, True, False), {}, {})
         with pytest.raises(type(error)), recorder:
-            recorder.begin_step(1, rollout_of(1, Score(1.0)).outlines)
+            recorder.begin_step(1, rollout_of(1, Score(None, failure="slow")).outlines)
+            error.add_note("All gradients have been dropped.")
             raise error
     (mark,) = inspect(tmp_path, "--json")
-    assert (mark["step"], mark["signal"], mark["cause"]) == (1, "crash", "KeyError: 'planted'")
+    assert (mark["step"], mark["signal"]) == (1, "crash")
+    assert mark["cause"].startswith("KeyError: 'planted' | 1 of 1 episodes of task default failed")
 
 
 def test_any_text_of_a_reward_is_stored_bounded_and_printed_as_text(tmp_path):
