@@ -5,7 +5,8 @@ just one of them.
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -125,8 +126,6 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
     Otherwise it awaits a trainer's weights, and may sleep.
     """
     installation.check_vllm_build()
-    from megarl.rollout.engine import VllmEngine
-
     rollout = job.config.rollout
     if job.world.rank % rollout.tensor_parallel == 0:
         for reward in _reward_models_on_gpu(job):
@@ -137,22 +136,34 @@ def start_engine(job: Job, load: EngineLoad, from_files: bool) -> "VllmEngine":
         share = _share_beside_judges(job) if from_files else share_beside_trainer(job, load)
     job.judges.start(sleeps)
     settings = engine_arguments(job, load, sleeps, share)
-    if job.spec.implementation == "transformers" and not from_files:
-        return _start_untried_engine(job.spec, settings)
+    if job.spec.implementation == "megatron":
+        return _start_vllm(job, settings, rollout.calculate_log_probs, from_files)
+    with _refusing_unfit_model(job.spec, settings):
+        with_log_probs = rollout.calculate_log_probs or not from_files  # for the self-proof
+        engine = _start_vllm(job, settings, with_log_probs, from_files)
+        if not from_files:
+            engine.load_placeholders()
+        engine.rehearse()
+    return engine
+
+
+def _start_vllm(
+    job: Job, settings: dict[str, Any], with_log_probs: bool, from_files: bool
+) -> "VllmEngine":
+    from megarl.rollout.engine import VllmEngine
+
     if not (from_files and job.config.model.lora.adapter):
-        return VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files)
-    engine = VllmEngine(job.spec, settings, rollout.calculate_log_probs, from_files=False)
+        return VllmEngine(job.spec, settings, with_log_probs, from_files)
+    engine = VllmEngine(job.spec, settings, with_log_probs, from_files=False)
     engine.load_weights(adapters.starting_policy(job.actor_spec, job.dtype))
     return engine
 
 
-def _start_untried_engine(spec: ModelSpec, settings: dict[str, Any]) -> "VllmEngine":
-    """Start vLLM for the self-proof, with a model that it may be unable to run or to update."""
-    from megarl.rollout.engine import VllmEngine
-
+@contextmanager
+def _refusing_unfit_model(spec: ModelSpec, settings: dict[str, Any]) -> Iterator[None]:
+    """This context manager says so if vLLM cannot run or update a model without a family's file."""
     try:
-        engine = VllmEngine(spec, settings, with_log_probs=True, from_files=False)
-        engine.rehearse()
+        yield
     except Exception as error:  # its models and kernels raise many kinds
         cause = error.__cause__ or error
         if isinstance(error, UserError) and (cause is error or "memory" in str(cause)):
@@ -163,7 +174,6 @@ def _start_untried_engine(spec: ModelSpec, settings: dict[str, Any]) -> "VllmEng
             f"{str(settings['dtype']).removeprefix('torch.')} on this device, or cannot update its "
             f"weights ({type(cause).__name__}: {reason}). See docs/fallback.md."
         ) from error
-    return engine
 
 
 def make_worker(job: Job, engine: "VllmEngine") -> RolloutWorker:

@@ -31,6 +31,8 @@ def check_model(
     fit.check_expert_keys(spec, actor)
     if config.model.lora.experts and spec.has_experts and spec.implementation == "transformers":
         raise fit.needs_megatron(spec, "model.lora.experts=true")
+    if actor_spec.lora_rank and not actor_spec.tensor_shapes():
+        raise UserError("model.lora.rank: this model has no linear layer that LoRA can adapt")
     dtype = device.dtype(config.model.dtype)
     if actor.transformer_engine and not device.has_transformer_engine(dtype):
         raise UserError(

@@ -100,9 +100,8 @@ class SelfProof:
 
 
 def _gaps(model: Trainable, sequences: list[Sequence], sampling: Sampling) -> list[_Gap]:
-    copies = [Sequence(sequence.tokens, sequence.loss_mask) for sequence in sequences]
     with _as_sampled(model.engine, sampling):
-        of_trainer = model.logprobs(copies)
+        of_trainer = model.logprobs(sequences)
     gaps = []
     for sequence, logprobs in zip(sequences, of_trainer, strict=True):
         is_sampled = torch.tensor(sequence.loss_mask).bool()
@@ -141,12 +140,16 @@ def _first_difference(
 
 
 def _fresh_sequences(groups: list[Group], version: int) -> list[Sequence]:
-    """Return the longest sequences of the episodes that only the present weights have sampled."""
+    """Return the longest sequences with fresh tokens, and only those tokens in their loss masks.
+
+    A token is fresh if the present weights have sampled it, and have computed its history too.
+    """
     fresh = []
     for episode in (episode for group in groups for episode in group.episodes):
-        versions = {each for sequence in episode.sequences for each in sequence.versions}
-        if versions <= {NOT_SAMPLED, version}:
-            fresh += [sequence for sequence in episode.sequences if any(sequence.loss_mask)]
+        for sequence in episode.sequences:
+            mask = [int(each == version) for each in sequence.versions]
+            if episode.cache_version == version and any(mask):
+                fresh.append(Sequence(sequence.tokens, mask, logprobs=sequence.logprobs))
     fresh.sort(key=lambda sequence: -len(sequence.tokens))  # they reach past a sliding window
     ends = itertools.accumulate(len(sequence.tokens) for sequence in fresh)
     return fresh[: max(1, sum(end <= _TOKENS for end in ends))]

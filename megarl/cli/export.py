@@ -16,7 +16,6 @@ from megarl.config.schema.model import VisionConfig
 from megarl.models.adapter_export import why_no_adapter, write_adapter
 from megarl.models.adapters import merged_into_files
 from megarl.models.export import export, in_shards, write_model
-from megarl.models.families import Family
 from megarl.models.files import find_model, read_model
 from megarl.models.overrides import overridden
 from megarl.models.reader import WeightReader
@@ -101,8 +100,7 @@ def _trained_model(checkpoint: Path, manifest: Manifest) -> ModelSpec:
 
 def _open_base_model(manifest: Manifest, spec: ModelSpec) -> WeightReader | None:
     """Open the base model's files, if the export may need frozen tensors from them."""
-    may_carry = type(spec.family).is_carried is not Family.is_carried or spec.family.tower
-    if not (spec.lora_rank or spec.fixed_shapes() or may_carry):
+    if not (spec.lora_rank or spec.fixed_shapes() or spec.family.may_carry(spec.hf_config)):
         return None
     path = resolved_setting(manifest.config, "model.path")
     overrides = resolved_setting(manifest.config, "model.overrides", {})

@@ -200,8 +200,8 @@ class VllmEngine:
         modules = traces.places(embedding, traces.decoder_layers(decoder))
         return traces.recording(modules, vllm_models.hidden_states)
 
-    def rehearse(self) -> None:
-        """Load placeholder weights and sample from them, as if they were an earlier policy's.
+    def load_placeholders(self) -> None:
+        """Load placeholder weights to rehearse on, as if they were an earlier policy's.
 
         Whatever vLLM computes from weights only once is then far off, where the self-proof sees it.
         After a real update it would be off by too little to see, and more with every step.
@@ -211,6 +211,9 @@ class VllmEngine:
             (name, torch.full(shape, _PLACEHOLDER, dtype=dtype, device=device.current()))
             for name, shape in self.spec.tensor_shapes().items()
         )
+
+    def rehearse(self) -> None:
+        """Sample two tokens, so that each kernel of the model has run once."""
         self.add(Request("rehearsal", [0], 2, 1.0, (), 0, cache_version=0))
         while self.busy:
             self.step()

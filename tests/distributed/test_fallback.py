@@ -143,6 +143,7 @@ def steps_around_a_checkpoint(world, folder, layout, keys, checkpoint, resumes):
 
 
 BOTH = ["mixtral", "deepseek_v3", "qwen3_5_moe", "gemma3", "phi3", "granite", "olmo2", "qwen2"]
+BOTH += ["qwen3_next", "glm4_moe_lite", "kimi_k2", "gemma4_text"]
 
 
 @pytest.mark.parametrize("saver", ["megatron", "transformers"])

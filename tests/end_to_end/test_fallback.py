@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 from unittest import mock
 
 import peft
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from megarl.cli import export
+from tests.end_to_end.test_eval import eval_in_place
 from tests.end_to_end.test_families import output_of
 from tests.end_to_end.test_without_reward import conversation, write_rows
 from tests.support import oracle
@@ -125,6 +127,19 @@ def test_a_model_that_vllm_cannot_run_is_refused(ranks, model_folder, tmp_path, 
     (message,) = ranks(1).run(message_of, arguments(model_folder(name), tmp_path))
     assert message.startswith("model.path: vLLM cannot run") and part in message
     assert len(message) < 400
+
+
+@slow
+def test_a_fallback_models_checkpoint_is_evaluated_without_its_base(
+    train, ranks, model_folder, tmp_path
+):
+    base = shutil.copytree(model_folder("gpt2"), tmp_path / "base")
+    keys = [f"model.path={base}", f"data.val_files={tmp_path / 'train.jsonl'}", "trainer.steps=1"]
+    run = train(1, *keys)
+    shutil.rmtree(base)
+    report = ranks(1).run(eval_in_place, [str(run / "checkpoints" / "step_1")])[0]
+    expected = step_metrics(run)[-1]["val-core/train/reward/mean@1"]
+    assert report["results"][0]["metrics"]["mean"]["value"] == pytest.approx(expected)
 
 
 @slow

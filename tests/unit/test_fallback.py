@@ -12,13 +12,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from megarl import proof
 from megarl.config import ActorConfig
 from megarl.models import export, fit
+from megarl.models.fallback.derived import DerivedFamily
 from megarl.models.fallback.pieces import Piece
 from megarl.models.files import find_model
 from megarl.models.reader import WeightReader
 from megarl.training.fallback import probes
 from megarl.training.fallback.chunk import similar_lengths
+from megarl.types import Episode, Group, Sequence
 from megarl.utils.errors import UserError
 from tests.support.fallback import small_config, write_random
 from tests.support.models import edit_config, load_model
@@ -95,6 +98,32 @@ def test_files_that_do_not_fit_their_config_are_refused(copy_of, changes, messag
     edit_config(folder, **changes)
     with pytest.raises(UserError, match=re.escape(message)):
         WeightReader(find_model(str(folder)))
+
+
+def test_only_a_model_with_untrained_tensors_needs_its_base_for_an_export(model_folder):
+    for name, needs_base in (
+        ("gpt2", False),
+        ("gpt_neox", False),
+        ("llama", False),
+        ("gemma3", True),
+    ):
+        spec = find_model(str(model_folder(name)))
+        assert spec.family.may_carry(spec.hf_config) == needs_base, name
+
+
+def test_lora_adapts_the_blocks_that_have_the_name_of_the_experts_block():
+    config = small_config("nemotron_h", layers_block_type=["mamba", "attention", "moe"])
+    layers = {int(name.split(".")[2]) for name in DerivedFamily(config).adapted}
+    assert layers == {0, 1}
+
+
+def test_the_proof_takes_the_new_tokens_of_a_carried_episode():
+    def episode(cache_version):
+        sequence = Sequence([5, 6, 7], [0, 1, 1], versions=[-1, 3, 4])
+        return Episode([sequence], cache_version=cache_version)
+
+    (fresh,) = proof._fresh_sequences([Group(0, [episode(4), episode(3)])], version=4)
+    assert fresh.loss_mask == [0, 0, 1]
 
 
 def test_files_as_gpt2_was_published(copy_of, tmp_path):

@@ -166,10 +166,8 @@ class DerivedFamily(Family):
         return [sum(active(*each) for each in layer.named_parameters()) for layer in self.layers]
 
     @cached_property
-    def expert_blocks(self) -> set[str]:
-        """Return what the layers call their modules with experts, such as "mlp"."""
-        parameters = (each for layer in self.layers for each in layer.named_parameters())
-        return {name.split(".")[0] for name, _ in parameters if "experts" in name}
+    def has_experts(self) -> bool:
+        return any(map(_expert_blocks, self.layers))
 
     def layer_of(self, piece: Piece) -> int | None:
         """Return the index of the decoder layer that a tensor belongs to, if it belongs to one."""
@@ -212,6 +210,11 @@ class DerivedFamily(Family):
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
         return not self.is_redundant(name) and any(re.search(each, name) for each in ignored)
 
+    def may_carry(self, hf: Any) -> bool:
+        ignored = self._model._keys_to_ignore_on_load_unexpected or ()
+        has_others = not all(self.is_redundant("." + each.replace("cross", "")) for each in ignored)
+        return bool(self.text_architecture or _first_of(hf, _EXTRA_LAYERS) or has_others)
+
     def is_redundant(self, name: str) -> bool:
         # Older files hold the attention's causal mask.
         is_mask = re.search(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$", name)
@@ -233,10 +236,12 @@ class DerivedFamily(Family):
     def _adapted_modules(self) -> Iterator[str]:
         """Yield the names of the linear layers that get LoRA adapters.
 
-        As with a family's file, a mixture of experts has none in its MLPs. A recurrent layer's
+        As with a family's file, a block of experts has none. A recurrent layer's
         kernels read its other projections' weights themselves, so only its first gets one.
         """
         for index, layer in enumerate(self.layers):
+            # Nemotron-H calls every block "mixer", so each layer is asked for its own.
+            expert_blocks = _expert_blocks(layer)
             for name, module in layer.named_modules():
                 if type(module).__name__ not in ("Linear", "Conv1D", "FalconLinear"):
                     continue
@@ -245,7 +250,7 @@ class DerivedFamily(Family):
                 is_recurrent = any(isinstance(each, torch.nn.Conv1d) for each in siblings)
                 if is_recurrent and not kind.startswith(("in_proj", "q_", "k_", "v_")):
                     continue
-                if name.split(".")[0] not in self.expert_blocks:
+                if name.split(".")[0] not in expert_blocks:
                     yield f"{self._layers_path}{index}.{name}"
 
     def _is_input_major(self, name: str) -> bool:
@@ -297,7 +302,7 @@ class DerivedSpec(ModelSpec):
 
     @property
     def has_experts(self) -> bool:
-        return bool(self.family.expert_blocks)
+        return self.family.has_experts
 
     def _list_weights(self) -> Iterator[Weight]:
         family = self.family
@@ -334,6 +339,11 @@ def _weight_name(model: Any, module: Any) -> str:
             "one matrix. To add a family, see docs/families.md."
         )
     return f"{classes.path_of(model, module)}.weight"
+
+
+def _expert_blocks(layer: torch.nn.Module) -> set[str]:
+    """Return what a layer calls its modules with experts, such as "mlp"."""
+    return {name.split(".")[0] for name, _ in layer.named_parameters() if "experts" in name}
 
 
 def _is_stack_of_experts(name: str, parameter: torch.Tensor) -> bool:

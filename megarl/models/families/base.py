@@ -194,6 +194,10 @@ class Family(ABC):
         """Say whether a file's tensor takes no part in training, and is exported unchanged."""
         return name.startswith(self.tower_names)
 
+    def may_carry(self, hf: Any) -> bool:
+        """Say whether the files of a model with this config may have tensors that are carried."""
+        return type(self).is_carried is not Family.is_carried or bool(self.tower)
+
     def is_redundant(self, name: str) -> bool:
         """Say whether a file's tensor follows from the config, and so is left out of the export."""
         return name.endswith("rotary_emb.inv_freq")
