@@ -50,6 +50,7 @@ RUNS = {  # the model, and keys
     "latent-attention": ("deepseek_v3", [TP, LORA]),
     "TP2-sft": ("llama", [TP, "algorithm.name=sft", "actor.recompute=true"]),
 }
+SLOW = ("delta-net", "sinks-and-windows", "latent-attention", "TP2-sft")
 # Interpreted kernels take time, so these runs, which are about something else, do without them.
 for _run in ("DP2-critic-reference", "PP2-reference", "optimizer-on-host", "interleaved-teacher"):
     RUNS[_run][1].extend(f"actor.kernels.{switch.name}=false" for switch in fields(KernelsConfig))
@@ -122,7 +123,13 @@ def train_on_guesses(world, overrides):
         train_in_place(world, overrides)
 
 
-@pytest.mark.parametrize(("name", "keys"), RUNS.values(), ids=RUNS)
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        pytest.param(*RUNS[run], id=run, marks=pytest.mark.slow if run in SLOW else ())
+        for run in RUNS
+    ],
+)
 def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_on_the_cpu(
     gpus, ranks, model_folder, tmp_path, name, keys, record_property
 ):

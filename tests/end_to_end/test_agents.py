@@ -105,7 +105,7 @@ def test_a_class_equals_the_oracle(train, model_folder, using, tmp_path):
     assert "<small>model, reward 0." in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("mode", ["stop", "budget"])
+@pytest.mark.parametrize("mode", ["stop", pytest.param("budget", marks=pytest.mark.slow)])
 def test_an_agent_that_forks_equals_the_oracle_in_each_protocol(train, model_folder, using, mode):
     options = [*using("forks"), *PARTIAL, f"rollout.partial.mode={mode}"]
     options += [f"rollout.agent={clients.__file__}:forks"]
@@ -293,6 +293,7 @@ def with_slow_updates(world, overrides):
         train_in_place(world, overrides)
 
 
+@pytest.mark.slow
 def test_an_update_in_mid_call_does_not_time_the_client_out(train, using):
     options = [*using("impatient"), *PARTIAL, "rollout.partial.mode=budget", "data.batch_size=1"]
     run = train(1, *options, "rollout.max_response_length=90", function=with_slow_updates)

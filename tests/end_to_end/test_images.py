@@ -71,7 +71,7 @@ def assert_export_repeats(run, target):
     assert not changed(target, run / "hf")
 
 
-@pytest.mark.parametrize("trains_tower", [False, True])
+@pytest.mark.parametrize("trains_tower", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_run_in_pieces_with_half_written_answers(
     train, model_folder, data, tmp_path, trains_tower
 ):

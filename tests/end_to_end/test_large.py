@@ -39,7 +39,13 @@ def assert_same_logits(model, other, tolerance=0.0):
     assert (model(TOKENS).logits - other(TOKENS).logits).abs().max() <= tolerance
 
 
-@pytest.mark.parametrize("journey", JOURNEYS.values(), ids=JOURNEYS)
+@pytest.mark.parametrize(
+    "journey",
+    [
+        pytest.param(journey, id=name, marks=() if name == "EP2xTP2-EP2" else pytest.mark.slow)
+        for name, journey in JOURNEYS.items()
+    ],
+)
 def test_a_run_across_layouts_equals_plain_training(train, model_folder, tmp_path, journey):
     name, *legs = journey
     run = travel(train, name, legs)
@@ -74,6 +80,7 @@ def test_lora_across_layouts(train, model_folder, tmp_path):
     assert last["actor/kl_loss"] > 1e-4
 
 
+@pytest.mark.slow
 def test_a_critic_beside_experts_and_adapters(train):
     run = travel(
         train, "qwen3_moe", [(2, EP2), (2, CP2)], "algorithm.name=ppo", "model.lora.rank=2"

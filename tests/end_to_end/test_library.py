@@ -66,6 +66,7 @@ assert state() == before and gc.get_freeze_count() == 0
 """
 
 
+@pytest.mark.slow
 def test_train_runs_twice_in_plain_python(model_folder, tmp_path):
     code, output = launch([sys.executable, "-c", NOTEBOOK, model_folder("llama")], cwd=tmp_path)
     assert code == 0, output

@@ -37,6 +37,7 @@ trainer.val_before_train=False trainer.save_freq=-1 trainer.test_freq=3 trainer.
 """
 
 
+@pytest.mark.slow
 def test_a_verl_command_line_with_a_batch_reward(ranks, model_folder, tmp_path):
     model, run, data = model_folder("llama"), tmp_path / "run", write_prompts(tmp_path / "d.jsonl")
     line = VERL.replace("A.", "actor_rollout_ref.")

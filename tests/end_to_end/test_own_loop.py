@@ -160,6 +160,7 @@ def test_the_model_is_saved_before_a_validation_that_fails(ranks, model_folder, 
     assert line["val-core/val/reward/mean@1"] == 1 and "actor/grad_norm" in line
 
 
+@pytest.mark.slow
 def test_other_validation_rows_start_the_best_record_again(ranks, model_folder, tmp_path):
     (tmp_path / "label.py").write_text("def score(ground_truth, **_):\n    return -ground_truth\n")
     keys = validating(model_folder, tmp_path, f"reward.val_function={tmp_path / 'label.py'}:score")

@@ -58,7 +58,7 @@ def test_dapo_and_each_tokens_log_prob_under_its_own_version(train, model_folder
             assert sample["reward"] == pytest.approx(sample["score"] - over / 12)
 
 
-@pytest.mark.parametrize("mode", ["stop", "budget"])
+@pytest.mark.parametrize("mode", ["stop", pytest.param("budget", marks=pytest.mark.slow)])
 def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_folder, mode):
     size = 2 if mode == "stop" else 1  # an engine at TP2 is slow on a busy CPU
     options = [*PARTIAL, f"rollout.partial.mode={mode}", f"rollout.tensor_parallel={size}"]
@@ -75,6 +75,7 @@ def test_a_kept_cache_spares_the_prefill_and_serves_no_new_request(train, model_
         assert prefilled < sum(m["partial/reprefill_tokens"] for m in step_metrics(run)) / 1.5
 
 
+@pytest.mark.slow
 def test_evaluation_between_steps_with_kept_requests(train, tmp_path):
     options = ["rollout.partial.mode=stop", *KEPT, "trainer.eval_every=2"]
     run = train(

@@ -91,6 +91,7 @@ def test_a_run_in_pieces_equals_an_unbroken_one(train, ranks, model_folder, tmp_
     assert len(list((run / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_the_tuner_and_the_prompts_history_go_on_from_a_checkpoint(train, tmp_path):
     options = ["rollout.partial.mode=stop", "rollout.partial.oversample=auto", "trainer.steps=7"]
     options += ["rollout.deterministic=true", "rollout.max_response_length=60"]

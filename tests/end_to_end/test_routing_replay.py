@@ -11,6 +11,7 @@ def mean(run, metric):
     return sum(values := [line[metric] for line in step_metrics(run)]) / len(values)
 
 
+@pytest.mark.slow
 def test_replay_in_bfloat16_closes_the_gap(train, tmp_path, record_property):
     """Without updates, so that both runs sample the same tokens."""
     keys = [

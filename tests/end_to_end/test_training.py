@@ -22,7 +22,9 @@ from tests.support.runs import (
         (1, "llama3", ""),
         (2, "llama", "actor.pipeline_parallel=2 rollout.tensor_parallel=2"),
         (2, "qwen2", "actor.tensor_parallel=2"),
-        (4, "qwen3", "actor.tensor_parallel=2 rollout.tensor_parallel=4"),
+        pytest.param(
+            4, "qwen3", "actor.tensor_parallel=2 rollout.tensor_parallel=4", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_run_equals_its_replay(train, model_folder, size, model, layout, record_property):

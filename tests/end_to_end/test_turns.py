@@ -45,6 +45,7 @@ def spans(sample):
     return [[t for t, _ in run] for _, run in itertools.groupby(pairs, lambda pair: pair[1] >= 0)]
 
 
+@pytest.mark.slow
 def test_three_turns_at_tp2(train, ranks, model_folder, episodes, record_property):
     layout = ["actor.tensor_parallel=2", "rollout.tensor_parallel=2", "trainer.steps=2"]
     run = train(2, *episodes("three_turns"), *layout, model="qwen3")

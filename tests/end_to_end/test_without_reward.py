@@ -272,6 +272,7 @@ def test_a_lora_run_in_pieces_equals_an_unbroken_one(train, request, tmp_path, a
     assert (whole / "adapter" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_distillation_with_partial_rollout_and_an_environment(
     train, model_folder, tmp_path, distill
 ):
