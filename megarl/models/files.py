@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarl.models.config_file import parsed_config
-from megarl.models.fallback.derived import DerivedSpec
+from megarl.models.fallback.spec import DerivedSpec
 from megarl.models.families import FAMILIES
 from megarl.models.spec import ModelSpec, NotInFamily
 from megarl.utils.errors import UserError
