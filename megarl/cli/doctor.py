@@ -44,7 +44,8 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
     planning = device.planning_for_gpu(bool(gpu_gib))
     with planning, load_job(config, world, needs_weights=False) as job:
         check_validation(job)
-        show([Finding("ok", banner(job, planned_steps(job), ranks))])
+        steps = planned_steps(job)
+        show([Finding("ok", banner(job, steps, ranks))])
         show(Finding("warn", note) for note in ineffective_keys(config))
         show(doctor.weights(job.spec))
         show(doctor.data(job))
@@ -52,8 +53,9 @@ def run(config: Config, world: World, ranks: int, gpu_gib: int | None, parity: b
         for reward in job.rewards:
             show(doctor.judge(reward) if reward.judge else _try_reward(job, reward))
         if world.rank == 0:
-            show(doctor.memory(engines.shape_of(job, ranks), gib))
-            show(disk(engines.shape_of(job, ranks), planned_steps(job)))
+            shape = engines.shape_of(job, ranks)
+            show(doctor.memory(shape, gib))
+            show(disk(shape, steps))
         if parity:
             show(_parity(job))
             for reward in job.rewards:

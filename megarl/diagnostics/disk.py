@@ -44,11 +44,13 @@ def disk(job: JobShape, steps: int) -> Iterator[Finding]:
     total = count * checkpoint + record
     text = (
         f"disk: up to {total / GIB:.3g} GiB, of {free / GIB:.0f} that are free: {count} "
-        f"checkpoints of {checkpoint / GIB:.3g} GiB, and {record / GIB:.3g} for the record, which "
-        f"takes {step / GIB:.2g} for each of {kept_steps} steps"
+        f"checkpoints of {checkpoint / GIB:.3g} GiB"
     )
-    if not trainer.record.max_gb:
-        text = text.partition(", and ")[0]
+    if trainer.record.max_gb:
+        text += (
+            f", and {record / GIB:.3g} for the record, which takes {step / GIB:.2g} for each of "
+            f"{kept_steps} steps"
+        )
     if total > free:
         yield Finding("warn", f"{text}. Lower trainer.keep_checkpoints or trainer.record.max_gb.")
     elif 0 < record < min(trainer.save_every or steps, steps) * step:

@@ -99,10 +99,9 @@ def _remove_dropped(runner: EpisodeRunner, events: list[Event], rank: int) -> di
     lengths = {}
     for group, state in events:
         if state is State.DROPPED and group in runner.groups:
-            runner.dropped += outlines_outside_batch(
-                runner.groups[group], rank, runner.turns.version
-            )
-            episodes = runner.groups.pop(group).episodes
+            removed = runner.groups.pop(group)
+            runner.dropped += outlines_outside_batch(removed, rank, runner.turns.version)
+            episodes = removed.episodes
             prompt_length = episodes[0].sequences[0].prompt_length
             lengths[group] = [prompt_length, *(episode.sampled for episode in episodes)]
     return lengths

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.end_to_end.test_forks import contents
+from tests.support.recorded import contents
 from tests.support.runs import BIN, forget_parallel_state, launch, read_lines
 
 KEYS = ["rollout.val_n=4", "rollout.val_temperature=1", "trainer.steps=2", "actor.lr=0.03"]

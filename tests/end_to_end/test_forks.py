@@ -9,6 +9,7 @@ import torch
 from megarl.checkpoint.format import read_manifest
 from tests.end_to_end.test_resume import FIXTURES, assert_tokens_were_kept, saved_groups
 from tests.end_to_end.test_resume import saved_tensors as tensors_of
+from tests.support.recorded import contents
 from tests.support.runs import (
     REPEATABLE,
     REWARDS,
@@ -23,11 +24,6 @@ from tests.support.runs import (
 
 KEEPING = ["trainer.save_every=1", "trainer.keep_checkpoints=0"]
 CLOCKED = ("timing_s/", "perf/throughput", "perf/peak", "perf/mfu")
-
-
-def contents(folder):
-    paths = [folder, *folder.rglob("*")]
-    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
 def rows_of(run, after=0):

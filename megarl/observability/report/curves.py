@@ -103,9 +103,6 @@ def run_charts(runs: Sequence[Run], marks: Sequence[list[Mark]]) -> list[Chart]:
         for metric in sorted(shown):
             if fnmatchcase(metric, pattern):
                 titles.setdefault(metric, title)
-    for metric in sorted(shown & marked):
-        if not metric.startswith("task/"):
-            titles.setdefault(metric, "Failures")  # which a loop of the user's has logged
     return [_chart(runs, marks, title, metric) for metric, title in titles.items()]
 
 
